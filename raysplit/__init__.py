@@ -1,0 +1,58 @@
+"""Ray Data for Hugging Face Trainer, TRL and DeepSpeed: equal steps, every row once, exact resume."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `import raysplit` brings in neither Ray, transformers nor DeepSpeed.
+_HOMES = {
+    "DataConfig": "cluster.data_config",
+    "Packing": "core.packing",
+    "RankFilter": "health.logs",
+    "RaysplitError": "core.errors",
+    "as_dataset": "hf.dataset",
+    "deepspeed_config": "zero.config",
+    "iter_torch_batches": "stream.iterator",
+    "local_cluster": "cluster.local",
+    "prepare_arguments": "hf.arguments",
+    "prepare_trainer": "hf.trainer",
+    "watchdog": "health.watchdog",
+}
+
+__all__ = [
+    "DataConfig",
+    "Packing",
+    "RankFilter",
+    "RaysplitError",
+    "as_dataset",
+    "deepspeed_config",
+    "iter_torch_batches",
+    "local_cluster",
+    "prepare_arguments",
+    "prepare_trainer",
+    "watchdog",
+]
+
+if TYPE_CHECKING:
+    from raysplit.cluster.data_config import DataConfig
+    from raysplit.cluster.local import local_cluster
+    from raysplit.core.errors import RaysplitError
+    from raysplit.core.packing import Packing
+    from raysplit.health.logs import RankFilter
+    from raysplit.health.watchdog import watchdog
+    from raysplit.hf.arguments import prepare_arguments
+    from raysplit.hf.dataset import as_dataset
+    from raysplit.hf.trainer import prepare_trainer
+    from raysplit.stream.iterator import iter_torch_batches
+    from raysplit.zero.config import deepspeed_config
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raysplit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"raysplit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,172 @@
+"""Packing documents of tokens into rows of one length."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, get_args
+
+import numpy as np
+import pyarrow as pa
+
+from raysplit.core import binpack, columns
+from raysplit.core.columns import FIRST
+from raysplit.core.errors import InputError, missing_column
+from raysplit.core.stats import Stats
+from raysplit.core.units import NO_UNITS, Units
+
+IGNORE_INDEX = -100
+Overflow = Literal["split", "truncate", "error"]
+
+# Packs that are less full than this wait for the next round's documents, up to this many of them.
+_FULL_ENOUGH = 0.998
+_MOST_CARRIED = 32
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How to pack `input_ids` and the per-token columns beside it.
+
+    Args:
+        max_length: Tokens in a pack.
+        overflow: What becomes of a longer document: "split" into pieces, "truncate" (counted) or "error".
+        pad_token_id: What fills the end of a pack.
+        columns: The per-token columns to keep. By default, every column that holds lists of numbers.
+    """
+
+    max_length: int
+    _: KW_ONLY
+    overflow: Overflow = "split"
+    pad_token_id: int = 0
+    columns: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_length, int) or self.max_length < 1:
+            raise InputError(f"max_length must be a whole number of at least 1, not {self.max_length!r}.")
+        if self.overflow not in get_args(Overflow):
+            raise InputError(f"overflow must be one of {get_args(Overflow)}, not {self.overflow!r}.")
+        if not isinstance(self.pad_token_id, int):
+            raise InputError(f"pad_token_id must be a token id, not {self.pad_token_id!r}. The EOS token's id will do.")
+        if isinstance(self.columns, str):
+            raise InputError(f"columns must be a list of names, such as [{self.columns!r}].")
+
+
+@dataclass(frozen=True)
+class Wrapping(Packing):
+    """TRL's "wrapped" strategy: documents end to end, cut wherever a pack is full."""
+
+
+class Packer:
+    """Turns rows into packs, one round at a time. `carry` holds the packs that are waiting to be filled up."""
+
+    def __init__(self, packing: Packing, carry: Units = NO_UNITS) -> None:
+        self.packing = packing
+        self.carry = carry
+
+    def pack(self, table: pa.Table, stats: Stats, flush: bool = False) -> Units:
+        pieces = columns.concat([self.carry.table, self._documents(table, stats)])
+        if not pieces.num_rows:
+            return NO_UNITS
+        if isinstance(self.packing, Wrapping):
+            packs = _wrap(pieces, self.packing.max_length)
+        else:
+            groups = binpack.assign(token_counts(pieces).tolist(), self.packing.max_length)
+            order = [index for group in groups for index in group]
+            packs = Units(pieces.take(order), columns.offsets_of([len(group) for group in groups]))
+        filled = np.add.reduceat(token_counts(packs.table), packs.bounds[:-1])
+        emptiest_first = np.argsort(filled, kind="stable")
+        unfinished = int((filled < _FULL_ENOUGH * self.packing.max_length).sum())
+        # At most half are carried, so that the first steps never wait for a long read.
+        carried = 0 if flush else min(unfinished, _MOST_CARRIED, (len(packs) + 1) // 2)
+        self.carry = packs.take(emptiest_first[:carried])
+        return packs.take(np.sort(emptiest_first[carried:]))
+
+    def _documents(self, table: pa.Table, stats: Stats) -> pa.Table:
+        """The per-token columns, with every row cut to fit."""
+        if not table.num_rows:
+            return table
+        lists = self._token_columns(table)
+        lengths = columns.list_lengths(lists["input_ids"]) if lists else np.zeros(table.num_rows, np.int64)
+        limit = self.packing.max_length
+        stats.dropped += int((lengths == 0).sum())
+        stats.split += int((lengths > limit).sum()) if self.packing.overflow == "split" else 0
+        if not lengths.any():
+            return columns.EMPTY
+        if self.packing.overflow == "error" and lengths.max() > limit:
+            raise InputError(
+                f"A row has {lengths.max()} tokens, more than max_length={limit}. "
+                'Raise max_length, or set overflow to "split" or "truncate".'
+            )
+        values = {name: array.flatten() for name, array in lists.items()}
+        if self.packing.overflow == "truncate" and lengths.max() > limit:
+            kept = np.minimum(lengths, limit)
+            stats.truncated += int((lengths - kept).sum())
+            positions = columns.ranges(columns.offsets_of(lengths)[:-1], kept)
+            values, lengths = {name: flat.take(positions) for name, flat in values.items()}, kept
+        offsets = columns.offsets_of(lengths)
+        if isinstance(self.packing, Wrapping):
+            return _cut(values, np.unique(offsets), offsets)
+        counts = -(-lengths // limit)
+        starts = np.repeat(offsets[:-1], counts) + limit * columns.ranges(np.zeros_like(counts), counts)
+        return _cut(values, np.append(starts, offsets[-1]), offsets)
+
+    def _token_columns(self, table: pa.Table) -> dict[str, pa.Array]:
+        named = self.packing.columns
+        required = ["input_ids", *(named or ())]
+        for name in required:
+            if name not in table.column_names:
+                raise missing_column(name, table.column_names, "Packing needs tokens: tokenise in `transform`.")
+        # An attention mask would let documents see each other, and positions are made anew for each pack.
+        names = [n for n in (required if named is not None else table.column_names) if n not in _NEVER_PACKED]
+        lists = {name: array for name in names if (array := columns.number_lists(table[name])) is not None}
+        if "input_ids" not in lists and not any(table["input_ids"].to_pylist()):
+            return {}  # Arrow gives no number type to a column whose rows are all empty
+        for name in set(required) - set(lists) - _NEVER_PACKED:
+            raise InputError(f"Column {name!r} holds {table[name].type}. Packing needs a list of numbers in each row.")
+        lengths = columns.list_lengths(lists["input_ids"])
+        for name, array in lists.items():
+            if (columns.list_lengths(array) != lengths).any() or array.flatten().null_count:
+                raise InputError(
+                    f"Column {name!r} does not have one number for each token of input_ids. "
+                    "Fix it, or leave it out with Packing(columns=[...])."
+                )
+        return lists
+
+
+_NEVER_PACKED = {"attention_mask", "position_ids"}
+
+
+def token_counts(table: pa.Table) -> np.ndarray:
+    """Tokens in each row; zeros where the table has no `input_ids`."""
+    tokens = columns.number_lists(table["input_ids"]) if "input_ids" in table.column_names else None
+    return np.zeros(table.num_rows, np.int64) if tokens is None else columns.list_lengths(tokens)
+
+
+def _cut(values: dict[str, pa.Array], cuts: np.ndarray, row_starts: np.ndarray) -> pa.Table:
+    pieces = {name: pa.LargeListArray.from_arrays(cuts, flat) for name, flat in values.items()}
+    return pa.table({**pieces, FIRST: np.isin(cuts[:-1], row_starts)})
+
+
+def _wrap(pieces: pa.Table, limit: int) -> Units:
+    offsets = columns.offsets_of(token_counts(pieces))
+    edges = np.append(np.arange(0, offsets[-1], limit), offsets[-1])
+    cuts = np.union1d(offsets, edges)
+    values = {name: columns.whole(pieces[name]).flatten() for name in columns.visible(pieces).column_names}
+    return Units(_cut(values, cuts, offsets[:-1][pieces[FIRST].to_numpy()]), np.searchsorted(cuts, edges))
+
+
+def pad_packs(packs: Units, packing: Packing) -> dict[str, np.ndarray]:
+    """One row of `max_length` for each pack, with `position_ids` and `labels` that keep its documents apart."""
+    lengths = token_counts(packs.table)
+    filled = np.add.reduceat(lengths, packs.bounds[:-1])
+    positions = np.arange(packing.max_length) - filled[:, None]  # the padding counts as one more document
+    real = positions < 0
+    positions[real] = columns.ranges(np.zeros_like(lengths), lengths)
+
+    def padded(name: str, padding: int) -> np.ndarray:
+        values = columns.to_numpy(columns.whole(packs.table[name]).flatten())
+        result = np.full(real.shape, padding, np.int64 if name in ("input_ids", "labels") else values.dtype)
+        result[real] = values
+        return result
+
+    names = columns.visible(packs.table).column_names
+    batch = {name: padded(name, packing.pad_token_id if name == "input_ids" else 0) for name in names}
+    batch["labels"] = np.where(real & (positions > 0), batch.get("labels", batch["input_ids"]), IGNORE_INDEX)
+    return {**batch, "position_ids": positions}

@@ -1,0 +1,1 @@
+"""Finding out why a job is stuck, and saying so."""

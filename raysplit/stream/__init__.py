@@ -1,0 +1,1 @@
+"""The round protocol and the iterator built on it."""

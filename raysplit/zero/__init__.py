@@ -1,0 +1,1 @@
+"""DeepSpeed: start-up, "auto" values and checkpoints."""
