@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 
 @dataclass
@@ -28,6 +28,9 @@ class Stats:
         """The share of the packs that tokens took up, or None without packing."""
         return self.tokens / self.capacity if self.capacity else None
 
+    def add(self, other: Stats) -> None:
+        vars(self).update(vars(Stats.total([self, other])))
+
     @staticmethod
     def total(parts: Iterable[Stats]) -> Stats:
-        return Stats(*map(sum, zip(*map(astuple, parts), strict=True)))
+        return Stats(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))

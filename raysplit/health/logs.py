@@ -1,0 +1,40 @@
+"""Logging that knows its rank."""
+
+import logging
+import os
+import sys
+
+
+def current_rank() -> int:
+    """This process's rank as it stands now: torch's if there is a process group, else the launcher's, else 0."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and hasattr(dist, "is_initialized") and dist.is_initialized():
+        return dist.get_rank()
+    return max(0, int(os.environ.get("RANK", "0")))
+
+
+class RankFilter(logging.Filter):
+    """For a handler or a logger: routine records pass on rank 0 only, and the rest on every rank, marked with it.
+
+    The rank is looked up for each record, so the filter can be set up before the process group exists.
+    Every record also gets a `rank` attribute, for `%(rank)s` in a format.
+
+    Args:
+        level: Records at this level or above pass on every rank.
+    """
+
+    def __init__(self, level: int = logging.WARNING) -> None:
+        super().__init__()
+        self.level = level
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        record.rank = rank = current_rank()
+        if record.levelno < self.level:
+            return rank == 0
+        if not getattr(record, "rank_marked", False):  # a record may pass several handlers
+            record.msg, record.rank_marked = f"[rank {rank}] {record.msg}", True
+        return True
+
+
+logger = logging.getLogger("raysplit")
+logger.addFilter(RankFilter())

@@ -1,0 +1,46 @@
+"""What the training thread is doing. It writes here, and the watchdog's thread reads."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Pulse:
+    last: float = field(default_factory=time.monotonic)
+    started: bool = False  # the first batch has been seen
+    step: int = 0
+    phase: str = "starting"
+    patient: bool = False  # the phase may be as slow as start-up
+    helper: int | None = None  # the thread that the training thread is waiting for
+    meeting: bool = False  # inside one of raysplit's own collectives
+
+    def beat(self, step: int | None = None) -> None:
+        self.last = time.monotonic()
+        self.started = True
+        if step is not None:
+            self.step = step
+        if self.phase == "starting":
+            self.phase = "training"
+
+    def stir(self) -> None:
+        """Progress that is not a batch, such as passing over trained rows after a resume."""
+        self.last = time.monotonic()
+
+    @contextlib.contextmanager
+    def during(self, phase: str, patient: bool = False) -> Iterator[None]:
+        before = self.phase, self.patient
+        self.phase, self.patient = phase, patient
+        self.stir()
+        try:
+            yield
+        finally:
+            self.stir()
+            self.phase, self.patient = before
+
+    def restart(self) -> None:
+        vars(self).update(vars(Pulse()))
+
+
+pulse = Pulse()

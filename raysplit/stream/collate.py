@@ -1,0 +1,142 @@
+"""Turning units into batches."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from raysplit.cluster import compat
+from raysplit.core import columns
+from raysplit.core.errors import InputError, missing_column
+from raysplit.core.packing import Packing, pad_packs
+from raysplit.core.units import Units
+
+Cut = Callable[[int, int], Any]
+
+
+class Collator:
+    """`prepare` does what can be done once for a round, and returns a function from a range of units to a batch."""
+
+    window: int | None = None  # batches made at a time; None for a whole round
+    threads: int = 0  # that make the next window while this one is in use
+
+    def prepare(self, units: Units) -> Cut:
+        raise NotImplementedError
+
+
+class TensorCollator(Collator):
+    """Numbers become tensors. Ragged rows become lists of tensors, and everything else lists of Python values."""
+
+    def __init__(self, dtypes: Any, packing: Packing | None) -> None:
+        kinds = dtypes.values() if isinstance(dtypes, Mapping) else [dtypes]
+        if not all(kind is None or isinstance(kind, torch.dtype) for kind in kinds):
+            raise InputError(f"dtypes must be a torch.dtype or a dict of them by column, not {dtypes!r}.")
+        self._dtypes, self._packing = dtypes, packing
+
+    def prepare(self, units: Units) -> Cut:
+        if self._packing:
+            padded = {name: _tensor(values, self._dtype(name)) for name, values in pad_packs(units, self._packing).items()}
+            self._check_names(list(padded))
+            return lambda start, stop: {name: values[start:stop] for name, values in padded.items()}
+        table, bounds = columns.visible(units.table), units.bounds.tolist()
+        self._check_names(table.column_names)
+        cuts = {name: self._column(name, columns.whole(table[name])) for name in table.column_names}
+        return lambda start, stop: {name: cut(bounds[start], bounds[stop]) for name, cut in cuts.items()}
+
+    def _dtype(self, name: str) -> Any:
+        return self._dtypes.get(name) if isinstance(self._dtypes, Mapping) else self._dtypes
+
+    def _check_names(self, found: list[str]) -> None:
+        for name in self._dtypes if isinstance(self._dtypes, Mapping) else ():
+            if name not in found:
+                raise missing_column(name, found, "Correct it in dtypes.")
+
+    def _column(self, name: str, array: pa.Array) -> Cut:
+        dtype = self._dtype(name)
+        if pa.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        if not _holds_numbers(array.type):
+            if isinstance(self._dtypes, Mapping) and dtype is not None and not pa.types.is_null(array.type):
+                raise InputError(f"Column {name!r} holds {array.type}, which cannot become {dtype}. Take it out of dtypes.")
+            return lambda start, stop: array[start:stop].to_pylist()
+        lists = array if columns.is_list(array.type) and columns.is_number(array.type.value_type) else None
+        if lists is not None and not lists.null_count and not (flat := lists.flatten()).null_count:
+            return _list_cut(_tensor(columns.to_numpy(flat), dtype), columns.list_lengths(lists))
+        if lists is None and not array.null_count and (values := columns.to_numpy(array)).dtype != object:
+            tensor = _tensor(values, dtype)
+            return lambda start, stop: tensor[start:stop]
+        return lambda start, stop: _nested(columns.to_numpy(array[start:stop]), dtype)
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.BaseExtensionType):
+        return hasattr(kind, "shape") and _holds_numbers(kind.value_type)
+    return _holds_numbers(kind.value_type) if columns.is_list(kind) else columns.is_number(kind)
+
+
+def _tensor(values: np.ndarray, dtype: Any) -> torch.Tensor:
+    return torch.as_tensor(np.require(values, requirements="W"), dtype=dtype)
+
+
+def _list_cut(flat: torch.Tensor, lengths: np.ndarray) -> Cut:
+    if (lengths == lengths[0]).all():
+        rows = flat.view(len(lengths), int(lengths[0]))
+        return lambda start, stop: rows[start:stop]
+    sizes, offsets = lengths.tolist(), columns.offsets_of(lengths).tolist()
+
+    def cut(start: int, stop: int) -> Any:
+        values, parts = flat[offsets[start] : offsets[stop]], sizes[start:stop]
+        return values.view(len(parts), parts[0]) if len(set(parts)) == 1 else list(values.split(parts))
+
+    return cut
+
+
+def _nested(values: Any, dtype: Any) -> Any:
+    """One tensor where the rows have one shape, as Ray gives; otherwise a list."""
+    if not isinstance(values, np.ndarray):
+        return values
+    if values.dtype != object:
+        return _tensor(values, dtype)
+    rows = [_nested(row, dtype) for row in values]
+    stackable = rows and all(isinstance(row, torch.Tensor) and row.shape == rows[0].shape for row in rows)
+    return torch.stack(rows) if stackable else rows
+
+
+class UserCollator(Collator):
+    """Calls a `collate_fn` with the format that Ray would give it."""
+
+    def __init__(self, collate_fn: Any, packing: Packing | None, prefetch_batches: int) -> None:
+        if not callable(collate_fn):
+            raise InputError(f"collate_fn must be callable, not {collate_fn!r}.")
+        self._collate_fn, self._packing = collate_fn, packing
+        self.window, self.threads = max(1, prefetch_batches), min(4, prefetch_batches)
+        self._format: Callable[[pa.Table], Any] = columns.to_columns
+        if classes := sys.modules.get("ray.data.collate_fn"):
+            if isinstance(collate_fn, classes.ArrowBatchCollateFn):
+                self._format = lambda table: table
+            elif isinstance(collate_fn, classes.PandasBatchCollateFn):
+                self._format = compat.to_pandas
+
+    def prepare(self, units: Units) -> Cut:
+        def cut(start: int, stop: int) -> Any:
+            part = units.slice(start, stop)
+            table = columns.to_table(pad_packs(part, self._packing)) if self._packing else columns.visible(part.table)
+            return _join_chunks(self._collate_fn(self._format(table)))
+
+        return cut
+
+
+def _join_chunks(batch: Any) -> Any:
+    """Ray takes a dict or sequence in which every value is a list of tensors for columns in chunks, and joins them."""
+    values = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    if not values or not all(
+        isinstance(value, list | tuple) and value and all(isinstance(chunk, torch.Tensor) for chunk in value)
+        for value in values
+    ):
+        return batch
+    if isinstance(batch, Mapping):
+        return {name: torch.cat(list(chunks)) for name, chunks in batch.items()}
+    return type(batch)(torch.cat(list(chunks)) for chunks in batch)

@@ -1,0 +1,194 @@
+"""One pass over the data: rounds in, batches out, and the account of what has been yielded."""
+
+import contextlib
+import time
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raysplit.core import columns
+from raysplit.core.columns import FIRST, KEY
+from raysplit.core.errors import InputError
+from raysplit.core.ledger import open_ledger
+from raysplit.core.packing import token_counts
+from raysplit.core.stats import Stats
+from raysplit.core.units import NO_UNITS, Units
+from raysplit.health.logs import logger
+from raysplit.health.pulse import pulse
+from raysplit.stream import windows
+from raysplit.stream.collate import Collator
+from raysplit.stream.comm import Comm
+from raysplit.stream.device import Placement
+from raysplit.stream.options import Options
+from raysplit.stream.reader import Reader
+from raysplit.stream.rounds import Round, Rounds
+from raysplit.stream.state import Position
+from raysplit.stream.worker import Worker
+
+
+@dataclass(slots=True)
+class Step:
+    """The batch just yielded."""
+
+    index: int  # within the epoch, from 0; it carries on after a resume
+    is_last: bool
+    size: int  # rows or packs in this rank's batch; 0 for a filler
+    total: int  # the same over all ranks
+
+    @property
+    def is_filler(self) -> bool:
+        """The batch repeats a unit only to keep this rank in step. Give it no weight."""
+        return self.size == 0
+
+
+class Epoch:
+    def __init__(self, reader: Reader, options: Options, comm: Comm, start: Position, name: str, ordered: bool) -> None:
+        self._reader, self._options, self._comm, self._start = reader, options, comm, start
+        self._label = f"epoch {start.epoch} of {name}"
+        self._ledger = open_ledger(options.id_column, start.record) if options.resumable else None
+        self.stats = Stats()
+        self.step: Step | None = None
+        with comm.together(self._label, options.timeout):
+            pool, carry = start.share(comm.rank, comm.world)
+        self._rounds = Rounds(
+            reader,
+            options,
+            comm,
+            self._ledger,
+            self.stats,
+            label=self._label,
+            epoch=start.epoch,
+            ordered=ordered,
+            pool=pool,
+            carry=carry,
+        )
+        self._round = Round(NO_UNITS, np.zeros((0, comm.world), np.int64), NO_UNITS, False)
+        self._index = start.step
+        self._yielded = self._committed = 0  # this rank's units of the round
+        self._planned = 0  # all ranks' units of the round that are still to come
+
+    def run(self, collator: Collator, placement: Placement) -> Generator[Any, None, None]:
+        worker = Worker("raysplit-collate", collator.threads) if collator.threads else None
+        try:
+            while not self._round.is_last:
+                self._commit()
+                with self._waiting():
+                    self._round = self._rounds.next()
+                self._yielded = self._committed = 0
+                self._planned = int(self._round.sizes.sum())
+                if self._round.is_last:
+                    self._close_accounts()
+                if len(self._round.sizes):
+                    yield from self._steps(collator, placement, worker)
+        finally:
+            pulse.helper = None
+            self._reader.close()
+            if worker:
+                worker.stop()
+
+    def _steps(self, collator: Collator, placement: Placement, worker: Worker | None) -> Generator[Any, None, None]:
+        this, stats, packing = self._round, self.stats, self._options.packing
+        bounds = columns.offsets_of(this.sizes[:, self._comm.rank])
+        table, edges = this.units.table, this.units.bounds[bounds]
+        firsts = table[FIRST].to_numpy() if FIRST in table.column_names else np.ones(table.num_rows, bool)
+        rows, tokens = (np.diff(columns.offsets_of(counts)[edges]).tolist() for counts in (firsts, token_counts(table)))
+        totals, units = this.sizes.sum(axis=1).tolist(), bounds.tolist()
+        for step, batch in enumerate(windows.batches(this, units, collator, placement, worker, self._collating)):
+            size = units[step + 1] - units[step]
+            self.step = Step(self._index, this.is_last and step == len(totals) - 1, size, totals[step])
+            self._yielded += size
+            self._planned -= totals[step]
+            self._index += 1
+            stats.steps += 1
+            stats.filler += not size
+            stats.rows += rows[step]
+            stats.tokens += tokens[step]
+            stats.capacity += size * packing.max_length if packing else 0
+            pulse.beat(self._index)
+            yield placement.move(batch)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Generator[None, None, None]:
+        began, patient = time.monotonic(), pulse.patient
+        pulse.patient = patient or self.step is None  # Ray starts its pipeline anew for each epoch
+        try:
+            yield
+        finally:
+            pulse.patient = patient
+            self.stats.waited_s += time.monotonic() - began
+
+    @contextlib.contextmanager
+    def _collating(self) -> Generator[None, None, None]:
+        with self._waiting(), self._comm.together(f"batch {self._index} of {self._label}", self._options.timeout):
+            yield
+
+    def current_units(self) -> Units:
+        """The real units of the batch just yielded."""
+        return self._round.units.slice(self._yielded - self.step.size, self._yielded) if self.step else NO_UNITS
+
+    def _close_accounts(self) -> None:
+        """In the last round everything that will be dropped is known."""
+        stats = self.stats
+        left = self._rounds.pool.table
+        stats.dropped += int(left[FIRST].to_numpy().sum()) if FIRST in left.column_names else left.num_rows
+        stats.missing = self._ledger.earlier - self._ledger.claimed if self._ledger else 0
+        counts = self._comm.gather(self._label, self._options.timeout, [stats.dropped, stats.truncated])
+        dropped, truncated = counts.sum(axis=0).tolist()
+        if not self._index and not len(self._round.sizes):
+            cause = (
+                f"All {self._rounds.used} rows were dropped, by drop_last, a filter or the transform. "
+                "Check those, and the batch and sequence lengths."
+                if self._rounds.used
+                else "The data set is empty. Check its path and its filters."
+            )
+            raise InputError(f"There are no batches in {self._label}. {cause}")
+        if self._comm.rank == 0 and (dropped or truncated) and self._start.epoch == 0:
+            logger.warning("In %s, %d rows were dropped and %d tokens truncated.", self._label, dropped, truncated)
+        if self._comm.rank == 0 and stats.missing:
+            logger.warning(
+                "%d rows that were trained before the resume never turned up in %s, so the data has changed. "
+                "Rows that were edited have been trained again.",
+                stats.missing,
+                self._label,
+            )
+
+    def _commit(self) -> None:
+        """Plain rows carry their keys, and are recorded once they have been yielded."""
+        if self._ledger is not None and not self._options.derived and self._yielded > self._committed:
+            self._ledger.commit(self._round.units.slice(self._committed, self._yielded).table[KEY].to_numpy())
+        self._committed = self._yielded
+
+    def position(self) -> Position:
+        """Collective. Where a resume would start."""
+        assert self._ledger is not None
+        if self.step is None:
+            return self._start
+        if self.step.is_last:
+            return Position(self._start.epoch, self._index, finished=True, tally=self.tally)
+        self._commit()
+        label, timeout = f"state_dict() after batch {self.step.index} of {self._label}", self._options.timeout
+        record = self._ledger.merge(self._comm.gather_bytes(label, timeout, self._ledger.share()))
+        if not self._options.derived:
+            return Position(self._start.epoch, self._index, record=record, tally=self.tally)
+        held = Units.concat([self._round.units.slice(self._yielded), self._rounds.pool])
+        pools, carries = (
+            self._comm.gather_bytes(label, timeout, units.to_bytes("zstd")) for units in (held, self._rounds.carry)
+        )
+        return Position(self._start.epoch, self._index, record=record, pools=pools, carries=carries, tally=self.tally)
+
+    @property
+    def tally(self) -> tuple[int, float]:
+        """Source rows used and the units made of them, over all ranks and epochs."""
+        return self._start.tally[0] + self._rounds.used, float(self._start.tally[1] + self._rounds.made)
+
+    def units_left(self, total_rows: int | None) -> float | None:
+        """The epoch's units still to be yielded over all ranks: exact in the last round, and for plain rows."""
+        if self._round.is_last:
+            return self._planned
+        if total_rows is None:
+            return None
+        rows, units = self.tally
+        unread = max(0, total_rows - self._rounds.used - (self._ledger.earlier if self._ledger else 0))
+        return self._planned + self._rounds.waiting + unread * (units / rows if rows else 1)

@@ -1,0 +1,47 @@
+"""Making a round's batches a window at a time.
+
+No rank uses a batch until all have made theirs, so a `collate_fn` that fails on one rank stops them all, instead
+of leaving the others in the model's collectives.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from raysplit.health.pulse import pulse
+from raysplit.stream.collate import Collator
+from raysplit.stream.device import Placement
+from raysplit.stream.rounds import Round
+from raysplit.stream.worker import Worker
+
+
+def batches(
+    this: Round,
+    bounds: list[int],
+    collator: Collator,
+    placement: Placement,
+    worker: Worker | None,
+    together: Callable[[], AbstractContextManager[None]],
+) -> Iterator[Any]:
+    """Step `i` gets units `bounds[i]` to `bounds[i + 1]`, or the filler if that is none."""
+    steps = range(len(this.sizes))
+    width = collator.window or len(steps)
+    ahead = []
+
+    def make(step: int) -> Any:
+        start, stop = bounds[step : step + 2]
+        return placement.pin(cut(start, stop) if stop > start else collator.prepare(this.filler)(0, 1))
+
+    for first in steps[::width]:
+        with together():
+            if first == 0 and len(this.units):
+                cut = collator.prepare(this.units)
+            if ahead and worker:
+                pulse.helper = worker.threads[0].ident
+                window = [future.result() for future in ahead]
+                pulse.helper = None
+            else:
+                window = [make(step) for step in steps[first : first + width]]
+        if worker:
+            ahead = [worker.submit(make, step) for step in steps[first + width : first + 2 * width]]
+        yield from window

@@ -1,0 +1,21 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def data_file(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"{name} is not in ../shared/data")
+    return DATA / name
+
+
+@pytest.fixture(scope="session")
+def gsm8k():
+    return [json.loads(line) for line in data_file("gsm8k_train.jsonl").read_text().splitlines()]
