@@ -14,6 +14,7 @@ class Pulse:
     phase: str = "starting"
     patient: bool = False  # the phase may be as slow as start-up
     helper: int | None = None  # the thread that the training thread is waiting for
+    loops: int = 0  # epochs of streams that are under way
     meeting: bool = False  # inside one of raysplit's own collectives
 
     def beat(self, step: int | None = None) -> None:
@@ -40,7 +41,7 @@ class Pulse:
             self.phase, self.patient = before
 
     def restart(self) -> None:
-        vars(self).update(vars(Pulse()))
+        vars(self).update(vars(Pulse(loops=self.loops)))
 
 
 pulse = Pulse()

@@ -71,6 +71,7 @@ class Epoch:
 
     def run(self, collator: Collator, placement: Placement) -> Generator[Any, None, None]:
         worker = Worker("raysplit-collate", collator.threads) if collator.threads else None
+        pulse.loops += 1
         try:
             while not self._round.is_last:
                 self._commit()
@@ -84,6 +85,7 @@ class Epoch:
                     yield from self._steps(collator, placement, worker)
         finally:
             pulse.helper = None
+            pulse.loops -= 1
             self._reader.close()
             if worker:
                 worker.stop()

@@ -1,0 +1,75 @@
+"""Where one rank is, as its watchdog's thread sees it."""
+
+import socket
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch.distributed as dist
+
+from raysplit.health.pulse import pulse
+
+Doing = Literal["code", "collective", "data", "left", "absent", "silent", "dead"]
+
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parents[1]))
+_DEEPEST = 12
+
+
+@dataclass
+class Sighting:
+    rank: int
+    doing: Doing = "absent"
+    node: str = "unknown"
+    step: int = 0
+    phase: str = "starting"
+    idle_s: float = 0.0
+    allowed_s: float = 0.0
+    in_loop: bool = False
+    collectives: int = 0  # started on the default group
+    line: str = ""  # the innermost of the user's own lines
+    stack: str = ""
+    threads: str = ""
+
+
+def look(rank: int, thread: int, allowed_s: float, closely: bool) -> Sighting:
+    """Stacks are read only `closely`, so that a healthy job pays nothing for them."""
+    sighting = Sighting(
+        rank,
+        "code",
+        socket.gethostname(),
+        pulse.step,
+        pulse.phase,
+        time.monotonic() - pulse.last,
+        allowed_s,
+        pulse.loops > 0,
+        dist.group.WORLD._get_sequence_number_for_group() if dist.is_initialized() else 0,
+    )
+    if not closely:
+        return sighting
+    stacks = {ident: traceback.extract_stack(frame) for ident, frame in sys._current_frames().items()}
+    own = list(stacks.get(thread, []))
+    helper = list(stacks.get(pulse.helper or 0, []))
+    if _within(helper, "raysplit/stream/reader.py") or _within(own, "ray/data/"):
+        sighting.doing = "data"
+    elif helper:
+        own = helper
+    elif pulse.meeting or _within(own[-1:], "torch/distributed/") or _within(own, "ray/train/collective/", "train_fn_utils"):
+        sighting.doing = "collective"
+    users = [index for index, frame in enumerate(own) if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
+    if own:
+        frame = own[users[-1] if users else -1]
+        sighting.line = f"{frame.filename}:{frame.lineno} in {frame.name}"
+    shown = own[users[0] if users else 0 :]
+    sighting.stack = "".join(traceback.format_list(shown[:-_DEEPEST][:_DEEPEST] + shown[-_DEEPEST:]))
+    names = {each.ident: each.name for each in threading.enumerate()}
+    sighting.threads = "\n".join(f"Thread {names.get(i, i)}:\n{''.join(stack.format())}" for i, stack in stacks.items())
+    return sighting
+
+
+def _within(frames: list[traceback.FrameSummary], *parts: str) -> bool:
+    return any(part in frame.filename for frame in frames for part in parts)

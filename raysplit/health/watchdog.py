@@ -1,0 +1,192 @@
+"""The watchdog: notices a stall or a death, writes one report, and fails the job."""
+
+import contextlib
+import itertools
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+import torch.distributed as dist
+
+from raysplit.cluster import compat
+from raysplit.core.errors import InputError, RaysplitError
+from raysplit.health import crash, verdict
+from raysplit.health.board import Board
+from raysplit.health.pulse import pulse
+from raysplit.health.sighting import Sighting, look
+
+# Both are below the 1,800 s that Ray Train and Trainer give a collective.
+TIMEOUT_S = 600.0
+STARTUP_TIMEOUT_S = 1500.0
+
+_GRACE_S = 10.0  # for the job to end by itself after a report
+_ordinals = itertools.count()
+_active: "Watchdog | None" = None
+
+
+@contextlib.contextmanager
+def watchdog(timeout_s: float = TIMEOUT_S, startup_timeout_s: float = STARTUP_TIMEOUT_S) -> Iterator["Watchdog"]:
+    """Ends a stalled job with a report that names the rank and the line. Enter it on every rank.
+
+    raysplit's iterators and trainers feed it. Other code calls `beat()` or `slow()` on the value it gives.
+    Inside another watchdog it does nothing, and the outer one's limits hold.
+
+    Args:
+        timeout_s: How long the whole job may go without progress, from the first batch on.
+        startup_timeout_s: The same before the first batch, and in slow phases such as saving.
+    """
+    global _active
+    if not (timeout_s > 0 and startup_timeout_s > 0):
+        raise InputError(f"The watchdog's timeouts must be above 0, not {timeout_s!r} and {startup_timeout_s!r}.")
+    if _active is not None:
+        yield _active
+        return
+    _active = dog = Watchdog(timeout_s, startup_timeout_s)
+    try:
+        yield dog
+    except (Exception, KeyboardInterrupt) as error:
+        if failure := dog.explain(error):
+            raise failure from error
+        raise
+    finally:
+        _active = None
+        dog.stop()
+    if dog.failure:
+        raise dog.failure
+
+
+class Watchdog:
+    def __init__(self, timeout_s: float, startup_timeout_s: float) -> None:
+        self._timeout_s, self._startup_s = timeout_s, startup_timeout_s
+        self._tick_s = min(1.0, timeout_s / 10, startup_timeout_s / 10)
+        self._watched = threading.get_ident()
+        self._stopping, self._lock = threading.Event(), threading.Lock()
+        self._refreshed = 0.0
+        self.failure: RaysplitError | None = None
+        pulse.restart()
+        self._connect()
+        self._thread = threading.Thread(target=self._watch, name="raysplit-watchdog", daemon=True)
+        self._thread.start()
+
+    def beat(self, step: int | None = None) -> None:
+        """Says that this rank has made progress. While any rank does, the others may wait for it."""
+        pulse.beat(step)
+
+    def slow(self, phase: str = "slow work") -> AbstractContextManager[None]:
+        """Allows the work inside `startup_timeout_s`, and the other ranks to wait for it."""
+        return pulse.during(phase, patient=True)
+
+    def _connect(self) -> None:
+        self._board = Board(f"watchdog/{next(_ordinals)}" if dist.is_initialized() else "")
+        self._folder = Path(tempfile.gettempdir()) / f"raysplit-{self._board.job}"
+        self._crash_file = crash.CrashFile(self._folder, self._board.rank)
+        self._board.post(self._look())
+
+    def _disconnect(self) -> None:
+        self._crash_file.close()
+        with contextlib.suppress(OSError):  # the last rank on the node removes it, unless it holds a report's stacks
+            self._folder.rmdir()
+
+    def _look(self, closely: bool = False) -> Sighting:
+        allowed = self._timeout_s if pulse.started else self._startup_s
+        allowed = max(allowed, self._startup_s) if pulse.patient else allowed
+        closely = closely or time.monotonic() - pulse.last > min(self._timeout_s, self._startup_s) / 4
+        return look(self._board.rank, self._watched, allowed, closely)
+
+    def _watch(self) -> None:
+        while not self.failure and not self._stopping.wait(self._tick_s):
+            with self._lock:
+                if not self._board.shared and dist.is_initialized():
+                    self._disconnect()
+                    self._connect()
+                self._crash_file.dump_unless_called_again(self._timeout_s)
+                self._check()
+        if not self.failure or self._stopping.is_set():
+            return
+        if compat.in_train_worker():
+            compat.fail_train_worker(self.failure)
+        elif self._watched == threading.main_thread().ident:
+            signal.pthread_kill(self._watched, signal.SIGINT)
+        if not self._stopping.wait(_GRACE_S):
+            os._exit(1)  # nothing else ends a thread that is blocked in native code
+
+    def _check(self, closely: bool = False) -> None:
+        if self.failure:
+            return
+        dead = crash.dead_ranks(self._folder)
+        mine = self._look(closely or bool(dead))
+        connected = True
+        try:
+            self._board.post(mine)
+            if message := self._board.verdict():
+                self.failure = RaysplitError(message)
+                return
+            # Only a rank that is itself waiting reads the others' posts, so a healthy job hardly loads the store.
+            due = mine.idle_s > mine.allowed_s / 2 and time.monotonic() - self._refreshed > self._timeout_s / 10
+            if not (due or dead):
+                return
+            self._board.refresh()
+            self._refreshed = time.monotonic()
+        except RuntimeError:
+            connected = False
+        ranks = self._board.sightings(self._timeout_s / 2, self._startup_s)
+        if not connected:
+            if not dead and mine.idle_s < mine.allowed_s:
+                return  # rank 0 may simply have finished first
+            dead = dead or [0]
+            ranks = [replace(each, doing="code", line="") for each in ranks]
+        ranks[mine.rank] = mine
+        for rank in dead:
+            ranks[rank].doing = "dead"
+        if dead or all(each.idle_s > each.allowed_s for each in ranks if each.doing != "left"):
+            self._conclude(ranks, connected)
+
+    def _conclude(self, ranks: list[Sighting], connected: bool) -> None:
+        for each in ranks:
+            if each.doing in ("dead", "silent"):
+                each.stack = each.threads = crash.last_words(self._folder, each.rank)
+        found = verdict.judge(ranks, _free_cpus() if any(each.doing == "data" for each in ranks) else None)
+        path = self._folder / "stacks.txt"
+        text = verdict.report(found, ranks, f"{path} on {ranks[self._board.rank].node}")
+        # Every rank raises this, so it must not begin as the one report does.
+        message = f"The watchdog ended the job: {text.removeprefix('raysplit: ')}"
+        if not connected:
+            self.failure = RaysplitError(message)
+        if self._board.claim() if connected else self._board.rank == 1:
+            path.write_text("\n".join(f"===== rank {each.rank} on {each.node} =====\n{each.threads}" for each in ranks))
+            # Not through logging, whose lock the stuck thread may hold.
+            os.write(2, f"\n{text}\n".encode(errors="replace"))
+            self.failure = RaysplitError(message)
+            with contextlib.suppress(RuntimeError):
+                self._board.publish(message)
+
+    def explain(self, error: BaseException) -> RaysplitError | None:
+        """gloo raises on the ranks that outlive another. The report says more than its error does."""
+        with self._lock:
+            if isinstance(error, RuntimeError) and self._board.world > 1:
+                for _ in range(20):
+                    time.sleep(0.05)  # a process closes its sockets before its lock
+                    self._check(closely=True)
+                    if self.failure or not crash.dead_ranks(self._folder):
+                        break
+            self._stopping.set()
+        return self.failure
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+        with contextlib.suppress(RuntimeError):
+            self._board.post(replace(self._look(closely=True), doing="left"))
+        self._disconnect()
+
+
+def _free_cpus() -> float | None:
+    ray = sys.modules.get("ray")
+    return ray.available_resources().get("CPU", 0) if ray and ray.is_initialized() else None
