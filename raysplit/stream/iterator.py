@@ -1,6 +1,8 @@
 """`iter_torch_batches` and the stream that it returns."""
 
+import itertools
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
@@ -85,13 +87,13 @@ def iter_torch_batches(
 
 def refuse_length(owner: object) -> int:
     """`__len__` for what has none. It is where an unprepared `Trainer` first touches its data, so it is told here."""
-    frame = sys._getframe(2)
-    caller = frame.f_back if frame.f_code.co_name == "has_length" and frame.f_back else frame
-    if caller.f_globals.get("__name__") == "transformers.trainer":
-        if caller.f_code.co_name == "_validate_args":
-            return 0  # the constructor would ask for max_steps, which a prepared trainer does not need
-        if not hasattr(caller.f_locals.get("self"), "raysplit"):
-            raise RaysplitError(FORGOT_TO_PREPARE)
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(2)), 8):  # data loaders may lie between
+        if frame.f_globals.get("__name__") == "transformers.trainer":
+            if frame.f_code.co_name == "_validate_args":
+                return 0  # the constructor would ask for max_steps, which a prepared trainer does not need
+            if not hasattr(frame.f_locals.get("self"), "raysplit"):
+                raise RaysplitError(FORGOT_TO_PREPARE)
+            break
     raise TypeError(f"A {type(owner).__name__} has no length: its steps are known only as its rows arrive.")
 
 

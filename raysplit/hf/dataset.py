@@ -1,0 +1,117 @@
+"""`as_dataset`: a shard that `Trainer` and TRL take for a `datasets.IterableDataset`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import datasets
+
+from raysplit.core.errors import InputError, RaysplitError, missing_column
+from raysplit.hf.recipe import Call, Recipe, Row, examples_of
+from raysplit.hf.source import Source
+from raysplit.stream.iterator import FORGOT_TO_PREPARE, refuse_length
+from raysplit.stream.options import DEFAULT_TIMEOUT_S
+
+
+def as_dataset(
+    shard: Any, *, num_rows: int | None = None, id_column: str | None = None, timeout: float = DEFAULT_TIMEOUT_S
+) -> "StreamDataset":
+    """A `train_dataset` or `eval_dataset` that streams from `shard`. Call it on every rank, in the same order.
+
+    Args:
+        shard: From `ray.train.get_dataset_shard`.
+        num_rows: The rows in the whole data set, where Ray's metadata does not have them. It paces the learning rate
+            and the progress bar and never ends an epoch, so an estimate will do.
+        id_column: A column of unique ids. It shrinks checkpoints, and matches predictions to rows.
+        timeout: Seconds to wait for data or for another rank.
+    """
+    if num_rows is not None and (not isinstance(num_rows, Integral) or num_rows < 1):
+        raise InputError(f"num_rows must be a whole number of at least 1, not {num_rows!r}.")
+    source = Source(shard, num_rows, id_column, timeout)
+    if id_column is not None and id_column not in source.head:
+        raise missing_column(id_column, list(source.head), "Correct id_column.")
+    return StreamDataset(source, Recipe())
+
+
+def _recorded(method: str) -> Callable[..., Any]:
+    def record(self: "StreamDataset", *arguments: Any, **keywords: Any) -> "StreamDataset":
+        return StreamDataset(self.source, self.recipe.then(Call(method, arguments, keywords)))
+
+    return record
+
+
+def _refused(method: str) -> Callable[..., Any]:
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise InputError(f"{method}() cannot work on one worker's part of a stream. Do it in Ray Data, on the driver.")
+
+    return refuse
+
+
+class StreamDataset(datasets.IterableDataset):
+    """Row-wise calls are recorded, and made on the rows as they arrive. Iterating gives the first row alone."""
+
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        super().__init__(examples_of([source.head]))
+        self.source, self.recipe = source, recipe
+
+    map = _recorded("map")
+    filter = _recorded("filter")
+    select_columns = _recorded("select_columns")
+    remove_columns = _recorded("remove_columns")
+    rename_column = _recorded("rename_column")
+    rename_columns = _recorded("rename_columns")
+    cast = _recorded("cast")
+
+    add_column = _refused("add_column")
+    batch = _refused("batch")
+    cast_column = _refused("cast_column")
+    decode = _refused("decode")
+    iter = _refused("iter")
+    repeat = _refused("repeat")
+    reshard = _refused("reshard")
+    shard = _refused("shard")
+    skip = _refused("skip")
+    take = _refused("take")
+
+    def shuffle(self, seed: int | None = None, *, buffer_size: int = 1000) -> "StreamDataset":
+        return StreamDataset(self.source, replace(self.recipe, shuffle_buffer=buffer_size, shuffle_seed=seed))
+
+    def with_format(self, type: str | None = None) -> "StreamDataset":
+        if type not in (None, "arrow"):  # TRL asks for Arrow only to pack, which raysplit does itself
+            raise InputError(f"A stream's rows are plain Python values. Convert them to {type} in the collator.")
+        return self
+
+    def head(self) -> Row:
+        """The first row, as the recorded calls leave it."""
+        try:
+            return self.recipe.preview(self.source.head)
+        except KeyError as error:
+            if error.args and isinstance(error.args[0], str) and error.args[0] not in self.source.head:
+                fix = "Rename one in Ray Data, or name it in the trainer's settings, such as dataset_text_field."
+                raise missing_column(error.args[0], list(self.source.head), fix) from error
+            raise
+
+    def _peek(self) -> Row:
+        """TRL peeks while the other ranks wait at a barrier, so errors are left for `prepare_trainer` to raise."""
+        try:
+            return self.head()
+        except Exception:
+            return {**self.source.head, "input_ids": [0], "labels": [0]}
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._peek())
+
+    def __iter__(self) -> Iterator[Row]:
+        yield self._peek()
+        raise RaysplitError(f"Only a prepared trainer can read past a stream's first row. {FORGOT_TO_PREPARE}")
+
+    def __len__(self) -> int:
+        return refuse_length(self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"StreamDataset(columns={self.column_names})"

@@ -1,0 +1,127 @@
+"""Evaluation on a stream: each row is scored once, and the loss is a mean over all of them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from transformers.trainer_utils import EvalLoopOutput
+
+from raysplit.health.pulse import pulse
+from raysplit.hf.dataset import StreamDataset
+from raysplit.hf.link import Share
+from raysplit.hf.loader import is_streamed, model_inputs, open_stream
+from raysplit.hf.loss import Weighting
+from raysplit.hf.probe import check_packing
+from raysplit.stream.iterator import Stream
+
+
+class Scoring:
+    """One pass over an evaluation set. It takes the place of the data loader, also for accelerate."""
+
+    remainder = -1  # accelerate trims nothing from the last batch
+
+    def __init__(self, trainer: Weighting, data: StreamDataset | Stream) -> None:
+        self._trainer, self.stream = trainer, open_stream(trainer, data, training=False)
+        self._id_column = data.source.id_column if isinstance(data, StreamDataset) else data.options.id_column
+        self.end_of_dataloader = False
+        self.rows = 0
+        self.ids: list[Any] | None = None
+        self._loss_sum, self._weight = 0.0, 0
+        self._loss_comes_next = False
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer, stream, link = self._trainer, self.stream, self._trainer.raysplit
+        check_packing(trainer, stream)
+        self.rows, self.ids, self._loss_sum, self._weight = 0, [], 0.0, 0
+        for batch in stream:
+            assert stream.step is not None
+            with link.comm.together("an evaluation batch", link.timeout):
+                inputs = model_inputs(trainer, stream, batch)
+                weight = trainer.batch_weight(inputs, stream.step.size)
+            everyone = link.comm.gather_json("an evaluation batch", link.timeout, [stream.step.size, self._batch_ids()])
+            sizes, ids = zip(*everyone, strict=True)
+            if self.ids is not None:
+                self.ids = None if None in ids else self.ids + [each for part in ids for each in part]
+            self.end_of_dataloader = stream.step.is_last
+            with trainer.sharing(Share(weight, list(sizes))):
+                yield inputs
+        pulse.patient = True  # compute_metrics comes next, on all predictions at once
+
+    def _batch_ids(self) -> list[Any] | None:
+        assert self.stream.current is not None
+        table = self.stream.current.current_units().table
+        if self._id_column is None or (table.num_rows and self._id_column not in table.column_names):
+            return None
+        ids = table[self._id_column].to_pylist() if table.num_rows else []
+        return [each if isinstance(each, int | float | str | None) else str(each) for each in ids]
+
+    def record(self, loss: Any) -> None:
+        share = self._trainer.raysplit.share
+        self._loss_comes_next = loss is not None
+        if loss is not None and share is not None and share.weight:
+            self._loss_sum += float(loss) * share.weight
+            self._weight += share.weight
+
+    def gather(self, tensors: Any) -> Any:
+        link = self._trainer.raysplit
+        if self._loss_comes_next and link.share is not None:
+            # Trainer repeats the loss for a full batch, and compute_metrics expects one for each row.
+            tensors = tensors[:1].repeat(max(1, link.share.sizes[link.comm.rank]))
+        self._loss_comes_next = False
+        return self._trainer.gather_real(tensors)
+
+    def totals(self) -> tuple[float, int]:
+        """Collective. The mean loss, which is 0 if no label counts, and the rows."""
+        link, mine = self._trainer.raysplit, [self._loss_sum, self._weight, self.stream.stats.rows]
+        everyone = link.comm.gather_json("the end of an evaluation", link.timeout, mine)
+        loss, weight, rows = map(sum, zip(*everyone, strict=True))
+        return loss / max(1, weight), rows
+
+
+class Evaluation(Weighting):
+    _scoring: Scoring | None = None
+
+    @property
+    def row_ids(self) -> list[Any] | None:
+        """The `id_column` value behind each prediction of the latest `evaluate` or `predict`."""
+        return self.raysplit.row_ids
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data: Any = self.eval_dataset
+        data = data[eval_dataset] if isinstance(eval_dataset, str) else data if eval_dataset is None else eval_dataset
+        return Scoring(self, data) if is_streamed(data) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return Scoring(self, test_dataset) if is_streamed(test_dataset) else super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+        self.raysplit.row_ids = None
+        with pulse.during("evaluating"):
+            if not isinstance(dataloader, Scoring):
+                return super().evaluation_loop(*arguments)
+            self._scoring, self.gather_function = dataloader, dataloader.gather
+            self.accelerator.gradient_state._add_dataloader(dataloader)
+            try:
+                output = super().evaluation_loop(*arguments)
+            finally:
+                self.accelerator.gradient_state._remove_dataloader(dataloader)
+                self._scoring, self.gather_function = None, self.accelerator.gather_for_metrics
+            loss, rows = dataloader.totals()
+        if output.metrics is not None and f"{metric_key_prefix}_loss" in output.metrics:
+            output.metrics[f"{metric_key_prefix}_loss"] = loss
+        self.raysplit.row_ids = dataloader.ids
+        return output._replace(num_samples=rows)
+
+    def prediction_step(self, *arguments: Any, **keywords: Any) -> Any:
+        result = super().prediction_step(*arguments, **keywords)
+        pulse.beat()
+        if self._scoring is not None:
+            self._scoring.record(result[0])
+        return result

@@ -1,0 +1,91 @@
+"""How far a run has come, when its number of steps is known only once its last rows have arrived."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from raysplit.core.plan import steps_for
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What turns rows or packs into updates."""
+
+    world: int
+    batch_size: int
+    accumulation: int
+    multiple: int = 1
+    drop_last: bool = False
+
+    def batches(self, units: float) -> int:
+        return steps_for(round(units), self.world, self.batch_size, self.multiple, self.drop_last)
+
+    def updates(self, batches: int) -> int:
+        return -(-batches // self.accumulation)
+
+
+@dataclass
+class Progress:
+    """Each measure moves by its remaining distance over the estimated steps left, so it never jumps or turns back.
+
+    Where the estimates are exact, the measures are those of a `Trainer` on in-memory data.
+    """
+
+    epochs: float  # to train for
+    warmup: int = 0  # updates before `schedule` starts to move
+    updates: int = 0
+    epoch: int = 0
+    fraction: float = 0.0  # of the epoch
+    schedule: float = 0.0  # of the learning rate's course
+    total: int | None = None  # updates in the run, as now estimated
+    epoch_start: int = 0  # updates before this epoch
+    epoch_units: int = 0  # rows or packs trained in this epoch
+    last_epoch_units: int | None = None
+    rebase: bool = False  # the run was resumed with another length
+    logging_at: int = 0  # the updates at which intervals that are given as ratios last came round
+    eval_at: int = 0
+    save_at: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return self.total is not None and self.updates >= self.total
+
+    def begin_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.last_epoch_units = self.epoch_units or None
+            self.epoch, self.fraction, self.epoch_start, self.epoch_units = epoch, 0.0, self.updates, 0
+
+    def advance(self, shape: Shape, batches: int, units: int, is_last: bool, units_left: float | None) -> None:
+        """Takes in one update. `units_left` in this epoch is an estimate, or None if unknown."""
+        self.updates += 1
+        self.epoch_units += units
+        if units_left is None and self.last_epoch_units is not None:
+            units_left = self.last_epoch_units - self.epoch_units
+        if units_left is None:
+            self.total = None
+            return
+        left = 0 if is_last else max(1, shape.batches(max(0, units_left)))
+        self.fraction = 1.0 if is_last else self.fraction + (1 - self.fraction) * batches / (batches + left)
+        this_epoch = self.updates - self.epoch_start + shape.updates(left)
+        later_epochs = shape.updates(shape.batches(self.last_epoch_units or self.epoch_units + units_left))
+        to_go = self.epochs - self.epoch
+        ahead = this_epoch * min(1, to_go) + max(1, later_epochs) * max(0, to_go - 1)
+        self.total = max(self.updates, self.epoch_start + math.ceil(ahead))
+        if self.rebase:
+            self.schedule = max(0, self.updates - self.warmup) / max(1, self.total - self.warmup)
+            self.rebase = False
+        elif self.updates > self.warmup:
+            self.schedule += (1 - self.schedule) / (self.total - self.updates + 1)
+
+    def is_due(self, kind: str, ratio: float) -> bool:
+        """Whether an interval that is `ratio` of the run ends with this update."""
+        due = self.total is not None and self.updates - getattr(self, f"{kind}_at") >= math.ceil(self.total * ratio)
+        if due:
+            setattr(self, f"{kind}_at", self.updates)
+        return due
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        epochs = self.epochs
+        vars(self).update(saved)
+        if epochs != self.epochs:
+            self.epochs, self.total, self.rebase = epochs, None, True

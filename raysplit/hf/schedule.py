@@ -1,0 +1,101 @@
+"""Learning-rate schedules for a run whose number of steps is not known in advance."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import SchedulerType, Trainer, get_scheduler
+
+from raysplit.core.errors import InputError
+from raysplit.hf.link import Linked
+from raysplit.hf.progress import Progress
+
+_SPAN = 1_000_000  # the steps that transformers' schedule is told it has; progress picks a place among them
+_NO_STEPS = {"constant", "reduce_lr_on_plateau", "greedy"}
+_WARMUP_ONLY = {"constant_with_warmup", "inverse_sqrt"}
+_BY_PROGRESS = {
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "constant_with_warmup",
+}
+
+
+def check_schedule(trainer: Linked, rows_known: bool, steps_known: bool) -> None:
+    """Asks for `max_steps` where a run without it could not do what its settings say."""
+    args = trainer.args
+    if not steps_known and (reason := _needs_steps(trainer)):
+        raise InputError(
+            f"{reason} needs the number of steps in advance, and this stream's is known only at its end. "
+            'Set max_steps, or leave the schedule to Trainer with an lr_scheduler_type such as "linear" or "cosine".'
+        )
+    needs = [f"{kind}_steps as a ratio" for kind in ratio_intervals(args)]
+    needs += [f"num_train_epochs={args.num_train_epochs}"] * (args.num_train_epochs < 1)
+    needs += [f'the "{_kind(args)}" learning-rate schedule'] * follows_progress(trainer)
+    if needs and not rows_known:
+        raise InputError(
+            f"Ray's metadata does not say how many rows the training set has, and {' and '.join(needs)} cannot do "
+            "without. Set max_steps, or pass as_dataset(shard, num_rows=...), where an estimate will do. "
+            'The "constant" schedule needs neither.'
+        )
+
+
+def ratio_intervals(args: Any) -> dict[str, float]:
+    given = {kind: getattr(args, f"{kind}_steps") for kind in ("logging", "eval", "save")}
+    return {kind: value for kind, value in given.items() if getattr(args, f"{kind}_strategy") == "steps" and value < 1}
+
+
+def follows_progress(trainer: Linked) -> bool:
+    args = trainer.args
+    if args.max_steps > 0 or _has_own_scheduler(trainer) or _overrides_scheduler(trainer) or _deepspeed_schedule(trainer):
+        return False
+    return _kind(args) in _BY_PROGRESS and (_kind(args) not in _WARMUP_ONLY or 0 < args.warmup_steps < 1)
+
+
+def progress_scheduler(args: Any, optimizer: Any, progress: Progress) -> LambdaLR:
+    """Transformers' own curve, read at the place that `progress` has reached."""
+    warmup = progress.warmup or math.ceil(_SPAN * args.warmup_steps)
+    scheduler = get_scheduler(_kind(args), optimizer, warmup, progress.warmup + _SPAN, args.lr_scheduler_kwargs)
+
+    def paced(curve: Callable[[float], float]) -> Callable[[int], float]:
+        return lambda step: curve(step if step < progress.warmup else progress.warmup + progress.schedule * _SPAN)
+
+    scheduler.lr_lambdas = list(map(paced, scheduler.lr_lambdas))
+    return scheduler
+
+
+def _needs_steps(trainer: Linked) -> str | None:
+    args, ratio = trainer.args, 0 < trainer.args.warmup_steps < 1
+    if section := _deepspeed_schedule(trainer):
+        params = section.get("params", {})
+        wanted = params.get("total_num_steps") == "auto" or (ratio and params.get("warmup_num_steps") == "auto")
+        return f"DeepSpeed's {section.get('type')} scheduler" if wanted else None
+    if _has_own_scheduler(trainer):
+        return None
+    if _overrides_scheduler(trainer):
+        return "This trainer's own create_scheduler"
+    free = _kind(args) in _NO_STEPS | _BY_PROGRESS or (_kind(args) in _WARMUP_ONLY and not ratio)
+    return None if free else f'The "{_kind(args)}" schedule'
+
+
+def _kind(args: Any) -> str:
+    return SchedulerType(args.lr_scheduler_type).value
+
+
+def _has_own_scheduler(trainer: Linked) -> bool:
+    return trainer.lr_scheduler is not None and not trainer._created_lr_scheduler and not trainer.is_deepspeed_enabled
+
+
+def _overrides_scheduler(trainer: Linked) -> bool:
+    theirs = [kind for kind in type(trainer).__mro__ if not issubclass(kind, Linked) and kind is not Trainer]
+    return any("create_scheduler" in vars(kind) for kind in theirs)
+
+
+def _deepspeed_schedule(trainer: Linked) -> dict[str, Any] | None:
+    if not trainer.is_deepspeed_enabled:
+        return None
+    return trainer.accelerator.state.deepspeed_plugin.hf_ds_config.config.get("scheduler")

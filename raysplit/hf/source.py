@@ -1,0 +1,54 @@
+"""A shard with its first row, fetched once by all ranks together, so that any rank can look at it at any time."""
+
+import time
+from concurrent.futures import wait
+from typing import Any
+
+import numpy as np
+
+from raysplit.cluster.shard import check_shard, describe
+from raysplit.core.errors import InputError
+from raysplit.core.units import Units
+from raysplit.stream.comm import shared_comm
+from raysplit.stream.reader import Reader
+from raysplit.stream.rounds import POLL_S, no_data
+
+_LABEL = "the first row of as_dataset()"
+
+
+class Source:
+    def __init__(self, shard: Any, num_rows: int | None, id_column: str | None, timeout: float) -> None:
+        check_shard(shard)
+        self.shard, self.num_rows, self.id_column, self.timeout = shard, num_rows, id_column, timeout
+        self.comm = shared_comm(timeout)
+        with self.comm.together(_LABEL, timeout):
+            self.facts = describe(shard, self.comm.world, timeout)
+        self._reader: Reader | None = Reader(shard)
+        try:
+            self.head = self._fetch_head(self._reader)
+        except BaseException:
+            self._reader.close()
+            raise
+
+    def take_reader(self) -> Reader | None:
+        """The read that fetched the head, which the first epoch carries on with."""
+        reader, self._reader = self._reader, None
+        return reader
+
+    def _fetch_head(self, reader: Reader) -> dict[str, Any]:
+        """Goes on as soon as any rank has a row: another may get none until the stream is consumed."""
+        block, deadline = reader.worker.submit(reader.peek), time.monotonic() + self.timeout
+        while True:
+            done = bool(wait([block], POLL_S).done)
+            error = block.exception() if done else None
+            has_row = done and error is None and block.result().num_rows > 0
+            mine = [has_row, done, time.monotonic() > deadline]
+            rows, ended, overdue = self.comm.gather(_LABEL, self.timeout, mine, error).T
+            if rows.any():
+                row = Units.of_rows(block.result()).take(np.arange(1)).to_bytes() if has_row else b""
+                first = self.comm.gather_bytes(_LABEL, self.timeout, row)[rows.argmax()]
+                return Units.from_bytes(first).table.to_pylist()[0]
+            if ended.all():
+                raise InputError("The data set is empty. Check its path and its filters.")
+            if overdue.any():
+                raise no_data(np.flatnonzero(ended == 0).tolist(), self.timeout)

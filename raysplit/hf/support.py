@@ -1,0 +1,97 @@
+"""What a trainer must be like to run on a stream, checked before its first step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import Trainer
+
+from raysplit.cluster.shard import is_ray
+from raysplit.core.errors import InputError
+from raysplit.health.logs import current_rank, logger
+from raysplit.hf.arguments import check_batch_sizes
+from raysplit.hf.dataset import StreamDataset
+from raysplit.hf.loader import is_streamed
+from raysplit.zero.config import read_config
+
+_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
+_MUST_MATCH = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "num_train_epochs",
+    "max_steps",
+    "dataloader_drop_last",
+    "logging_strategy",
+    "logging_steps",
+    "eval_strategy",
+    "eval_steps",
+    "save_strategy",
+    "save_steps",
+    "packing",
+    "packing_strategy",
+    "max_length",
+)
+
+
+def settings(trainer: Trainer) -> dict[str, Any]:
+    """What must be the same on every rank."""
+    found = {name: getattr(trainer.args, name) for name in _MUST_MATCH if hasattr(trainer.args, name)}
+    stage = trainer.accelerator.state.deepspeed_plugin.zero_stage if trainer.is_deepspeed_enabled else None
+    return {**found, "ZeRO stage": stage, "world size (the arguments)": trainer.args.world_size}
+
+
+def check_trainer(trainer: Trainer) -> None:
+    evaluated = trainer.eval_dataset
+    sets = [trainer.train_dataset, *(evaluated.values() if isinstance(evaluated, Mapping) else [evaluated])]
+    for data in sets:
+        _check_data(data)
+    if any(map(is_streamed, sets)):
+        _check_kind(trainer)
+    if trainer.is_deepspeed_enabled:
+        _check_deepspeed(trainer)
+    elif trainer.args.deepspeed:
+        raise InputError(
+            "The arguments have a DeepSpeed config, but the trainer is not using it. "
+            "Call args = raysplit.prepare_arguments(args) before the model and the trainer are built."
+        )
+
+
+def _check_data(data: Any) -> None:
+    if isinstance(data, StreamDataset):
+        data.head()
+    elif is_ray(data) or type(data).__module__.startswith("ray."):
+        raise InputError(
+            "The trainer was given Ray's own shard or iterator, whose ranks do not keep in step. "
+            "Pass raysplit.as_dataset(shard) or raysplit.iter_torch_batches(shard, ...) instead."
+        )
+
+
+def _check_kind(trainer: Trainer) -> None:
+    from_trl = next((kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")), None)
+    if from_trl not in (None, *_TRL_TRAINERS):
+        raise InputError(
+            f"{from_trl} cannot run on a stream: it samples, repeats or pairs rows in a way of its own, which needs "
+            f"equal batches from its own loader. Of TRL's trainers, use {', '.join(_TRL_TRAINERS)}."
+        )
+    sizes = {"Tensor": trainer.get_tp_size(), "Context": trainer.get_cp_size(), "Sequence": trainer.get_sp_size()}
+    for kind, size in sizes.items():
+        if size > 1:
+            raise InputError(
+                f"{kind} parallelism gives several ranks one batch, and a stream gives each its own. "
+                "Turn it off, and use DDP or ZeRO."
+            )
+    if trainer.args.n_gpu > 1:
+        raise InputError(f"This process would use {trainer.args.n_gpu} GPUs. Start one worker for each GPU instead.")
+    if trainer.args.auto_find_batch_size:
+        raise InputError("auto_find_batch_size would restart one rank without the others. Set a batch size instead.")
+
+
+def _check_deepspeed(trainer: Trainer) -> None:
+    if trainer.args.deepspeed:
+        check_batch_sizes(trainer.args, read_config(trainer.args.deepspeed))
+    whole = trainer.model is not None and not any(hasattr(each, "ds_id") for each in trainer.model.parameters())
+    if whole and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3 and current_rank() == 0:
+        logger.warning(
+            "Every worker holds the whole model until ZeRO-3 shards it at the start of training. To shard it as it "
+            "loads, move from_pretrained below raysplit.prepare_arguments."
+        )

@@ -1,0 +1,43 @@
+"""Resuming a ZeRO checkpoint on another number of workers, through DeepSpeed's universal format."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from raysplit.core.errors import InputError
+
+
+def saved_world(folder: Path) -> int:
+    """How many ranks saved their part of the optimizer here."""
+    return len(list(folder.glob("global_step*/*zero_pp_rank_*_optim_states.pt")))
+
+
+@contextlib.contextmanager
+def converted(folder: Path) -> Iterator[Path]:
+    """A temporary checkpoint that any number of ranks can load. `folder` is left as it is."""
+    tag = (folder / "latest").read_text().strip()
+    with tempfile.TemporaryDirectory(prefix="raysplit-universal-") as name:
+        copy = Path(name)
+        for path in folder.iterdir():
+            if not path.name.startswith(("global_step", "latest")):
+                (copy / path.name).symlink_to(path.absolute())
+        command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
+        command += ["--input_folder", str(folder / tag), "--output_folder", str(copy / tag)]
+        command += ["--num_extract_workers", "2", "--num_merge_workers", "2"]
+        run = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if run.returncode:
+            raise InputError(
+                f"{folder} was saved by {saved_world(folder)} workers, and DeepSpeed could not convert it for another "
+                f"number. Resume with {saved_world(folder)} workers. DeepSpeed said:\n{run.stderr[-2000:]}"
+            )
+        yield copy
+
+
+def finish_loading(engine: Any, config: dict[str, Any]) -> None:
+    """The checkpoints that this run saves, and may load again, are ordinary ones."""
+    if config.get("checkpoint", {}).pop("load_universal", None):
+        engine._config.load_universal_checkpoint = False
