@@ -8,6 +8,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+WORKER_ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
 
 
 def data_file(name):
@@ -19,3 +20,19 @@ def data_file(name):
 @pytest.fixture(scope="session")
 def gsm8k():
     return [json.loads(line) for line in data_file("gsm8k_train.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    import raysplit
+
+    with raysplit.local_cluster(runtime_env={"env_vars": WORKER_ENVIRONMENT}):
+        yield
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder of tiny models with random weights."""
+    from tests.tiny import save_models
+
+    return save_models(tmp_path_factory.mktemp("models"))

@@ -146,4 +146,4 @@ ROW = st.fixed_dictionaries(
 def test_fingerprints_depend_on_values_and_not_on_blocks(rows):
     together = fingerprints(pa.Table.from_pylist(rows)).tolist()
     assert together == [fingerprints(pa.Table.from_pylist([row]))[0] for row in rows]
-    assert len(set(together)) == len(set(map(repr, rows)))
+    assert len(set(together)) == len({repr(sorted(row.items())) for row in rows})

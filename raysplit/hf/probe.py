@@ -6,11 +6,13 @@ import torch
 from raysplit.core.errors import InputError
 from raysplit.core.packing import Packer, Wrapping, pad_packs
 from raysplit.core.stats import Stats
+from raysplit.core.units import Units
 from raysplit.hf.link import Linked
 from raysplit.hf.loader import RowCollator, model_inputs
 from raysplit.stream.iterator import Stream
 
 _LENGTH = 8
+_SECOND = 32  # the second document's first token, above all of the first one's
 
 
 def check_packing(trainer: Linked, stream: Stream) -> None:
@@ -38,16 +40,17 @@ def check_packing(trainer: Linked, stream: Stream) -> None:
 def _second_logits(trainer: Linked, stream: Stream, first: int, length: int) -> torch.Tensor:
     packing = stream.options.packing
     assert packing is not None
-    documents = [list(range(first, first + length)), list(range(2 * _LENGTH, 2 * _LENGTH + length))]
+    documents = [list(range(first, first + length)), list(range(_SECOND, _SECOND + length))]
     small = type(packing)(2 * length)
     pack = Packer(small).pack(pa.table({"input_ids": documents, "labels": documents}), Stats(), flush=True)
+    packs = Units.concat([pack] * min(2, stream.options.batch_size or 1))  # flash attention treats one row differently
     if isinstance(stream.collator, RowCollator):
-        batch = stream.collator.prepare(pack)(0, 1)
+        batch = stream.collator.prepare(packs)(0, len(packs))
     else:
-        batch = {name: torch.from_numpy(values) for name, values in pad_packs(pack, small).items()}
+        batch = {name: torch.from_numpy(values) for name, values in pad_packs(packs, small).items()}
     inputs = trainer._prepare_inputs(model_inputs(trainer, stream, batch))
     inputs.pop("labels", None)
-    start = inputs["input_ids"][0].tolist().index(2 * _LENGTH)
+    start = inputs["input_ids"][0].tolist().index(_SECOND)
     with torch.no_grad():
         outputs = trainer.model_wrapped(**inputs)
     return (outputs["logits"] if isinstance(outputs, dict) else outputs[0])[0, start : start + length].float()

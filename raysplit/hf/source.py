@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raysplit.cluster.shard import check_shard, describe
-from raysplit.core.errors import InputError
+from raysplit.core.errors import InputError, RaysplitError
 from raysplit.core.units import Units
 from raysplit.stream.comm import shared_comm
 from raysplit.stream.reader import Reader
@@ -51,4 +51,4 @@ class Source:
             if ended.all():
                 raise InputError("The data set is empty. Check its path and its filters.")
             if overdue.any():
-                raise no_data(np.flatnonzero(ended == 0).tolist(), self.timeout)
+                raise RaysplitError(no_data(np.flatnonzero(ended == 0).tolist(), self.timeout))

@@ -188,3 +188,7 @@ class Pacing(TrainerCallback):
         for callback in self._trainer.callback_handler.callbacks:
             if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
                 callback.training_bar.total = progress.total
+
+    def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._trainer._run[0].step is None:
+            control.should_training_stop = False  # Trainer takes a resumed epoch with nothing left for an empty set

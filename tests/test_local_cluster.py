@@ -1,0 +1,54 @@
+"""`local_cluster()` keeps Ray on this machine. These read the daemons' settings, and provoke no look-up."""
+
+import ipaddress
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+import raysplit
+from raysplit.cluster.local import private_environment
+
+
+def test_the_settings_override_the_callers_and_are_put_back(monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", raising=False)
+    before = dict(os.environ)
+    with private_environment():
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert {name: os.environ[name] for name in before} == before
+    assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
+
+
+@pytest.mark.cluster
+def test_every_daemon_gets_the_settings_that_keep_it_on_this_machine(cluster):
+    daemons = {" ".join(child.cmdline()): child for child in psutil.Process().children(recursive=True)}
+    native = {line: child for line, child in daemons.items() if "gcs_server" in line or "raylet/raylet" in line}
+    python = {line: child for line, child in daemons.items() if "dashboard.py" in line or "monitor.py" in line}
+    assert len(native) == 2 and python
+    for line, child in (native | python).items():
+        environment = child.environ()
+        assert environment["RAY_USAGE_STATS_ENABLED"] == "0", line
+        assert environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0", line
+        assert Path(environment["HOME"]).name.startswith("raysplit-home-"), line
+        assert Path(environment["HOME"], "ray_bootstrap_config.yaml").exists(), line
+    peers = [each.raddr.ip for child in native.values() for each in child.net_connections("inet") if each.raddr]
+    assert peers
+    assert all(ipaddress.ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
+
+
+@pytest.mark.cluster
+def test_nodes_have_the_loopback_address_and_workers_the_real_home(cluster):
+    import ray
+
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote(), timeout=60) == str(Path.home())
+
+
+@pytest.mark.cluster
+def test_a_second_cluster_and_an_address_are_refused(cluster):
+    with pytest.raises(raysplit.RaysplitError, match="already running"), raysplit.local_cluster():
+        pass
+    with pytest.raises(raysplit.RaysplitError, match="takes no address"), raysplit.local_cluster(address="auto"):
+        pass

@@ -1,0 +1,91 @@
+"""Three workers on a stream against the stock trainer in one process on rows in memory."""
+
+import functools
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.jobs import run_cases
+from tests.trainers import RECIPES, TEXTS, Kit, encode, masked, outcome
+
+pytestmark = pytest.mark.cluster
+
+ENGINES = {"ddp": {}, "zero2": {"deepspeed": tiny.zero(2)}, "zero3": {"deepspeed": tiny.zero(3)}}
+UNDER_ZERO = ("causal", "classifier", "seq2seq", "one_row_unmasked_own_loss", "sft_packed", "dpo", "reward")
+CASES = [("ddp", name) for name in RECIPES] + [(engine, name) for engine in ("zero2", "zero3") for name in UNDER_ZERO]
+
+
+def streamed(recipe, kit):
+    return outcome(recipe(kit))
+
+
+@pytest.fixture(scope="module")
+def results(cluster, models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parity")
+    kits = {engine: Kit(models, folder / "out", True, settings) for engine, settings in ENGINES.items()}
+    cases = {"all_masked": lambda: outcome(masked(kits["ddp"], lambda text: False))}
+    cases |= {f"{engine}-{name}": functools.partial(streamed, RECIPES[name], kits[engine]) for engine, name in CASES}
+    return run_cases(cases, folder, 3)
+
+
+@pytest.fixture(scope="module")
+def reference(models, tmp_path_factory):
+    kit = Kit(models, tmp_path_factory.mktemp("reference"), False)
+    return functools.cache(lambda name: outcome(RECIPES[name](kit)))
+
+
+@pytest.mark.parametrize(("engine", "name"), CASES)
+def test_weights_losses_and_metrics_equal_one_process(results, reference, engine, name):
+    expected, ranks = reference(name), results[f"{engine}-{name}"]
+    assert expected["moved"] > 1e-3
+    for got in ranks:
+        assert tiny.distance(got["weights"], expected["weights"]) < 1e-5
+        assert len(got["updates"]) == 2
+        for update, wanted in zip(got["updates"], expected["updates"], strict=True):
+            assert update["loss"] == pytest.approx(wanted["loss"], abs=1e-4)
+            assert update["epoch"] == wanted["epoch"]
+            assert update["learning_rate"] == pytest.approx(wanted["learning_rate"])
+            if "packed" not in name:  # TRL counts the padding of packs
+                for count in {"num_input_tokens_seen", "num_tokens"} & set(wanted):
+                    assert update[count] == wanted[count]
+        assert got["train"]["train_loss"] == pytest.approx(expected["train"]["train_loss"], abs=1e-4)
+        assert got["eval"]["eval_loss"] == pytest.approx(expected["eval"]["eval_loss"], abs=1e-4)
+        assert got["eval"]["eval_loss"] == ranks[0]["eval"]["eval_loss"]
+        for metric in {"eval_rows", "eval_accuracy", "eval_tokens"} & set(expected["eval"]) if name != "reward" else ():
+            assert got["eval"][metric] == expected["eval"][metric]
+
+
+def test_the_reference_itself_equals_plain_torch(reference, models):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(models / "llama")
+    for rate in (0.1, 0.05):
+        rows = [torch.tensor(encode(text)) for text in TEXTS]
+        summed = sum(
+            torch.nn.functional.cross_entropy(model(row[None]).logits[0, :-1], row[1:], reduction="sum") for row in rows
+        )
+        model.zero_grad()
+        (summed / sum(len(row) - 1 for row in rows)).backward()
+        torch.optim.SGD(model.parameters(), rate).step()
+    assert tiny.distance(tiny.weights(model), reference("causal")["weights"]) < 1e-5
+
+
+def test_labels_masked_on_every_rank_give_no_nan_and_no_change(results):
+    for got in results["all_masked"]:
+        assert got["moved"] == 0
+        assert [update["loss"] for update in got["updates"]] == [0, 0]
+        assert got["eval"]["eval_loss"] == 0
+
+
+def test_logs_count_real_rows_and_hold_the_streams_stats(results):
+    final = results["ddp-causal"][1]["train"]
+    assert final["train_samples_per_second"] == pytest.approx(14 / final["train_runtime"], rel=1e-2)
+    assert (final["stream/rows"], final["stream/filler"]) == (14, 4)
+    assert final["stream/tokens"] == 2 * sum(map(len, TEXTS))
+
+
+@pytest.mark.parametrize(("name", "limit"), [("sft_truncated", 16), ("sft_packed_truncated", 32)])
+def test_truncated_tokens_are_counted(results, name, limit):
+    cut = sum(max(0, len(text) + 1 - limit) for text in TEXTS)
+    assert results[f"ddp-{name}"][0]["train"]["stream/truncated"] == 2 * cut
