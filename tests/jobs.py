@@ -8,7 +8,6 @@ import traceback
 import uuid
 from dataclasses import dataclass
 
-
 import pyarrow as pa
 import torch.distributed as dist
 

@@ -112,7 +112,9 @@ def test_rows_that_cannot_be_packed_are_refused(table, message):
 def test_real_lengths_pack_within_half_a_percent_of_the_bound():
     lengths = np.random.default_rng(0).permutation(np.loadtxt(data_file("t0_lengths.txt"), np.int64))[:12288]
     tables = [
-        pa.table({"input_ids": pa.LargeListArray.from_arrays(np.append(0, part.cumsum()), np.ones(part.sum(), np.int8))})
+        pa.table(
+            {"input_ids": pa.LargeListArray.from_arrays(np.append(0, part.cumsum()), np.ones(part.sum(), np.int8))}
+        )
         for part in np.split(lengths, 12)
     ]
     packs, _ = pack_in_rounds(tables, Packing(2048))

@@ -13,7 +13,13 @@ pytestmark = pytest.mark.cluster
 
 ENGINES = {"ddp": {}, "zero2": {"deepspeed": tiny.zero(2)}, "zero3": {"deepspeed": tiny.zero(3)}}
 UNDER_ZERO = ("causal", "classifier", "seq2seq", "one_row_unmasked_own_loss", "sft_packed", "dpo", "reward")
-CASES = [("ddp", name) for name in RECIPES] + [(engine, name) for engine in ("zero2", "zero3") for name in UNDER_ZERO]
+BY_TWOS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2}
+ENGINES |= {f"{engine}_by_twos": {**settings, **BY_TWOS} for engine, settings in ENGINES.items()}
+CASES = [
+    *((engine, name) for engine in ("ddp", "ddp_by_twos") for name in RECIPES),
+    *((engine, name) for engine in ("zero2", "zero3") for name in UNDER_ZERO),
+    *((engine, "causal") for engine in ("zero2_by_twos", "zero3_by_twos")),
+]
 
 
 def streamed(recipe, kit):

@@ -59,8 +59,16 @@ CASES = {
         {"transform": uneven, "local_shuffle_buffer_size": 5, "prefetch_batches": 0},
         [row["value"] for row in VALUES for _ in range(row["value"] % 3)],
     ),
-    "packing": (TOKENS[:20] + TOKENS[:5], {"packing": Packing(16)}, [t for r in TOKENS[:20] + TOKENS[:5] for t in r["input_ids"]]),
-    "packing with ids": (TOKENS, {"packing": Packing(16), "id_column": "id"}, [t for r in TOKENS for t in r["input_ids"]]),
+    "packing": (
+        TOKENS[:20] + TOKENS[:5],
+        {"packing": Packing(16)},
+        [t for r in TOKENS[:20] + TOKENS[:5] for t in r["input_ids"]],
+    ),
+    "packing with ids": (
+        TOKENS,
+        {"packing": Packing(16), "id_column": "id"},
+        [t for r in TOKENS for t in r["input_ids"]],
+    ),
 }
 
 

@@ -28,7 +28,9 @@ def two_epochs(stream):
 def check_epochs(results, expected, batch_size):
     for epoch in zip(*results, strict=True):
         assert len({len(steps) for steps in epoch}) == 1
-        seen = Counter(i for steps in epoch for batch, step in steps if not step.is_filler for i in batch["id"].tolist())
+        seen = Counter(
+            i for steps in epoch for batch, step in steps if not step.is_filler for i in batch["id"].tolist()
+        )
         assert seen == Counter(expected)
         for steps in epoch:
             assert all(1 <= len(batch["id"]) <= batch_size for batch, _ in steps)
@@ -61,7 +63,9 @@ def test_equal_steps_and_every_row_once(rows, world, batch_size, blocks, multipl
 
 def test_transform_that_empties_some_ranks_and_multiplies_rows():
     shards = [[pa.table({"id": range(start, start + 40)})] for start in (0, 40, 80)]
-    results = run(shards, two_epochs, batch_size=4, transform=lambda rows: {"id": np.repeat(rows["id"][rows["id"] < 31], 3)})
+    results = run(
+        shards, two_epochs, batch_size=4, transform=lambda rows: {"id": np.repeat(rows["id"][rows["id"] < 31], 3)}
+    )
     check_epochs(results, list(range(31)) * 3, 4)
 
 

@@ -17,7 +17,7 @@ TEXTS, HELD_OUT = tiny.texts(7), tiny.texts(11, seed=1)
 
 @dataclass
 class Kit:
-    """Seven rows make one update: on 3 ranks a batch of 2 each, and then one row and two fillers."""
+    """Seven rows make one update: on 3 ranks, two rounds of a row each, and then one row and two fillers."""
 
     models: Path
     output: Path
@@ -25,7 +25,7 @@ class Kit:
     settings: dict = field(default_factory=dict)
 
     def args(self, kind, **settings):
-        sizes = (2, 2, 2) if self.streamed else (7, 1, 11)
+        sizes = (1, 3, 1) if self.streamed else (7, 1, 11)
         names = "per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size"
         settings = {"num_train_epochs": 2, **dict(zip(names, sizes, strict=True)), **settings, **self.settings}
         args = tiny.arguments(kind, self.output, **settings)

@@ -68,7 +68,9 @@ def _record_codes(names: list[str], fields: list[pa.Array], length: int) -> np.n
     total = np.zeros(length, np.uint64)
     for name, field in zip(names, fields, strict=True):
         values = codes(field)
-        total += np.where(values == _NULL, np.uint64(0), _mix(_mix(values) + np.uint64(xxh3_64_intdigest(name.encode()))))
+        total += np.where(
+            values == _NULL, np.uint64(0), _mix(_mix(values) + np.uint64(xxh3_64_intdigest(name.encode())))
+        )
     return total
 
 

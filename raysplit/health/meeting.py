@@ -33,7 +33,9 @@ def meet(store: Any, rank: int, world: int, label: str, timeout: float, message:
 
 def absence(absent: list[int], label: str, timeout: float) -> str:
     if not absent:
-        return f"Every rank reached {label}, but their messages did not get through in {timeout:g} s. Check the network."
+        return (
+            f"Every rank reached {label}, but their messages did not get through in {timeout:g} s. Check the network."
+        )
     return (
         f"Waited {timeout:g} s at {label} for {name_ranks(absent)}, which never came. Every rank must get there: "
         "look for an early return, a break, or work that only some ranks do. If it is only slow, raise the timeout."

@@ -58,7 +58,11 @@ def look(rank: int, thread: int, allowed_s: float, closely: bool) -> Sighting:
         sighting.doing = "data"
     elif helper:
         own = helper
-    elif pulse.meeting or _within(own[-1:], "torch/distributed/") or _within(own, "ray/train/collective/", "train_fn_utils"):
+    elif (
+        pulse.meeting
+        or _within(own[-1:], "torch/distributed/")
+        or _within(own, "ray/train/collective/", "train_fn_utils")
+    ):
         sighting.doing = "collective"
     users = [index for index, frame in enumerate(own) if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
     if own:

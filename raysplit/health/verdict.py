@@ -109,6 +109,8 @@ def report(verdict: Verdict, ranks: Sequence[Sighting], stacks_file: str) -> str
     for each in ranks:
         if each.rank not in verdict.culprits[:1]:
             place = f"step {each.step}, {each.phase}, {_DOING[each.doing]} {each.line or 'an unknown line'}"
-            groups.setdefault(place if each.line else _DOING[each.doing].removesuffix("at") or "running", []).append(each.rank)
+            groups.setdefault(place if each.line else _DOING[each.doing].removesuffix("at") or "running", []).append(
+                each.rank
+            )
     lines += [f"  {name_ranks(members)}: {place}" for place, members in groups.items()]
     return "\n".join([*lines, f"  Likely cause: {verdict.cause}", f"  Every thread's stack: {stacks_file}"])

@@ -72,7 +72,9 @@ class Checkpoints(Linked):
                 step = folder and json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"]
             steps = link.comm.gather_json("finding the checkpoint", link.timeout, step)
             if len(set(steps)) > 1:
-                raise InputError(f"The ranks found checkpoints of different steps: {steps}. Name one that all can read.")
+                raise InputError(
+                    f"The ranks found checkpoints of different steps: {steps}. Name one that all can read."
+                )
             if folder is not None:
                 logger.info("Resuming from step %d.", step)
                 if self.is_deepspeed_enabled and universal.saved_world(folder) not in (0, link.comm.world):

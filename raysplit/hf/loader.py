@@ -1,5 +1,6 @@
 """The streams that stand in for a trainer's data loaders, and the batches that come out of them."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,12 +37,14 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool) 
             )
         return data
     source, recipe = data.source, data.recipe
+    trainer._set_signature_columns_if_needed()
+    keep = [*trainer._signature_columns, source.id_column] if args.remove_unused_columns else None
     options = Options(
         batch_size=batch_size,
         drop_last=training and args.dataloader_drop_last,
         local_shuffle_buffer_size=recipe.shuffle_buffer if training else None,
         local_shuffle_seed=args.seed if recipe.shuffle_seed is None else recipe.shuffle_seed,
-        transform=recipe.transform if recipe.calls else None,
+        transform=functools.partial(recipe.transform, keep=keep) if recipe.calls else None,
         packing=recipe.packing,
         id_column=source.id_column if training else None,
         resumable=training,
@@ -91,9 +94,9 @@ def model_inputs(trainer: Trainer, stream: Stream, batch: Any) -> Any:
         for name, value in batch.items():
             if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
                 inputs[name] = torch.tensor(value)
-            if trainer.args.remove_unused_columns and name not in (trainer._signature_columns or ()):
-                if not isinstance(inputs[name], torch.Tensor) or name == stream.options.id_column:
-                    del inputs[name]
+            unused = trainer.args.remove_unused_columns and name not in trainer._signature_columns
+            if unused and (not isinstance(inputs[name], torch.Tensor) or name == stream.options.id_column):
+                del inputs[name]
     if stream.options.packing and _takes_use_cache(trainer.accelerator.unwrap_model(trainer.model)):
         inputs["use_cache"] = False  # with a cache, transformers ignores the document boundaries in position_ids
     return inputs

@@ -1,6 +1,6 @@
 """The `datasets` calls that were made on a stream, kept so that they can be made on each round of its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -58,7 +58,8 @@ class Recipe:
                 row = next(iter(call.apply([row])), row)
         return row
 
-    def transform(self, table: pa.Table, stats: Stats) -> pa.Table:
+    def transform(self, table: pa.Table, stats: Stats, keep: Container[str] | None = None) -> pa.Table:
+        """Columns outside `keep` are left behind, so that they are neither moved between ranks nor checkpointed."""
         rows = table.to_pylist()
         for call in self.calls:
             counted = _tokens(rows) if call.trl_function == "truncate" else len(rows)
@@ -67,7 +68,8 @@ class Recipe:
                 stats.truncated += counted - _tokens(rows)
             elif call.method == "filter":
                 stats.dropped += counted - len(rows)
-        names = dict.fromkeys(name for row in rows for name in row)
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        names = [name for name in names if keep is None or name in keep] or names
         return columns.to_table({name: [row.get(name) for row in rows] for name in names})
 
 

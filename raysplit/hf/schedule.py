@@ -51,7 +51,12 @@ def ratio_intervals(args: Any) -> dict[str, float]:
 
 def follows_progress(trainer: Linked) -> bool:
     args = trainer.args
-    if args.max_steps > 0 or _has_own_scheduler(trainer) or _overrides_scheduler(trainer) or _deepspeed_schedule(trainer):
+    if (
+        args.max_steps > 0
+        or _has_own_scheduler(trainer)
+        or _overrides_scheduler(trainer)
+        or _deepspeed_schedule(trainer)
+    ):
         return False
     return _kind(args) in _BY_PROGRESS and (_kind(args) not in _WARMUP_ONLY or 0 < args.warmup_steps < 1)
 

@@ -38,7 +38,9 @@ class TensorCollator(Collator):
 
     def prepare(self, units: Units) -> Cut:
         if self._packing:
-            padded = {name: _tensor(values, self._dtype(name)) for name, values in pad_packs(units, self._packing).items()}
+            padded = {
+                name: _tensor(values, self._dtype(name)) for name, values in pad_packs(units, self._packing).items()
+            }
             self._check_names(list(padded))
             return lambda start, stop: {name: values[start:stop] for name, values in padded.items()}
         table, bounds = columns.visible(units.table), units.bounds.tolist()
@@ -60,7 +62,9 @@ class TensorCollator(Collator):
             array = array.dictionary_decode()
         if not _holds_numbers(array.type):
             if isinstance(self._dtypes, Mapping) and dtype is not None and not pa.types.is_null(array.type):
-                raise InputError(f"Column {name!r} holds {array.type}, which cannot become {dtype}. Take it out of dtypes.")
+                raise InputError(
+                    f"Column {name!r} holds {array.type}, which cannot become {dtype}. Take it out of dtypes."
+                )
             return lambda start, stop: array[start:stop].to_pylist()
         lists = array if columns.is_list(array.type) and columns.is_number(array.type.value_type) else None
         if lists is not None and not lists.null_count and not (flat := lists.flatten()).null_count:

@@ -31,7 +31,9 @@ class Comm:
         self._broken: str | None = None
         if world > 1:
             meeting.meet(dist.PrefixStore("open", store), rank, world, "opening a stream", timeout)
-            self._group = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, world, timedelta(seconds=timeout))
+            self._group = dist.ProcessGroupGloo(
+                dist.PrefixStore("gloo", store), rank, world, timedelta(seconds=timeout)
+            )
 
     def gather(
         self, label: str, timeout: float, values: Sequence[int] = (), error: BaseException | None = None
@@ -118,7 +120,9 @@ class Comm:
 
     def _absentees(self, label: str, timeout: float) -> str:
         keys = {rank: f"arrived/{rank}" for rank in range(self.world)}
-        absent = [r for r, key in keys.items() if not self._store.check([key]) or int(self._store.get(key)) < self._calls]
+        absent = [
+            r for r, key in keys.items() if not self._store.check([key]) or int(self._store.get(key)) < self._calls
+        ]
         return meeting.absence(absent, label, timeout)
 
 

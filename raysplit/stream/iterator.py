@@ -172,7 +172,10 @@ class Stream:
 
     def _check_agreement(self, comm: Comm) -> None:
         mine = {
-            **{name: getattr(self.options, name) for name in ("batch_size", "drop_last", "steps_multiple_of", "resumable")},
+            **{
+                name: getattr(self.options, name)
+                for name in ("batch_size", "drop_last", "steps_multiple_of", "resumable")
+            },
             **self.options.resume_settings(),
             "collate window": self.collator.window,
             "epoch and step to start from": (self._position.epoch, self._position.step),

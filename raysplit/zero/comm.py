@@ -9,7 +9,9 @@ from raysplit.core.errors import InputError
 
 def require_deepspeed() -> None:
     if importlib.util.find_spec("deepspeed") is None:
-        raise InputError("A DeepSpeed config was given, but DeepSpeed is not installed. Install raysplit's [deepspeed] extra.")
+        raise InputError(
+            "A DeepSpeed config was given, but DeepSpeed is not installed. Install raysplit's [deepspeed] extra."
+        )
 
 
 def start_deepspeed() -> None:

@@ -109,7 +109,9 @@ def batch_sizes(config: Mapping[str, Any], world: int, micro: int | None, accumu
             raise InputError(f'{key} in the DeepSpeed config must be "auto" or a whole number above 0, not {value!r}.')
     for key, given in ((_MICRO, micro), (_ACCUMULATION, accumulation)):
         if given is not None and fixed.setdefault(key, given) != given:
-            raise InputError(f'The DeepSpeed config has {key}={fixed[key]}, but the arguments say {given}. Make it "auto".')
+            raise InputError(
+                f'The DeepSpeed config has {key}={fixed[key]}, but the arguments say {given}. Make it "auto".'
+            )
     total, micro, accumulation = fixed.get(_TOTAL), fixed.get(_MICRO), fixed.get(_ACCUMULATION)
     accumulation = accumulation or (max(1, total // (micro * world)) if total and micro else 1)
     micro = micro or (total and max(1, total // (accumulation * world)))
@@ -121,8 +123,8 @@ def batch_sizes(config: Mapping[str, Any], world: int, micro: int | None, accumu
         pairs = [f"{size} x {each // size}" for size in range(1, min(each, 4096) + 1) if each % size == 0]
         keep = f"batch size x accumulation can be {', '.join(pairs)}" if pairs else "use a worker count that divides it"
         raise InputError(
-            f"train_batch_size is {total} in the DeepSpeed config, but batch size {micro} x accumulation {accumulation} "
-            f'x {world} workers = {product}. Set it to "auto" or {product}. To keep {total}, {keep}.'
+            f"train_batch_size is {total} in the DeepSpeed config, but batch size {micro} x accumulation "
+            f'{accumulation} x {world} workers = {product}. Set it to "auto" or {product}. To keep {total}, {keep}.'
         )
     return {_TOTAL: product, _MICRO: micro, _ACCUMULATION: accumulation}
 

@@ -1,0 +1,143 @@
+"""`raysplit plan`: what a run would do."""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from tqdm import tqdm
+
+from raysplit.cli import plan_view
+from raysplit.cli.data.corpus import Corpus
+from raysplit.cli.job import Job, model_errors, read_job
+from raysplit.core.errors import InputError
+from raysplit.core.packing import Packer, Packing, token_counts
+from raysplit.core.stats import Stats
+from raysplit.zero.config import batch_sizes
+
+MAX_WORKERS = 1024
+_TRL_BATCH = 1000  # the rows that TRL packs at a time
+
+
+def run(flags: argparse.Namespace) -> int:
+    if flags.plot and not Path(flags.plot).parent.is_dir():
+        raise InputError(f"The folder of {flags.plot} does not exist. Make it, or choose another --plot.")
+    with contextlib.redirect_stdout(sys.stderr):
+        report, lengths = plan(read_job(flags))
+        if flags.plot:
+            plan_view.plot(report, lengths, flags.plot)
+    if flags.json:
+        print(json.dumps(report, indent=2))
+    else:
+        plan_view.show(report)
+    return 0
+
+
+def plan(job: Job) -> tuple[dict[str, Any], np.ndarray]:
+    """The report on the first epoch, and the length of every row."""
+    corpus = job.corpus(job.data)
+    world = job.workers or torch.cuda.device_count() or 2
+    if world > MAX_WORKERS:
+        raise InputError(f"plan runs a thread for each worker, up to {MAX_WORKERS}. Ask for fewer than {world}.")
+    args = job.driver_config()
+    batch_size, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    deepspeed = batch_sizes(job.sft.get("deepspeed") or {}, world, batch_size, accumulation)
+
+    from raysplit.cli.simulate import simulate
+    from raysplit.cli.worker import Examples
+    from raysplit.hf.loader import open_stream
+
+    examples = Examples(corpus)
+    trainer = _weightless_trainer(job, examples.dataset([next(corpus.blocks())]))
+    options = replace(open_stream(trainer, trainer.train_dataset, training=True).options, resumable=False)
+    ranks = simulate(_with_progress(corpus), trainer.train_dataset.recipe, options, world)
+    total, steps = Stats.total(each.stats for each in ranks), ranks[0].stats.steps
+    lengths = np.concatenate([np.array(each.lengths, np.int64) for each in ranks])
+    updates = math.ceil(steps / accumulation)
+    shares = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+    report = {
+        "rows": len(lengths),
+        "tokens": int(lengths.sum()),
+        "steps": steps,
+        "updates": updates,
+        "total_updates": args.max_steps if args.max_steps > 0 else math.ceil(updates * args.num_train_epochs),
+        "workers": world,
+        "max_length": args.max_length,
+        "packing": args.packing_strategy if args.packing else None,
+        "lengths": {name: round(np.percentile(lengths, share)) for name, share in shares.items()},
+        "empty_rows": examples.empty,
+        "dropped_rows": total.dropped - examples.empty,
+        "rows_over_max_length": int((lengths > (args.max_length or math.inf)).sum()),
+        "split_rows": total.split,
+        "truncated_tokens": total.truncated,
+        "trained_tokens": total.tokens,
+        "fill": total.fill,
+        "filler_batches": total.filler,
+        "deepspeed": deepspeed,
+        "per_worker": per_worker([each.lengths for each in ranks], options.packing, batch_size),
+    }
+    return report, lengths
+
+
+def _weightless_trainer(job: Job, dataset: Any) -> Any:
+    """TRL decides how rows become tokens. It needs the real tokenizer for that, and any model."""
+    import transformers
+    import trl
+
+    with model_errors(job.model):
+        trusted = job.sft.get("trust_remote_code", False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(job.model, trust_remote_code=trusted)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+    with tempfile.TemporaryDirectory() as folder:
+        args = replace(job, sft={**job.sft, "output_dir": folder, "eval_strategy": "no", "push_to_hub": False})
+        try:
+            trainer = trl.SFTTrainer(model, args.driver_config(), train_dataset=dataset, processing_class=tokenizer)
+            trainer.train_dataset.head()
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"SFTTrainer cannot use these rows with {job.model}: {error}") from error
+    return trainer
+
+
+def _with_progress(corpus: Corpus) -> Iterator[pa.Table]:
+    with tqdm(total=corpus.rows, unit=" rows", desc="Tokenising", delay=2, leave=False) as bar:
+        for block in corpus.blocks():
+            bar.total = max(bar.total, bar.n + block.num_rows)
+            yield block
+            bar.update(block.num_rows)
+
+
+def per_worker(read: list[list[int]], packing: Packing | None, batch_size: int) -> dict[str, Any]:
+    """What happens if Ray gives every worker the same number of rows, and each packs its own."""
+    each = sum(map(len, read)) // len(read)
+    spare = [length for lengths in read for length in lengths[each:]]
+    shards = [lengths[:each] + [spare.pop() for _ in range(each - len(lengths))] for lengths in read]
+    units = [_pack_sizes(shard, packing) if packing else shard for shard in shards]
+    steps = [math.ceil(len(sizes) / batch_size) for sizes in units]
+    lost = sum(sum(sizes[min(steps) * batch_size :]) for sizes in units)
+    return {
+        "steps": steps,
+        "drift": max(steps) - min(steps),
+        "lost_tokens": lost,
+        "lost_share": lost / max(1, sum(map(sum, units))),
+        "rows_dropped_by_equal_split": len(spare),
+    }
+
+
+def _pack_sizes(lengths: list[int], packing: Packing) -> list[int]:
+    sizes: list[int] = []
+    for start in range(0, len(lengths), _TRL_BATCH):
+        offsets = np.cumsum([0, *lengths[start : start + _TRL_BATCH]])
+        rows = pa.table({"input_ids": pa.LargeListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int8))})
+        packs = Packer(packing).pack(rows, Stats(), flush=True)
+        sizes += np.add.reduceat(token_counts(packs.table), packs.bounds[:-1]).tolist() if len(packs) else []
+    return sizes

@@ -1,0 +1,70 @@
+"""A plan as text and as a picture."""
+
+from typing import Any
+
+import numpy as np
+
+from raysplit.cli import tables
+from raysplit.core.errors import InputError
+
+_BLUE, _ORANGE = "#3b6ea8", "#d9822b"
+
+
+def show(report: dict[str, Any]) -> None:
+    lengths, sizes, alone = report["lengths"], report["deepspeed"], report["per_worker"]
+    limit = f"rows over {report['max_length']:,} tokens" if report["max_length"] else "rows over max_length"
+    product = (sizes["train_micro_batch_size_per_gpu"], sizes["gradient_accumulation_steps"], report["workers"])
+    rows = [
+        ["rows", report["rows"]],
+        ["tokens", report["tokens"]],
+        ["length: min, median, p90, p99, max", ", ".join(map(str, lengths.values()))],
+        ["rows skipped for empty text", report["empty_rows"]],
+        ["rows dropped", report["dropped_rows"]],
+        [limit, report["rows_over_max_length"]],
+        ["rows split", report["split_rows"]],
+        ["tokens truncated", report["truncated_tokens"]],
+        [f"pack fill ({report['packing'] or 'no packing'})", tables.percent(report["fill"])],
+        ["steps an epoch, on every rank", report["steps"]],
+        ["updates an epoch", report["updates"]],
+        ["updates in all", report["total_updates"]],
+        ["batch x accumulation x workers", "{} x {} x {}".format(*product)],
+        ["DeepSpeed's train_batch_size", sizes["train_batch_size"]],
+    ]
+    tables.show([f"With raysplit on {report['workers']} workers", ""], rows)
+    rows = [
+        ["steps an epoch, by rank", f"{min(alone['steps']):,} to {max(alone['steps']):,}"],
+        ["drift, in steps", alone["drift"]],
+        ["tokens lost by stopping at the shortest", f"{alone['lost_tokens']:,} ({alone['lost_share']:.1%})"],
+        ["rows dropped by Ray's equal split", alone["rows_dropped_by_equal_split"]],
+    ]
+    tables.show(["If each worker packed its own rows", ""], rows)
+
+
+def plot(report: dict[str, Any], lengths: np.ndarray, path: str) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    left.hist(lengths, bins=min(60, len(np.unique(lengths))), color=_BLUE)
+    left.set(title=f"Lengths of {report['rows']:,} rows", xlabel="tokens", ylabel="rows")
+    if report["max_length"] and report["max_length"] < 4 * lengths.max():
+        label = f"max_length {report['max_length']:,} ({report['rows_over_max_length']:,} rows over)"
+        left.axvline(report["max_length"], color="black", linestyle="--", label=label)
+        left.legend(loc="upper right")
+    ranks, alone = np.arange(report["workers"]), report["per_worker"]["steps"]
+    for shift, steps, colour, label in (
+        (-0.2, alone, _ORANGE, "each worker packs its own"),
+        (0.2, [report["steps"]] * len(ranks), _BLUE, "raysplit"),
+    ):
+        bars = right.bar(ranks + shift, steps, 0.4, color=colour, label=label)
+        if len(ranks) <= 8:
+            right.bar_label(bars, fontsize=9)
+    right.set(title="Steps an epoch", xlabel="rank", ylabel="steps", ylim=(0, 1.25 * max(*alone, report["steps"])))
+    right.legend(loc="upper center", ncols=2)
+    for axis in (right.xaxis, right.yaxis, left.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    try:
+        figure.savefig(path, dpi=120)
+    except (OSError, ValueError) as error:
+        raise InputError(f"The plot cannot be saved as {path}: {error}") from error

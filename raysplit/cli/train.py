@@ -1,0 +1,157 @@
+"""`raysplit train`: the driver's side."""
+
+import argparse
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from raysplit.cli import launch, tables
+from raysplit.cli.job import Job, model_errors, read_job
+from raysplit.core.errors import InputError
+from raysplit.core.stats import Stats
+from raysplit.zero.comm import require_deepspeed
+from raysplit.zero.config import batch_sizes
+
+
+def run(flags: argparse.Namespace) -> int:
+    train(read_job(flags))
+    return 0
+
+
+def train(job: Job) -> None:
+    corpora = {"train": job.corpus(job.data)} | ({"eval": job.corpus(job.eval_data)} if job.eval_data else {})
+    output = Path(job.sft["output_dir"]).expanduser().absolute()
+    job = _checked(job, output)
+    args = job.driver_config()
+    with launch.cluster(job.address, job.workers):
+        from ray.data import ExecutionOptions
+        from ray.train import CheckpointConfig, FailureConfig
+
+        from raysplit.cluster.data_config import DataConfig
+
+        workers = launch.choose_workers(job.workers, job.sft.get("use_cpu", False))
+        workers.check()
+        engine = "DDP"
+        if config := job.sft.get("deepspeed"):
+            batch_sizes(config, workers.count, args.per_device_train_batch_size, args.gradient_accumulation_steps)
+            engine = f"ZeRO-{config.get('zero_optimization', {}).get('stage', 0)}"
+        print(f"Training {job.model} on {workers.count} {'GPU' if workers.use_gpu else 'CPU'} workers with {engine}.")
+        settings = {
+            "storage_path": job.storage_path or str(output / "ray"),
+            "failure_config": FailureConfig(max_failures=job.max_failures),
+            "checkpoint_config": CheckpointConfig(num_to_keep=1),
+        }
+        with _progress_bar() as (news, latest):
+            launch.fit(
+                functools.partial(_work, job, corpora, workers.use_gpu, news),
+                workers,
+                settings,
+                datasets={name: corpus.to_ray() for name, corpus in corpora.items()},
+                dataset_config=DataConfig(execution_options=ExecutionOptions(preserve_order=True)),
+            )
+    _print_summary(**latest["summary"])
+    print(f"Saved the model to {output}")
+
+
+def _work(*arguments: Any) -> None:
+    from raysplit.cli import worker
+
+    worker.train(*arguments)
+
+
+def _checked(job: Job, output: Path) -> Job:
+    """What can be known to fail without a cluster. Paths become absolute, because workers may start elsewhere."""
+    from transformers import AutoConfig
+
+    from raysplit.hf.checkpoint import latest_checkpoint
+
+    latest = latest_checkpoint(output)
+    if latest and not job.resume:
+        raise InputError(
+            f"{output} holds {latest.name} from an earlier run. Add --resume, or choose another --output_dir."
+        )
+    if job.sft.get("eval_strategy", "no") != "no" and not job.eval_data:
+        raise InputError(
+            'eval_strategy is set, and there is nothing to evaluate on. Pass --eval_data, or set it to "no".'
+        )
+    if job.address is None:
+        if job.resume is True and not latest:
+            raise InputError(f"There is no complete checkpoint in {output}. Check --output_dir, or leave out --resume.")
+        if job.sft.get("deepspeed"):
+            require_deepspeed()
+        with model_errors(job.model):
+            AutoConfig.from_pretrained(job.model, trust_remote_code=job.sft.get("trust_remote_code", False))
+
+    def absolute(value: Any) -> Any:
+        return str(Path(value).absolute()) if isinstance(value, str) and "://" not in value else value
+
+    return replace(
+        job,
+        model=absolute(job.model) if Path(job.model).exists() else job.model,
+        resume=absolute(job.resume),
+        storage_path=absolute(job.storage_path),
+        sft={**job.sft, "output_dir": str(output)},
+    )
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[tuple[Any, dict[str, Any]]]:
+    import ray
+
+    news, latest, done = launch.start_news(), {}, threading.Event()
+
+    def draw() -> None:
+        with contextlib.ExitStack() as stack:
+            bar, last = None, False
+            while not last:
+                last = done.wait(0.5)
+                latest.update(ray.get(news.tell.remote({}), timeout=600))
+                if "step" in latest:
+                    if bar is None:
+                        bar = stack.enter_context(tqdm(initial=latest["step"], total=latest["steps"], unit="step"))
+                    bar.total = latest["steps"]
+                    bar.set_postfix({name: latest[name] for name in ("loss", "eval_loss") if name in latest}, False)
+                    bar.update(latest["step"] - bar.n)
+
+    thread = threading.Thread(target=draw, name="raysplit-progress", daemon=True)
+    thread.start()
+    try:
+        yield news, latest
+    finally:
+        done.set()
+        thread.join(30)
+
+
+def _print_summary(by_rank: list[Stats], history: list[dict[str, Any]], empty: int, epoch: float) -> None:
+    if not by_rank:
+        print("The checkpoint was at the end of its run, so there was nothing left to train.")
+        return
+    total = replace(Stats.total(by_rank), steps=by_rank[0].steps)
+    tables.show(
+        ["rank", "steps", "rows", "tokens", "fill"],
+        [
+            [name, each.steps, each.rows, each.tokens, tables.percent(each.fill)]
+            for name, each in [*enumerate(by_rank), ("all", total)]
+        ],
+    )
+    losses = [entry["loss"] for entry in history if "loss" in entry]
+    course = f"went from {losses[0]:.3f} to {losses[-1]:.3f}" if len(losses) > 1 else None
+    mean = next(entry["train_loss"] for entry in reversed(history) if "train_loss" in entry)
+    print(f"The loss {course or f'averaged {mean:.3f}'} in {history[-1]['step']} updates ({epoch:.2f} epochs).")
+    if evaluated := [entry["eval_loss"] for entry in history if "eval_loss" in entry]:
+        print(f"The evaluation loss is {evaluated[-1]:.3f}.")
+    losses_of_data = {
+        "rows with empty text were skipped": empty,
+        "rows were dropped for having no labels, or by dataloader_drop_last": total.dropped - empty,
+        "tokens were truncated": total.truncated,
+        "rows were split over packs": total.split,
+    }
+    for what, count in losses_of_data.items():
+        if count > 0:
+            print(f"Of what was read, {count:,} {what}.")

@@ -1,0 +1,70 @@
+"""What each worker of `raysplit train` runs."""
+
+import json
+from typing import Any
+
+import transformers
+import trl
+
+from raysplit.cli.data.corpus import COLUMN, Corpus
+from raysplit.cli.job import Job
+from raysplit.hf.arguments import prepare_arguments
+from raysplit.hf.dataset import StreamDataset, as_dataset
+from raysplit.hf.trainer import prepare_trainer
+
+
+class Examples:
+    """Turns a shard of a corpus into TRL's examples, and counts the rows with no text."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus = corpus
+        self.empty = 0
+
+    def dataset(self, shard: Any) -> StreamDataset:
+        rows = as_dataset(shard, num_rows=self._corpus.rows)
+        return rows.filter(self._has_text).map(self._decode, remove_columns=[COLUMN])
+
+    def _has_text(self, row: dict[str, str]) -> bool:
+        self.empty += not row[COLUMN]
+        return bool(row[COLUMN])
+
+    def _decode(self, row: dict[str, str]) -> dict[str, Any]:
+        return json.loads(row[COLUMN] or self._corpus.first)  # TRL's look at the first row passes no filter
+
+
+class Telling(transformers.TrainerCallback):
+    """Sends rank 0's progress to the driver, which draws the one bar."""
+
+    def __init__(self, news: Any) -> None:
+        self._news = news
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            self._news.tell.remote({"step": state.global_step, "steps": state.max_steps})
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if state.is_world_process_zero:
+            self._news.tell.remote({name: logs[name] for name in ("loss", "eval_loss") if name in logs})
+
+
+def train(job: Job, corpora: dict[str, Corpus], use_gpu: bool, news: Any) -> None:
+    import ray.train
+
+    # On CPUs, bf16 is slower than fp32 unless the processor has instructions for it.
+    precision = {} if use_gpu or "bf16" in job.sft else {"bf16": False}
+    args = prepare_arguments(job.sft_config(**precision, disable_tqdm=True))
+    examples = {name: Examples(corpus) for name, corpus in corpora.items()}
+    sets = {f"{name}_dataset": each.dataset(ray.train.get_dataset_shard(name)) for name, each in examples.items()}
+    trainer = prepare_trainer(trl.SFTTrainer(job.model, args=args, callbacks=[Telling(news)], **sets))
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train(resume_from_checkpoint=job.resume or None)
+    state, link = trainer.state, trainer.raysplit
+    if "eval" in corpora and not any(
+        "eval_loss" in each for each in state.log_history if each["step"] == state.global_step
+    ):
+        trainer.evaluate()
+    trainer.save_model()
+    empty = link.comm.gather("the summary", link.timeout, [examples["train"].empty]).sum()
+    if state.is_world_process_zero:
+        summary = {"by_rank": link.stats, "history": state.log_history, "empty": int(empty), "epoch": state.epoch}
+        ray.get(news.tell.remote({"summary": summary}), timeout=link.timeout)
