@@ -4,6 +4,7 @@ import contextlib
 import logging
 import pickle
 import threading
+import time
 import traceback
 import uuid
 from dataclasses import dataclass
@@ -81,11 +82,13 @@ def run_cases(cases, folder, workers, **job):
 
     def main():
         for name, case in cases.items():
+            began = time.monotonic()
             try:
                 value = case()
             except Exception as error:
                 value = Failure(type(error).__name__, str(error), traceback.format_exc())
             (folder / f"{name}.{dist.get_rank()}").write_bytes(pickle.dumps(value))
+            print(f"case {name} ended after {time.monotonic() - began:.1f} s", flush=True)
 
     fit(main, folder, workers, **job)
     return Results(folder, workers)

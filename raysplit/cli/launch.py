@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from raysplit.cluster import compat
 from raysplit.cluster.local import local_cluster
 from raysplit.core.errors import InputError, RaysplitError
 
@@ -62,6 +63,7 @@ def cluster(address: str | None, workers: int | None) -> Iterator[None]:
 
 def quieten() -> None:
     """Runs in every Ray process of the job."""
+    compat.ignore_missing_dashboard()
     logging.disable(logging.INFO)  # Ray sets its loggers' own levels again as its libraries load
 
 
@@ -84,7 +86,8 @@ def fit(function: Callable[[], None], workers: Workers, run: dict[str, Any], **t
     # A new name each time: under an old one, Ray would resume that run.
     run_config = RunConfig(name=f"run-{uuid.uuid4().hex[:8]}", **run)
     try:
-        TorchTrainer(function, scaling_config=scaling, run_config=run_config, **trainer_arguments).fit()
+        # Ray would pass a config to a function that seems to take one.
+        TorchTrainer(lambda: function(), scaling_config=scaling, run_config=run_config, **trainer_arguments).fit()
     except TrainingFailedError as error:
         failures = list(getattr(error, "worker_failures", {}).values())
         explained = [each for each in failures if isinstance(each, RaysplitError)]

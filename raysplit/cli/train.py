@@ -111,10 +111,13 @@ def _progress_bar() -> Iterator[tuple[Any, dict[str, Any]]]:
             bar, last = None, False
             while not last:
                 last = done.wait(0.5)
+                before = dict(latest)
                 latest.update(ray.get(news.tell.remote({}), timeout=600))
-                if "step" in latest:
+                if "step" in latest and latest != before:
                     if bar is None:
-                        bar = stack.enter_context(tqdm(initial=latest["step"], total=latest["steps"], unit="step"))
+                        bar = stack.enter_context(
+                            tqdm(initial=latest["step"], total=latest["steps"], unit="step", smoothing=0)
+                        )
                     bar.total = latest["steps"]
                     bar.set_postfix({name: latest[name] for name in ("loss", "eval_loss") if name in latest}, False)
                     bar.update(latest["step"] - bar.n)

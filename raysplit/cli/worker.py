@@ -1,6 +1,7 @@
 """What each worker of `raysplit train` runs."""
 
 import json
+import warnings
 from typing import Any
 
 import transformers
@@ -50,6 +51,8 @@ class Telling(transformers.TrainerCallback):
 def train(job: Job, corpora: dict[str, Corpus], use_gpu: bool, news: Any) -> None:
     import ray.train
 
+    # DeepSpeed calls these for every layer, and torch warns every time.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # On CPUs, bf16 is slower than fp32 unless the processor has instructions for it.
     precision = {} if use_gpu or "bf16" in job.sft else {"bf16": False}
     args = prepare_arguments(job.sft_config(**precision, disable_tqdm=True))

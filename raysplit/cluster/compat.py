@@ -3,6 +3,7 @@
 Ray is imported only when a caller has already shown that it is in use.
 """
 
+import logging
 import sys
 from typing import Any
 
@@ -71,6 +72,12 @@ def restore_address_choice(before: bool) -> None:
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def ignore_missing_dashboard() -> None:
+    """Without a dashboard, Ray Train warns every second that the State API is unavailable."""
+    logger = logging.getLogger("ray.train.v2._internal.execution.controller.placement_group_cleaner")
+    logger.addFilter(lambda record: "State API" not in str(record.msg))
 
 
 def resolve_path(path: str) -> tuple[Any, str]:

@@ -38,6 +38,7 @@ def local_cluster(**ray_init_arguments: Any) -> Iterator[Any]:
             raise InputError("Ray is already running in this process. Use that cluster, or call ray.shutdown() first.")
         runtime_env = dict(ray_init_arguments.pop("runtime_env", None) or {})
         runtime_env["env_vars"] = {**worker_variables, **runtime_env.get("env_vars", {})}
+        runtime_env.setdefault("worker_process_setup_hook", f"{compat.__name__}.ignore_missing_dashboard")
         defaults = {
             "num_cpus": max(_FEWEST_CPUS, os.cpu_count() or 1),
             "include_dashboard": False,
@@ -66,6 +67,7 @@ def private_environment() -> Iterator[dict[str, str]]:
     preferred = {
         "RAY_CHDIR_TO_TRIAL_DIR": "0",  # relative paths mean the same to the workers as to the caller
         "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process, with no node to lose
         "RAY_DATA_PARQUET_FOOTER_NUM_ACTORS": "1",
     }
     with _environment({name: os.environ.get(name, value) for name, value in preferred.items()} | forced):
