@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,21 @@ settings.load_profile("seeded")
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 WORKER_ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("cluster") is not None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_optimizer(request):
+    """DeepSpeed compiles CPUAdam for 80 s on first use. This does it on the core that the quick tests leave idle."""
+    if not any(item.path.name == "test_jobs.py" for item in request.session.items):
+        yield
+        return
+    code = "from deepspeed.ops.op_builder import CPUAdamBuilder; CPUAdamBuilder().load(verbose=False)"
+    with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "MAX_JOBS": "1"}):
+        yield
 
 
 def data_file(name):

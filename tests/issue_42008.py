@@ -23,7 +23,9 @@ def datasets(folder):
     ]
     (folder / "评论.csv").write_text("\n".join(lines), encoding="utf-8")
     train, validation = ray.data.read_csv(str(folder / "评论.csv")).train_test_split(7)
-    return {"train": train, "validation": validation}
+    texts = ["short"] * 20 + ["a long row " * 5] * 40
+    uneven = ray.data.from_items([{"text": text} for text in texts], override_num_blocks=3)
+    return {"train": train, "validation": validation, "raysplit": uneven, "stock": uneven}
 
 
 def second_script(kit, batch_size=2, **settings):
@@ -74,7 +76,7 @@ def stock_zero3(kit):
 
 
 def packed_epoch(kit, stack):
-    """Equal rows on two workers, short on one and long on the other."""
+    """Equal rows on each worker, short on one and long on the others."""
     shard = ray.train.get_dataset_shard(stack)
     settings = {"packing": True, "max_length": 64, "per_device_train_batch_size": 1}
     if stack == "raysplit":
@@ -82,7 +84,7 @@ def packed_epoch(kit, stack):
         trainer = trl.SFTTrainer(kit.path("llama"), args=args, train_dataset=raysplit.as_dataset(shard))
         return raysplit.prepare_trainer(trainer).train().metrics["stream/rows"]
     # The deadline. Ray's default is 30 minutes.
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=8))
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=5))
     data = hf_datasets.IterableDataset.from_generator(lambda: iter(shard.iter_rows()))
     args = tiny.arguments(trl.SFTConfig, kit.output, max_steps=20, **settings)
     trainer = trl.SFTTrainer(kit.path("llama"), args=args, train_dataset=data)

@@ -23,6 +23,8 @@ class Failure:
 
 
 class Results:
+    ending = ""
+
     def __init__(self, folder, workers):
         self._folder, self._workers = folder, workers
 
@@ -77,8 +79,9 @@ def _deadline(seconds):
         timer.cancel()
 
 
-def run_cases(cases, folder, workers, **job):
-    """Calls each of `cases` on every rank, in one job."""
+def run_cases(cases, folder, workers, fatal=None, **job):
+    """Calls each of `cases` on every rank, in one job. Then `fatal` must fail the job, and its error is kept."""
+    from ray.train import TrainingFailedError
 
     def main():
         for name, case in cases.items():
@@ -89,9 +92,17 @@ def run_cases(cases, folder, workers, **job):
                 value = Failure(type(error).__name__, str(error), traceback.format_exc())
             (folder / f"{name}.{dist.get_rank()}").write_bytes(pickle.dumps(value))
             print(f"case {name} ended after {time.monotonic() - began:.1f} s", flush=True)
+        if fatal:
+            fatal()
 
-    fit(main, folder, workers, **job)
-    return Results(folder, workers)
+    results = Results(folder, workers)
+    try:
+        fit(main, folder, workers, **job)
+    except TrainingFailedError as error:
+        if not fatal:
+            raise
+        results.ending, results.ended_at = str(error), time.time()
+    return results
 
 
 def my_part(rows, sizes=(4, 1, 2)):

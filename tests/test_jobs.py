@@ -121,6 +121,7 @@ def in_order(kit, order, arguments=None, **settings):
         trainer = raysplit.prepare_trainer(hf.Trainer(made["model"], made["args"], collator, data), timeout=60)
     trainer.train()
     sharded = all(hasattr(each, "ds_id") for each in trainer.model.parameters())
+    assert trainer.is_deepspeed_enabled == sharded
     return tiny.weights(trainer.model), sharded_at_load, sharded, messages
 
 
@@ -219,7 +220,8 @@ def results(cluster, models, tmp_path_factory):
         datasets["gsm8k"] = ray.data.from_items([{"text": text} for text in texts], override_num_blocks=6)
         cases["gsm8k"] = lambda: gsm8k_job(kit)
     cases["stalls"] = lambda: endless_job(kit)
-    return run_cases(cases, folder, 3, datasets=datasets)
+    cases["uneven_packs"] = lambda: issue_42008.packed_epoch(kit, "raysplit")
+    return run_cases(cases, folder, 3, lambda: issue_42008.packed_epoch(kit, "stock"), datasets=datasets)
 
 
 @pytest.fixture(scope="module")
@@ -340,11 +342,6 @@ def test_a_native_deepspeed_loop_equals_one_process(results, alone):
         assert (config["train_batch_size"], untouched) == (9, True)
 
 
-def test_the_stock_stack_hangs_where_packing_gives_ranks_different_step_counts(cluster, models, tmp_path):
-    texts = ["short"] * 20 + ["a long row " * 5] * 20
-    rows = ray.data.from_items([{"text": text} for text in texts], override_num_blocks=2)
-    kit = Kit(models, tmp_path / "out", True)
-    cases = {stack: functools.partial(issue_42008.packed_epoch, kit, stack) for stack in ("raysplit", "stock")}
-    results = run_cases(cases, tmp_path, 2, datasets={"raysplit": rows, "stock": rows}, deadline=200)
-    assert results["raysplit"] == [40, 40]
-    assert any("Timed out" in getattr(each, "message", "") for each in results.raw("stock")), results.raw("stock")
+def test_packing_hangs_the_stock_stack_and_finishes_here(results):
+    assert results["uneven_packs"] == [60, 60, 60]
+    assert "Timed out" in results.ending

@@ -104,7 +104,8 @@ def _checked(job: Job, output: Path) -> Job:
 def _progress_bar() -> Iterator[tuple[Any, dict[str, Any]]]:
     import ray
 
-    news, latest, done = launch.start_news(), {}, threading.Event()
+    news, done = launch.start_news(), threading.Event()
+    latest: dict[str, Any] = {}
 
     def draw() -> None:
         with contextlib.ExitStack() as stack:

@@ -31,7 +31,8 @@ class DataConfig(ray.train.DataConfig):
             dataset.set_name(original.name or name)
             dataset.context.execution_options = options
             if split:
-                hints = worker_node_ids if locality else None
+                # With hints Ray holds blocks back to choose among them, which gains nothing on one node.
+                hints = worker_node_ids if locality and len(set(worker_node_ids or ())) > 1 else None
                 parts = dataset.streaming_split(world_size, equal=False, locality_hints=hints)
             else:
                 parts = [dataset.iterator() for _ in range(world_size)]

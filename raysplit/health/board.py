@@ -17,7 +17,8 @@ class Board:
 
     def __init__(self, name: str) -> None:
         self.shared = dist.is_initialized()
-        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if self.shared else (0, 1)
+        self.rank: int = dist.get_rank() if self.shared else 0
+        self.world: int = dist.get_world_size() if self.shared else 1
         self._store: Any = job_store(name) if self.shared else dist.HashStore()
         self.job = self._store.compare_set("job", "", secrets.token_hex(6)).decode()
         self._seen: dict[int, tuple[bytes, float]] = {}

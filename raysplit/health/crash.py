@@ -21,7 +21,7 @@ class CrashFile:
         self._lock = unlocked.open("w")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         unlocked.rename(self._path)
-        command = ["sh", "-c", _RELAY, "sh", self._path, str(rank)]
+        command = ["sh", "-c", _RELAY, "sh", str(self._path), str(rank)]
         self._relay = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         assert self._relay.stdin is not None
         self._pipe = self._relay.stdin

@@ -29,7 +29,7 @@ def preflight(settings: Mapping[str, Any], device: torch.device, timeout: float)
     worlds = {f"world size ({library})": size for library, size in world_sizes().items()}
     facts = {name: str(value) for name, value in {**worlds, **versions(), **settings}.items()}
     place = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else str(device)
-    everyone = [[facts, f"{place} on {socket.gethostname()}" if device.type != "cpu" else None]]
+    everyone: list[Any] = [[facts, f"{place} on {socket.gethostname()}" if device.type != "cpu" else None]]
     if dist.is_initialized():
         store, message = job_store(f"preflight/{next(_ordinals)}"), json.dumps(everyone[0])
         posts = meet(store, dist.get_rank(), dist.get_world_size(), "the preflight check", timeout, message)

@@ -30,8 +30,9 @@ def prepare_arguments(args: Arguments) -> Arguments:
     if config is not None:
         check_batch_sizes(args, config)
         start_deepspeed()
-    elif args.deepspeed_plugin is None:
-        # Arguments built earlier in this process leave both behind.
+    elif "ACCELERATE_CONFIG_DS_FIELDS" not in os.environ:  # `accelerate launch` sets it, and brings its own config
+        # Arguments built earlier in this process leave DeepSpeed switched on for all later ones.
+        args.deepspeed_plugin = None
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
         integration.unset_hf_deepspeed_config()
     if is_cpu_worker():
@@ -68,7 +69,7 @@ def _default_to_cpu_on_cpu_workers() -> None:
         args.use_cpu = args.use_cpu or is_cpu_worker()
         construct(args)
 
-    TrainingArguments.__post_init__ = post_init  # type: ignore[method-assign, assignment]
+    TrainingArguments.__post_init__ = post_init
 
 
 _default_to_cpu_on_cpu_workers()

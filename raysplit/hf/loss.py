@@ -54,7 +54,7 @@ class Weighting(Linked):
         count = super()._get_num_items_in_batch(batch_samples, device)
         return count if self.raysplit.share is None or count is None else torch.as_tensor(count).clamp(min=1)
 
-    def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         share = self.raysplit.share
         if share is not None and not share.weight and not self._is_sft and isinstance(inputs, Mapping):
             # A mean over no labels is NaN, also when multiplied by 0. SFTTrainer guards against that itself.

@@ -58,7 +58,7 @@ class Recipe:
                 row = next(iter(call.apply([row])), row)
         return row
 
-    def transform(self, table: pa.Table, stats: Stats, keep: Container[str] | None = None) -> pa.Table:
+    def transform(self, table: pa.Table, stats: Stats, keep: Container[str | None] | None = None) -> pa.Table:
         """Columns outside `keep` are left behind, so that they are neither moved between ranks nor checkpointed."""
         rows = table.to_pylist()
         for call in self.calls:

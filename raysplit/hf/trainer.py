@@ -51,7 +51,7 @@ def prepare_trainer(
     with comm.together("prepare_trainer", timeout):
         support.check_trainer(trainer)
     prepared: Any = trainer
-    prepared.__class__ = _subclass(type(prepared), is_streamed(trainer.train_dataset))
+    prepared.__class__ = _subclass(prepared.__class__, is_streamed(trainer.train_dataset))
     prepared.raysplit = Link(comm, timeout, watchdog, loss_weight)
     prepared.accelerator.gather = prepared.gather_real
     callbacks = prepared.callback_handler.callbacks
@@ -69,7 +69,7 @@ def _subclass(own: type, streams_training: bool) -> type:
 
 
 class Prepared(Checkpoints, Evaluation):
-    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         if is_streamed(self.train_dataset) != isinstance(self, Training):
             raise InputError("train_dataset was replaced by another kind. Set it before calling prepare_trainer.")
         with self._watched(), self.resuming(resume_from_checkpoint) as folder:

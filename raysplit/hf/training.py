@@ -27,6 +27,9 @@ _LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "truncated", "filler")
 class Training(Weighting):
     _shares: deque[Share]  # of the update's batches that are still to run
     _last_share: Share | None = None
+    _counting: Stats | None  # those of the epoch under way
+    lr_scheduler: Any
+    _tr_loss: torch.Tensor
 
     def get_train_dataloader(self) -> Any:
         data: Any = self.train_dataset

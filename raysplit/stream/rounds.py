@@ -37,6 +37,9 @@ class Header(NamedTuple):
     carried: int  # thousandths of a pack
 
 
+_GATHERED = np.dtype([(name, np.int64) for name in (*Header._fields, "overdue")])
+
+
 @dataclass(frozen=True)
 class Round:
     units: Units  # this rank's, in the order of the steps
@@ -133,7 +136,7 @@ class Rounds:
             )
             overdue = time.monotonic() - since > self._options.timeout
             gathered = self._comm.gather(self._label, self._options.timeout, [*self._mine, overdue], error)
-            headers = np.rec.fromarrays(gathered.T, names=[*Header._fields, "overdue"])
+            headers = np.rec.fromarrays(gathered.T, _GATHERED)
             late = np.flatnonzero(headers.ready == 0)
             if len(late) and headers.overdue[late].any():
                 raise RaysplitError(no_data(late.tolist(), self._options.timeout))

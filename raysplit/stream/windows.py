@@ -5,6 +5,7 @@ of leaving the others in the model's collectives.
 """
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,7 +27,7 @@ def batches(
     """Step `i` gets units `bounds[i]` to `bounds[i + 1]`, or the filler if that is none."""
     steps = range(len(this.sizes))
     width = collator.window or len(steps)
-    ahead = []
+    ahead: list[Future[Any]] = []
 
     def make(step: int) -> Any:
         start, stop = bounds[step : step + 2]
