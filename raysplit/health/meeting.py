@@ -22,13 +22,26 @@ def meet(store: Any, rank: int, world: int, label: str, timeout: float, message:
     try:
         store.set(keys[rank], message)
         while not store.check(keys):
-            if time.monotonic() > deadline:
-                raise RaysplitError(absence([int(key) for key in keys if not store.check([key])], label, timeout))
+            if time.monotonic() > deadline or store.check(["overdue"]):
+                store.set("overdue", "")
+                absent = [int(key) for key in keys if not store.check([key])]
+                _part(store, rank, world - len(absent))
+                raise RaysplitError(absence(absent, label, timeout))
             time.sleep(pause)
             pause = min(0.2, pause * 1.5)
-        return [value.decode() for value in store.multi_get(keys)]
+        messages = [value.decode() for value in store.multi_get(keys)]
+        _part(store, rank, world)
+        return messages
     finally:
         pulse.meeting = False
+
+
+def _part(store: Any, rank: int, present: int) -> None:
+    """The store lives in rank 0, which must not raise and end before the others have read why."""
+    store.add("parted", 1)
+    deadline = time.monotonic() + 5
+    while rank == 0 and store.add("parted", 0) < present and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def absence(absent: list[int], label: str, timeout: float) -> str:

@@ -30,6 +30,7 @@ class Sighting:
     idle_s: float = 0.0
     allowed_s: float = 0.0
     in_loop: bool = False
+    raised: bool = False  # it left with an error of its own
     collectives: int = 0  # started on the default group
     line: str = ""  # the innermost of the user's own lines
     stack: str = ""
@@ -46,13 +47,15 @@ def look(rank: int, thread: int, allowed_s: float, closely: bool) -> Sighting:
         pulse.phase,
         time.monotonic() - pulse.last,
         allowed_s,
-        pulse.loops > 0,
-        dist.group.WORLD._get_sequence_number_for_group() if dist.is_initialized() else 0,
+        in_loop=pulse.loops > 0,
+        collectives=dist.group.WORLD._get_sequence_number_for_group() if dist.is_initialized() else 0,
     )
     if not closely:
         return sighting
     stacks = {ident: traceback.extract_stack(frame) for ident, frame in sys._current_frames().items()}
     own = list(stacks.get(thread, []))
+    while _within(own[-1:], "raysplit/health/watchdog.py", "raysplit/health/sighting.py", "/contextlib.py"):
+        own.pop()  # a rank that is leaving looks at itself
     helper = list(stacks.get(pulse.helper or 0, []))
     if _within(helper, "raysplit/stream/reader.py") or _within(own, "ray/data/"):
         sighting.doing = "data"

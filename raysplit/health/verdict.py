@@ -16,10 +16,10 @@ _SIGNALS = {
     "Illegal instruction": "SIGILL",
 }
 _DOING = {
-    "code": "at",
-    "collective": "in a collective at",
-    "data": "waiting for Ray Data at",
-    "left": "gone from the watchdog at",
+    "code": "running",
+    "collective": "in a collective",
+    "data": "waiting for Ray Data",
+    "left": "gone from the watchdog",
     "absent": "never seen",
     "silent": "silent",
     "dead": "dead",
@@ -60,7 +60,8 @@ def judge(ranks: Sequence[Sighting], free_cpus: float | None = None) -> Verdict:
     waiting = [each for each in present if each.rank not in busy]
     in_loop = any(each.in_loop for each in waiting)
     if waiting and (gone := [each.rank for each in ranks if each.doing == "left" or (in_loop and not each.in_loop)]):
-        return Verdict(gone, "left the loop early", f"Look for a break, a return or a shorter loop. {_EVERY_RANK}")
+        cause = f"Look for a break, a continue, a return or a shorter loop. {_EVERY_RANK}"
+        return Verdict(gone, "left the loop early or skipped a collective", cause)
     if busy and (waiting or len(present) == 1):
         return Verdict(busy, "is stuck in its own code", f"Its line does not return. {_SLOW}")
     if hungry := doing("data"):
@@ -103,14 +104,14 @@ def _hunger(hungry: list[int], world: int, free_cpus: float | None) -> Verdict:
 def report(verdict: Verdict, ranks: Sequence[Sighting], stacks_file: str) -> str:
     lines = [f"raysplit: {verdict.headline}"]
     if verdict.culprits and (first := ranks[verdict.culprits[0]]).doing != "absent":
-        lines.append(f"  node {first.node}, step {first.step}, phase {first.phase}")
+        stale = " (at its last heartbeat)" if first.doing in ("dead", "silent") else ""
+        lines.append(f"  node {first.node}, step {first.step}, phase {first.phase}{stale}")
         lines.append(textwrap.indent(first.stack.rstrip() or "(no stack)", "  "))
     groups: dict[str, list[int]] = {}
     for each in ranks:
         if each.rank not in verdict.culprits[:1]:
-            place = f"step {each.step}, {each.phase}, {_DOING[each.doing]} {each.line or 'an unknown line'}"
-            groups.setdefault(place if each.line else _DOING[each.doing].removesuffix("at") or "running", []).append(
-                each.rank
-            )
+            doing = _DOING[each.doing]
+            place = f"step {each.step}, {each.phase}, {doing} at {each.line}" if each.line else doing
+            groups.setdefault(place, []).append(each.rank)
     lines += [f"  {name_ranks(members)}: {place}" for place, members in groups.items()]
     return "\n".join([*lines, f"  Likely cause: {verdict.cause}", f"  Every thread's stack: {stacks_file}"])

@@ -49,15 +49,17 @@ def watchdog(timeout_s: float = TIMEOUT_S, startup_timeout_s: float = STARTUP_TI
         yield _active
         return
     _active = dog = Watchdog(timeout_s, startup_timeout_s)
+    raised = True
     try:
         yield dog
+        raised = False
     except (Exception, KeyboardInterrupt) as error:
         if failure := dog.explain(error):
             raise failure from error
         raise
     finally:
         _active = None
-        dog.stop()
+        dog.stop(raised)
     if dog.failure:
         raise dog.failure
 
@@ -101,8 +103,12 @@ class Watchdog:
         return look(self._board.rank, self._watched, allowed, closely)
 
     def _watch(self) -> None:
-        while not self.failure and not self._stopping.wait(self._tick_s):
+        while not self.failure:
+            pulse.news.wait(self._tick_s)
+            pulse.news.clear()
             with self._lock:
+                if self._stopping.is_set():
+                    return
                 if not self._board.shared and dist.is_initialized():
                     self._disconnect()
                     self._connect()
@@ -117,11 +123,11 @@ class Watchdog:
         if not self._stopping.wait(_GRACE_S):
             os._exit(1)  # nothing else ends a thread that is blocked in native code
 
-    def _check(self, closely: bool = False) -> None:
+    def _check(self, after_error: bool = False) -> None:
         if self.failure:
             return
         dead = crash.dead_ranks(self._folder)
-        mine = self._look(closely or bool(dead))
+        mine = self._look(closely=after_error or bool(dead))
         connected = True
         try:
             self._board.post(mine)
@@ -130,7 +136,7 @@ class Watchdog:
                 return
             # Only a rank that is itself waiting reads the others' posts, so a healthy job hardly loads the store.
             due = mine.idle_s > mine.allowed_s / 2 and time.monotonic() - self._refreshed > self._timeout_s / 10
-            if not (due or dead):
+            if not (due or dead or after_error):
                 return
             self._board.refresh()
             self._refreshed = time.monotonic()
@@ -145,7 +151,10 @@ class Watchdog:
         ranks[mine.rank] = mine
         for rank in dead:
             ranks[rank].doing = "dead"
-        if dead or all(each.idle_s > each.allowed_s for each in ranks if each.doing != "left"):
+        left = [each for each in ranks if each.doing == "left" and not each.raised]
+        if deserted := after_error and any(each.collectives < mine.collectives for each in left):
+            mine.doing = "collective"
+        if dead or deserted or all(each.idle_s > each.allowed_s for each in ranks if each.doing != "left"):
             self._conclude(ranks, connected)
 
     def _conclude(self, ranks: list[Sighting], connected: bool) -> None:
@@ -173,17 +182,20 @@ class Watchdog:
             if isinstance(error, RuntimeError) and self._board.world > 1:
                 for _ in range(20):
                     time.sleep(0.05)  # a process closes its sockets before its lock
-                    self._check(closely=True)
+                    self._check(after_error=True)
                     if self.failure or not crash.dead_ranks(self._folder):
                         break
             self._stopping.set()
         return self.failure
 
-    def stop(self) -> None:
+    def stop(self, raised: bool) -> None:
         self._stopping.set()
+        pulse.news.set()
         self._thread.join()
         with contextlib.suppress(RuntimeError):
-            self._board.post(replace(self._look(closely=True), doing="left"))
+            self._board.post(replace(self._look(closely=True), doing="left", raised=raised))
+        if self.failure and self._board.rank == 0 and self._board.world > 1:
+            time.sleep(2 * self._tick_s)  # the others must read the verdict before the store ends with this process
         self._disconnect()
 
 

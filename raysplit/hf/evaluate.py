@@ -44,7 +44,7 @@ class Scoring:
             self.end_of_dataloader = stream.step.is_last
             with trainer.sharing(Share(weight, list(sizes))):
                 yield inputs
-        pulse.patient = True  # compute_metrics comes next, on all predictions at once
+        pulse.enter(pulse.phase, patient=True)  # compute_metrics comes next, on all predictions at once
 
     def _batch_ids(self) -> list[Any] | None:
         assert self.stream.current is not None

@@ -114,11 +114,11 @@ class Epoch:
     @contextlib.contextmanager
     def _waiting(self) -> Generator[None, None, None]:
         began, patient = time.monotonic(), pulse.patient
-        pulse.patient = patient or self.step is None  # Ray starts its pipeline anew for each epoch
+        pulse.enter(pulse.phase, patient or self.step is None)  # Ray starts its pipeline anew for each epoch
         try:
             yield
         finally:
-            pulse.patient = patient
+            pulse.enter(pulse.phase, patient)
             self.stats.waited_s += time.monotonic() - began
 
     @contextlib.contextmanager
