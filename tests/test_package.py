@@ -1,0 +1,61 @@
+"""The package's shape: what it imports, and which way."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import raysplit
+
+PACKAGE = Path(raysplit.__file__).parent
+LAYERS = ["core", "cluster", "health", "zero", "stream", "hf", "cli"]  # each may import only those before it
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, path
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    assert sorted(LAYERS) == sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py"))
+    for height, layer in enumerate(LAYERS):
+        for path in (PACKAGE / layer).rglob("*.py"):
+            used = {name.split(".")[1] for name in imports(path) if name.startswith("raysplit.")}
+            assert used <= set(LAYERS[: height + 1]), path
+
+
+def test_only_compat_imports_rays_private_modules():
+    private = {
+        path.name
+        for path in PACKAGE.rglob("*.py")
+        for name in imports(path)
+        if name.startswith("ray.") and "._" in name
+    }
+    assert private == {"compat.py"}
+
+
+def loaded_after(code):
+    script = f"import sys\n{code}\nprint(*sys.modules)"
+    return set(
+        subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout.split()
+    )
+
+
+def test_the_import_and_the_help_load_no_heavy_library():
+    code = "import contextlib, raysplit.cli.main as cli\nwith contextlib.suppress(SystemExit): cli.main(['--help'])"
+    assert not loaded_after(code) & {"ray", "torch", "transformers", "trl", "deepspeed", "numpy", "pyarrow"}
+
+
+def test_a_stream_runs_without_ray_or_transformers():
+    code = "import pyarrow, raysplit\nassert len([*raysplit.iter_torch_batches([pyarrow.table({'a': [1]})])]) == 1"
+    assert not loaded_after(code) & {"ray", "transformers", "trl", "deepspeed"}
+
+
+def test_every_public_name_loads_and_is_in_the_reference():
+    reference = (PACKAGE.parent / "docs" / "reference.md").read_text()
+    for name in raysplit.__all__:
+        assert getattr(raysplit, name).__doc__ and f"`{name}" in reference
