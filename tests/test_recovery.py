@@ -34,13 +34,15 @@ pytestmark = pytest.mark.cluster
 TEXTS = tiny.texts(48, shortest=8)
 RUNS = {"ddp": None, "zero3": tiny.zero(3), "shrinks": tiny.zero(3)}
 SAVE_STEPS = 3
+# Ray would wait a minute for three workers on the node that it has just lost.
+IMPATIENT = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "25", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3"}
 
 
 def shard(name):
     return raysplit.as_dataset(ray.train.get_dataset_shard(name), timeout=120)
 
 
-def fine_tune(models, folder, name, attempt, deepspeed, kills=False, resume=None, save_strategy="steps"):
+def fine_tune(models, folder, name, attempt, deepspeed, kills=False, save_strategy="steps"):
     """Writes down each batch that sends a gradient, as it happens, and at the end the weights."""
     rank, node = dist.get_rank(), ray.get_runtime_context().get_node_id()
     sizes = {"max_length": 64, "per_device_train_batch_size": 1, "num_train_epochs": 2}
@@ -61,7 +63,7 @@ def fine_tune(models, folder, name, attempt, deepspeed, kills=False, resume=None
             os.kill(os.getpid(), signal.SIGKILL)
 
     watch_gradients(raysplit.prepare_trainer(trainer, timeout=120), on_batch)
-    trainer.train(resume)
+    trainer.train()
     ending = {
         "weights": tiny.weights(trainer.model),
         "history": trainer.state.log_history,
@@ -82,7 +84,9 @@ def attempt_all(models, folder):
 @pytest.fixture(scope="module")
 def job(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recovery")
-    with private_environment() as variables:
+    with private_environment() as variables, pytest.MonkeyPatch.context() as patch:
+        for name, value in IMPATIENT.items():
+            patch.setenv(name, value)
         with daemon_home():
             head = {"num_cpus": 6, "resources": {"slot": 2}, "include_dashboard": False}
             nodes = Cluster(initialize_head=True, head_node_args=head)

@@ -1,0 +1,33 @@
+"""`python -m benchmarks [SECTION ...]` prints a Markdown table for each section."""
+
+import argparse
+import importlib
+import sys
+
+from benchmarks.data import MissingData
+from raysplit.cli import launch
+
+SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
+    names = parser.parse_args().sections or SECTIONS
+    if unknown := set(names) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()}")
+    missed = False
+    with launch.cluster(None, 8):
+        for name in names:
+            print(f"\n## {name}\n\n| measure | result | target |\n|---|---|---|", flush=True)
+            try:
+                for figure in importlib.import_module(f"benchmarks.{name}").measure():
+                    print(figure, flush=True)
+                    missed |= not figure.met
+            except MissingData as error:
+                print(f"Skipped: {error}")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""How tight the packs are, against the arithmetic bound and `trl.pack_dataset`, and how fast they are made."""
+
+import math
+import statistics
+import time
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import trl
+
+import raysplit
+from benchmarks import data
+from benchmarks.harness import Figure, on_workers, ratio, seconds, stream, take_turns
+from raysplit.core.packing import Packer
+from raysplit.core.stats import Stats
+
+WORKERS, TURNS, ROUND_ROWS = 3, 7, 1000
+LENGTHS = {"shuffled": 2048, "in file order": 2048, "gsm8k": 512}
+
+
+def epoch(name):
+    packs = stream(name, batch_size=1, packing=raysplit.Packing(LENGTHS[name]))
+    for _ in packs:
+        pass
+    return packs.stats
+
+
+def pack_all(table):
+    packer, starts = Packer(raysplit.Packing(512)), range(0, table.num_rows, ROUND_ROWS)
+    return [packer.pack(table.slice(start, ROUND_ROWS), Stats(), flush=start == starts[-1]) for start in starts]
+
+
+def measure():
+    datasets.disable_progress_bars()
+    lengths, documents = data.t0_lengths(), data.tokenizer()(data.gsm8k_texts())["input_ids"]
+    gsm8k = pa.table({"input_ids": [tokens for tokens in documents if len(tokens) <= 512]})
+    shuffled = np.random.default_rng(0).permutation(lengths)
+    tables = {"shuffled": data.token_rows(shuffled), "in file order": data.token_rows(lengths), "gsm8k": gsm8k}
+    sets = {name: data.in_blocks(table) for name, table in tables.items()}
+    ranks = on_workers(lambda: {name: epoch(name) for name in tables}, WORKERS, sets, ordered=True)
+    totals = {name: Stats.total(rank[name] for rank in ranks) for name in tables}
+
+    bound = math.ceil(lengths.sum() / 2048 / WORKERS)
+    for name, target in (("shuffled", 0.995), ("in file order", 0)):
+        assert totals[name].tokens == lengths.sum()
+        steps = ranks[0][name].steps
+        result = f"{bound / steps:.2%} of the bound ({steps:,} steps against {bound:,})"
+        yield Figure(f"T0 lengths, {name}", result, f"at least {target:.1%}" * bool(target), bound / steps >= target)
+
+    rows, ours = datasets.Dataset(gsm8k), totals["gsm8k"]
+    assert (ours.rows, ours.split, ours.truncated) == (gsm8k.num_rows, 0, 0)
+    theirs = ours.tokens / 512 / len(trl.pack_dataset(rows, 512))
+    result = f"{ours.fill:.1%} against TRL's {theirs:.1%}"
+    yield Figure(f"fill at 512 tokens, {ours.rows:,} GSM8K rows", result, "at least 99%", ours.fill >= 0.99)
+
+    contenders = {
+        "TRL": lambda: seconds(lambda: trl.pack_dataset(rows, 512), time.process_time),
+        "ours": lambda: seconds(lambda: pack_all(gsm8k), time.process_time),
+    }
+    times = take_turns(contenders, TURNS)
+    gain, speed = ratio(times, "TRL", "ours"), {name: len(rows) / statistics.median(times[name]) for name in times}
+    result = f"{gain:.1f}x TRL's ({speed['ours']:,.0f} against {speed['TRL']:,.0f})"
+    yield Figure("rows packed in a CPU second", result, "at least 1x", gain >= 1)

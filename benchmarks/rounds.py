@@ -1,0 +1,53 @@
+"""What it costs to agree on a round: on real processes, and the planner alone for 1,024 ranks."""
+
+import statistics
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.distributed as dist
+
+from benchmarks.data import token_rows
+from benchmarks.harness import Figure, on_workers, ratio, seconds, take_turns
+from raysplit.core.plan import Holding, plan_round
+from raysplit.core.stats import Stats
+from raysplit.stream.comm import shared_comm
+from raysplit.stream.options import Options
+from raysplit.stream.reader import Reader
+from raysplit.stream.rounds import Rounds
+
+ROUNDS, TURNS = 50, 5
+
+
+def race():
+    """Odd ranks make half as many rows as even ones, so that every round moves some."""
+    comm, made = shared_comm(300), token_rows([128] * (32 if dist.get_rank() % 2 else 64))
+    options = Options(batch_size=8, transform=lambda rows, stats: made, resumable=False)
+
+    def rounds():
+        reader, stats = Reader([pa.table({"id": np.arange(1024 * (ROUNDS + 10))})]), Stats()
+        source = Rounds(reader, options, comm, None, stats, label="a benchmark", epoch=0, ordered=True)
+        taken = seconds(lambda: [source.next() for _ in range(ROUNDS)])
+        reader.close()
+        return taken / ROUNDS
+
+    def reductions():
+        return seconds(lambda: [dist.all_reduce(torch.zeros(1)) for _ in range(ROUNDS)]) / ROUNDS
+
+    return take_turns({"round": rounds, "all_reduce": reductions}, TURNS)
+
+
+def plan_seconds(world):
+    units = np.random.default_rng(0).integers(0, 200, world).tolist()
+    holdings = [Holding(count, count, False) for count in units]
+    return seconds(lambda: [plan_round(holdings, 1) for _ in range(ROUNDS)]) / ROUNDS
+
+
+def measure():
+    for world in (2, 4, 8):
+        times = on_workers(race, world)[0]
+        result = f"{statistics.median(times['round']) * 1000:.1f} ms, {ratio(times, 'round', 'all_reduce'):.1f}x"
+        yield Figure(f"a round on {world} processes, against one small all_reduce", result)
+    times = take_turns({world: lambda world=world: plan_seconds(world) for world in (8, 1024)}, TURNS)
+    result = f"{statistics.median(times[1024]) * 1000:.1f} ms, {ratio(times, 1024, 8):.0f}x"
+    yield Figure("the planner for 1,024 ranks, against 8", result)
