@@ -4,7 +4,6 @@ import argparse
 import importlib
 import sys
 
-from benchmarks.data import MissingData
 from raysplit.cli import launch
 
 SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger")
@@ -18,6 +17,8 @@ def main():
         parser.error(f"there is no section {unknown.pop()}")
     missed = False
     with launch.cluster(None, 8):
+        from benchmarks.data import MissingData  # Ray Data reads the settings that quieten it at its import
+
         for name in names:
             print(f"\n## {name}\n\n| measure | result | target |\n|---|---|---|", flush=True)
             try:

@@ -46,7 +46,7 @@ class Results:
         return failures[0].message
 
 
-def fit(function, folder, workers, datasets=None, dataset_config=None, deadline=400, resources=None, **run_config):
+def fit(function, folder, workers, datasets=None, dataset_config=None, seconds=400, resources=None, **run_config):
     """Runs a Ray Train job under a deadline."""
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
@@ -58,12 +58,12 @@ def fit(function, folder, workers, datasets=None, dataset_config=None, deadline=
         scaling_config=ScalingConfig(num_workers=workers, resources_per_worker=resources),
         run_config=RunConfig(**{"name": uuid.uuid4().hex, "storage_path": str(folder / "ray"), **run_config}),
     )
-    with _deadline(deadline):
+    with deadline(seconds):
         return trainer.fit()
 
 
 @contextlib.contextmanager
-def _deadline(seconds):
+def deadline(seconds):
     """Ray Train takes an interrupt as the order to stop its workers."""
     import _thread
 

@@ -87,6 +87,22 @@ def resumed():
     return seen
 
 
+def starved(folder):
+    """The workers hold every CPU, so Ray Data's map step never starts."""
+
+    @ray.remote(num_cpus=ray.cluster_resources()["CPU"] - dist.get_world_size())
+    class Hog:
+        pass
+
+    if dist.get_rank() == 0:
+        hog = Hog.remote()
+        ray.get(hog.__ray_ready__.remote(), timeout=60)
+        (folder / "stalled").write_text(str(time.time()))
+    dist.barrier()
+    with raysplit.watchdog(timeout_s=10, startup_timeout_s=10):
+        epochs("prime")
+
+
 def ids(start, stop):
     return pa.table({"id": np.arange(start, stop)})
 
@@ -143,7 +159,10 @@ def results(cluster, tmp_path_factory):
         datasets_to_split=[name for name in datasets if name != "whole"],
         execution_options={"prime": ray.data.ExecutionOptions(preserve_order=True)},
     )
-    return run_cases(cases, tmp_path_factory.mktemp("stream"), 3, datasets=datasets, dataset_config=config)
+    folder = tmp_path_factory.mktemp("stream")
+    results = run_cases(cases, folder, 3, lambda: starved(folder), datasets=datasets, dataset_config=config)
+    results.stalled_at = float((folder / "stalled").read_text())
+    return results
 
 
 def check_epochs(ranks, expected):
@@ -185,6 +204,11 @@ def test_a_data_set_that_is_not_split_is_refused(results):
 def test_one_ranks_exception_stops_all_with_its_traceback(results, where):
     message = results.error(where)
     assert message.startswith("On rank 1") and "in my own code" in message and "fail_on_rank_1" in message
+
+
+def test_the_watchdog_fails_a_ray_job_whose_workers_hold_every_cpu(results):
+    assert "all ranks are waiting for Ray Data" in results.ending and "The workers hold every CPU" in results.ending
+    assert results.ended_at - results.stalled_at < 45
 
 
 @pytest.mark.parametrize("equal", [True, False])

@@ -12,9 +12,10 @@ from tests import tiny
 from tests.trainers import Kit, encode, pair
 
 ROWS = [{"input_ids": encode(text)} for text in tiny.texts(21, longest=12)]
+COUNT = len(ROWS)
 
 
-def build(models, output, streamed, num_rows=len(ROWS), kind=hf.Trainer, callbacks=None, **settings):
+def build(models, output, streamed, num_rows=COUNT, kind=hf.Trainer, callbacks=None, **settings):
     """Eleven batches make six updates an epoch, and the last batch and the last update are short."""
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
     args = tiny.arguments(hf.TrainingArguments, output, train_sampling_strategy="sequential", **sizes | settings)

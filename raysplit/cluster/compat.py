@@ -1,4 +1,4 @@
-"""Every private name of Ray's that raysplit uses. `tests/test_upstream.py` and the Ray jobs guard them.
+"""Every private name of Ray's that raysplit uses. The tests on real Ray call each of them.
 
 Ray is imported only when a caller has already shown that it is in use.
 """

@@ -67,7 +67,7 @@ def look(rank: int, thread: int, allowed_s: float, closely: bool) -> Sighting:
         or _within(own, "ray/train/collective/", "train_fn_utils")
     ):
         sighting.doing = "collective"
-    users = [index for index, frame in enumerate(own) if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
+    users = [index for index, frame in enumerate(own) if not frame.filename.startswith((*_LIBRARIES, "<"))]
     if own:
         frame = own[users[-1] if users else -1]
         sighting.line = f"{frame.filename}:{frame.lineno} in {frame.name}"
