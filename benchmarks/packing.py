@@ -51,7 +51,7 @@ def measure():
     rows, ours = datasets.Dataset(gsm8k), totals["gsm8k"]
     assert (ours.rows, ours.split, ours.truncated) == (gsm8k.num_rows, 0, 0)
     theirs = ours.tokens / 512 / len(trl.pack_dataset(rows, 512))
-    result = f"{ours.fill:.1%} against TRL's {theirs:.1%}"
+    result = f"{ours.fill:.2%} against TRL's {theirs:.2%}"
     yield Figure(f"fill at 512 tokens, {ours.rows:,} GSM8K rows", result, "at least 99%", ours.fill >= 0.99)
 
     contenders = {

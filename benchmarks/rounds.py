@@ -3,7 +3,6 @@
 import statistics
 
 import numpy as np
-import pyarrow as pa
 import torch
 import torch.distributed as dist
 
@@ -20,12 +19,13 @@ ROUNDS, TURNS = 50, 5
 
 
 def race():
-    """Odd ranks make half as many rows as even ones, so that every round moves some."""
-    comm, made = shared_comm(300), token_rows([128] * (32 if dist.get_rank() % 2 else 64))
-    options = Options(batch_size=8, transform=lambda rows, stats: made, resumable=False)
+    """Odd ranks keep half as many rows as even ones, so that every round moves some."""
+    comm, one_in = shared_comm(300), 32 if dist.get_rank() % 2 else 16
+    options = Options(batch_size=8, transform=lambda rows, _: rows.slice(0, len(rows) // one_in), resumable=False)
+    table = token_rows([128] * 1024)
 
     def rounds():
-        reader, stats = Reader([pa.table({"id": np.arange(1024 * (ROUNDS + 10))})]), Stats()
+        reader, stats = Reader([table] * (ROUNDS + 10)), Stats()
         source = Rounds(reader, options, comm, None, stats, label="a benchmark", epoch=0, ordered=True)
         taken = seconds(lambda: [source.next() for _ in range(ROUNDS)])
         reader.close()

@@ -80,6 +80,11 @@ def ignore_missing_dashboard() -> None:
     logger.addFilter(lambda record: "State API" not in str(record.msg))
 
 
+def ignore_disabled_progress_bars() -> None:
+    """Ray Data warns, in each of its processes, that its progress bars are off."""
+    logging.getLogger("ray.data._internal.progress").addFilter(lambda record: "disabled" not in str(record.msg))
+
+
 def resolve_path(path: str) -> tuple[Any, str]:
     """The file system that Ray would read this path or URI with, and the path within it."""
     from ray.data.datasource.path_util import _resolve_paths_and_filesystem

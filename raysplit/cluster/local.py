@@ -68,6 +68,8 @@ def private_environment() -> Iterator[dict[str, str]]:
         "RAY_CHDIR_TO_TRIAL_DIR": "0",  # relative paths mean the same to the workers as to the caller
         "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process, with no node to lose
+        # Ray warns of every worker past four times this, which it takes from the cores and not the logical CPUs.
+        "RAY_worker_maximum_startup_concurrency": str(max(_FEWEST_CPUS, os.cpu_count() or 1)),
         "RAY_DATA_PARQUET_FOOTER_NUM_ACTORS": "1",
     }
     with _environment({name: os.environ.get(name, value) for name, value in preferred.items()} | forced):

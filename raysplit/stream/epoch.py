@@ -98,6 +98,8 @@ class Epoch:
         rows, tokens = (np.diff(columns.offsets_of(counts)[edges]).tolist() for counts in (firsts, token_counts(table)))
         totals, units = this.sizes.sum(axis=1).tolist(), bounds.tolist()
         for step, batch in enumerate(windows.batches(this, units, collator, placement, worker, self._collating)):
+            if step == 0:
+                self._rounds.prefetch()
             size = units[step + 1] - units[step]
             self.step = Step(self._index, this.is_last and step == len(totals) - 1, size, totals[step])
             self._yielded += size

@@ -19,6 +19,7 @@ ROUND_BYTES = 8 << 20
 _FIRST_ROWS = 8  # rounds start small and double, so that the first step comes early
 _MOST_ROWS = 8192
 _MOST_DERIVED_ROWS = 1024  # products that are not yet trained are stored in checkpoints
+_TRANSFORM_ROWS = 128  # a tokenizer holds the GIL while it converts its output: for 30 ms of a step with 1,024 rows
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ class Feed:
         if self._options.derived:
             tables = [columns.visible(table) for table in tables]
         if self._options.transform:
+            if self._options.batch_size is not None:
+                tables = [t.slice(i, _TRANSFORM_ROWS) for t in tables for i in range(0, t.num_rows, _TRANSFORM_ROWS)]
             tables = [self._options.transform(table, stats) for table in tables]
         if self._options.batch_size is None:
             return Units.concat([Units.of_block(table) for table in tables])

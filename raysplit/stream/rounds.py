@@ -97,14 +97,17 @@ class Rounds:
             # Every rank pulls to the same row count: Ray's splitter stalls if one rank outruns the others.
             reaches = headers.reach[(headers.ready == 1) & (headers.exhausted == 0)]
             self._target = int(reaches.min()) if len(reaches) else self._target
-            if options.prefetch_batches:
-                self._request()
             self.used, self.made = int(headers.used.sum()), (headers.made + headers.carried).sum() / 1000
             self.waiting = (headers.units + plan.opens + headers.carried / 1000).sum() - plan.sizes.sum()
             if plan.is_last and isinstance(self._ledger, IdLedger):
                 self._ledger.merge(self._comm.gather_bytes(self._label, options.timeout, self._ledger.seen()))
             if plan.steps or plan.is_last:
                 return self._deal(plan)
+
+    def prefetch(self) -> None:
+        """Call once this round's first batch is made, which would otherwise have to share the GIL with the feed."""
+        if self._options.prefetch_batches:
+            self._request()
 
     def _request(self) -> None:
         if self._job is None and not self._mine.exhausted:
