@@ -1,6 +1,7 @@
 """Ray Data for Hugging Face Trainer, TRL and DeepSpeed: equal steps, every row once, exact resume."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -46,6 +47,9 @@ if TYPE_CHECKING:
     from raysplit.hf.trainer import prepare_trainer
     from raysplit.stream.iterator import iter_torch_batches
     from raysplit.zero.config import deepspeed_config
+
+if "ray" in sys.modules:  # this may be a worker, which may build its arguments before it uses any name above
+    importlib.import_module("raysplit.hf.cpu")
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray
 import ray.train
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from ray.data.collate_fn import ArrowBatchCollateFn, NumpyBatchCollateFn, PandasBatchCollateFn
 
 import raysplit
+from raysplit.cluster.shard import describe
 from tests.jobs import run_cases
 from tests.threads import each, new_comms
 
@@ -272,6 +274,14 @@ def numbers(cluster):
 def test_one_worker_gets_what_rays_own_iterator_gives(numbers, arguments):
     ours = list(raysplit.iter_torch_batches(numbers.iterator(), **arguments))
     torch.testing.assert_close(ours, list(numbers.iterator().iter_torch_batches(**arguments)), rtol=0, atol=0)
+
+
+def test_parquet_footers_give_the_row_count_unless_a_step_may_change_it(cluster, tmp_path):
+    for start, stop in ((0, 30), (30, 41)):
+        pq.write_table(ids(start, stop), tmp_path / f"{start}.parquet")
+    rows = ray.data.read_parquet(str(tmp_path))
+    kept, filtered = rows.map(lambda row: row).randomize_block_order(), rows.filter(lambda row: row["id"] < 5)
+    assert [describe(each.iterator(), 1, 60, footers=True).rows for each in (kept, filtered)] == [41, None]
 
 
 def test_a_source_that_gives_nothing_ends_at_the_timeout(cluster):

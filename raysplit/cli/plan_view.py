@@ -51,7 +51,7 @@ def plot(report: dict[str, Any], lengths: np.ndarray, path: str) -> None:
     if report["max_length"] and report["max_length"] < 4 * lengths.max():
         label = f"max_length {report['max_length']:,} ({report['rows_over_max_length']:,} rows over)"
         left.axvline(report["max_length"], color="black", linestyle="--", label=label)
-        left.legend(loc="upper right")
+        left.legend(loc="upper right", framealpha=1)
     ranks, alone = np.arange(report["workers"]), report["per_worker"]["steps"]
     for shift, steps, colour, label in (
         (-0.2, alone, _ORANGE, "each worker packs its own"),

@@ -38,20 +38,39 @@ def has_ray_checkpointing(shard: Any) -> bool:
     return getattr(shard, "_checkpointer", None) is not None
 
 
-def dataset_facts(shard: Any, timeout: float) -> tuple[str | None, int | None, bool]:
+def dataset_facts(shard: Any, timeout: float, footers: bool) -> tuple[str | None, int | None, bool]:
     """The name of the data set behind a shard, its row count if metadata has it, and whether it is split equally."""
+
+    def facts(dataset: Any, operator: Any, equal: bool) -> tuple[str | None, int | None, bool]:
+        rows = operator.infer_metadata().num_rows
+        return dataset.name, _rows_in_footers(dataset, operator) if rows is None and footers else rows, equal
+
     if not is_split(shard):
         dataset = getattr(shard, "_base_dataset", shard)
-        return dataset.name, dataset._meta_count(), False
+        return facts(dataset, dataset._logical_plan.dag, False)
 
     def look(coordinator: Any) -> tuple[str | None, int | None, bool]:
-        dataset = coordinator._base_dataset
-        split = dataset._logical_plan.dag
-        return dataset.name, split.input_dependencies[0].infer_metadata().num_rows, split.equal
+        split = coordinator._base_dataset._logical_plan.dag
+        return facts(coordinator._base_dataset, split.input_dependencies[0], split.equal)
 
     import ray
 
     return ray.get(shard._coord_actor.__ray_call__.remote(look), timeout=timeout)
+
+
+def _rows_in_footers(dataset: Any, operator: Any) -> int | None:
+    """`count()`, but only where Ray's own rule says that it can answer without reading any rows."""
+    from ray.data._internal.logical.interfaces import LogicalPlan
+    from ray.data._internal.logical.operators import Count, RandomizeBlocks, RandomShuffle, Repartition, Sort
+    from ray.data._internal.logical.rules.pushdown_count_files import PushdownCountFiles
+
+    reordering = RandomizeBlocks, RandomShuffle, Repartition, Sort
+    while isinstance(operator, reordering) or not getattr(operator, "can_modify_num_rows", True):
+        operator = operator.input_dependencies[0]
+    counting = LogicalPlan(Count(input_dependencies=[operator]), dataset.context)
+    if PushdownCountFiles().apply(counting) is counting:
+        return None
+    return dataset._from_parent(dataset, LogicalPlan(operator, dataset.context)).count()
 
 
 def split_settings(config: Any, name: str) -> tuple[bool, bool, Any]:

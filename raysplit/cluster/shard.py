@@ -42,11 +42,11 @@ def is_ray(shard: Any) -> bool:
     return hasattr(shard, "iter_batches")
 
 
-def describe(shard: Any, world: int, timeout: float) -> ShardFacts:
-    """Refuses a shard that is not one of `world` parts of a data set."""
+def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> ShardFacts:
+    """Refuses a shard that is not one of `world` parts of a data set. `footers` takes seconds to count Parquet rows."""
     if not is_ray(shard):
         return ShardFacts()
-    name, rows, equal = compat.dataset_facts(shard, timeout)
+    name, rows, equal = compat.dataset_facts(shard, timeout, footers)
     label = f'Dataset "{name}"' if name else "The data set"
     if not compat.is_split(shard) and world > 1:
         raise InputError(

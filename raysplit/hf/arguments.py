@@ -1,17 +1,15 @@
 """`prepare_arguments`: training arguments that are right for this worker."""
 
-import functools
 import os
 from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 from accelerate.utils import DeepSpeedPlugin
 from transformers import TrainingArguments
 from transformers.integrations import deepspeed as integration
 
-from raysplit.cluster import compat
 from raysplit.core.errors import InputError
+from raysplit.hf.cpu import is_cpu_worker
 from raysplit.zero.comm import start_deepspeed
 from raysplit.zero.config import batch_sizes, read_config
 
@@ -50,26 +48,3 @@ def prepare_arguments(args: Arguments) -> Arguments:
 def check_batch_sizes(args: TrainingArguments, config: dict) -> None:
     world = dist.get_world_size() if dist.is_initialized() else 1
     batch_sizes(config, world, args.per_device_train_batch_size, args.gradient_accumulation_steps)
-
-
-def is_cpu_worker() -> bool:
-    if compat.in_train_worker():
-        from ray.train.torch import get_device
-
-        return get_device().type == "cpu"
-    return dist.is_initialized() and not torch.accelerator.is_available()
-
-
-def _default_to_cpu_on_cpu_workers() -> None:
-    """Without `use_cpu`, a TRL config fails on a CPU worker in its constructor, before `prepare_arguments` sees it."""
-    construct = TrainingArguments.__post_init__
-
-    @functools.wraps(construct)
-    def post_init(args: TrainingArguments) -> None:
-        args.use_cpu = args.use_cpu or is_cpu_worker()
-        construct(args)
-
-    TrainingArguments.__post_init__ = post_init
-
-
-_default_to_cpu_on_cpu_workers()

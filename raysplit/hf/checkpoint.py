@@ -172,7 +172,7 @@ class Checkpoints(Linked):
             return
         self._reported = len(history)
         metrics = {name: value for entry in history for name, value in entry.items()}
-        metrics |= {"step": self.state.global_step, "epoch": self.state.epoch}
+        metrics |= {"step": self.state.global_step, "epoch": self.state.epoch, **link.stream_metrics()}
         files = []
         if folder is not None:
             link.comm.gather("the end of a save", link.timeout)

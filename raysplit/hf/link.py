@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from raysplit.stream.iterator import Stream
 
 LossWeight = Literal["auto", "tokens", "rows"]
+_LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "truncated", "filler")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ class Link:
     earlier: Stats = field(default_factory=Stats)  # over all ranks, before the resume
     saved: dict[str, Any] | None = None  # the state being resumed from
     row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions
+
+    def stream_metrics(self) -> dict[str, float]:
+        if not self.stats:
+            return {}
+        total = Stats.total([self.earlier, *self.stats])
+        counts = {f"stream/{name}": value for name in _LOGGED if (value := getattr(total, name)) is not None}
+        return {**counts, "stream/waited_s": round(max(each.waited_s for each in self.stats), 3)}
 
 
 class Linked(Trainer):

@@ -26,7 +26,8 @@ class Call:
     def trl_function(self) -> str | None:
         """The name of the function that is mapped, if it is one of TRL's."""
         function = self.arguments[0] if self.arguments else None
-        return getattr(function, "__name__", None) if getattr(function, "__module__", "").startswith("trl.") else None
+        module = getattr(function, "__module__", None) or ""
+        return getattr(function, "__name__", None) if module.startswith("trl.") else None
 
     def apply(self, rows: list[Row]) -> list[Row]:
         return list(getattr(iterable_of(rows), self.method)(*self.arguments, **self.keywords))

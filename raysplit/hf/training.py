@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState
 
+from raysplit.cluster.shard import describe
 from raysplit.core.stats import Stats
 from raysplit.health.pulse import pulse
 from raysplit.hf import schedule
@@ -21,7 +22,6 @@ from raysplit.stream.iterator import Stream
 from raysplit.stream.state import Position
 
 _ENDLESS = 10**12  # the updates that Trainer is told an epoch has, so that it never ends one by counting
-_LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "truncated", "filler")
 
 
 class Training(Weighting):
@@ -39,7 +39,8 @@ class Training(Weighting):
         stream: Stream = dataloader
         link, options, (comm, facts) = self.raysplit, stream.options, stream.connect()
         given = self.train_dataset.source.num_rows if isinstance(self.train_dataset, StreamDataset) else None
-        self._rows = facts.rows or given
+        counted = facts.rows or (None if given or args.max_steps > 0 else self._rows_in_footers(stream))
+        self._rows = counted or given
         self._shape = shape = Shape(
             comm.world,
             args.per_device_train_batch_size,
@@ -49,7 +50,7 @@ class Training(Weighting):
         )
         # Until rows have been packed or filtered, each is taken for one unit.
         estimate = math.ceil(args.num_train_epochs * shape.updates(shape.batches(self._rows or 1)))
-        exact = facts.rows is not None and not options.derived
+        exact = counted is not None and not options.derived
         by_steps = args.max_steps > 0
         if not by_steps:
             schedule.check_schedule(self, self._rows is not None, exact)
@@ -64,6 +65,12 @@ class Training(Weighting):
         batch = shape.world * shape.batch_size * shape.accumulation
         epochs = math.ceil(link.progress.epochs)
         return epochs, _ENDLESS, self._rows or 0, steps * batch, batch, _ENDLESS * shape.accumulation, steps
+
+    def _rows_in_footers(self, stream: Stream) -> int | None:
+        comm, timeout, label = self.raysplit.comm, stream.options.timeout, "reading the files' row counts"
+        with comm.together(label, timeout):
+            rows = describe(stream.shard, comm.world, timeout, footers=True).rows if comm.rank == 0 else None
+        return comm.gather_json(label, timeout, rows)[0]
 
     def _init_training_state(self, max_steps: int, updates: int, epochs: int, checkpoint: Any, trial: Any) -> Any:
         super()._init_training_state(max_steps, updates, epochs, checkpoint, trial)
@@ -161,12 +168,9 @@ class Training(Weighting):
     def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
         link = self.raysplit
         if link.stats and ("loss" in logs or "train_loss" in logs):
-            now = Stats.total(link.stats)
-            total = Stats.total([link.earlier, now])
-            logs.update({f"stream/{name}": value for name in _LOGGED if (value := getattr(total, name)) is not None})
-            logs["stream/waited_s"] = round(max(each.waited_s for each in link.stats), 3)
+            logs.update(link.stream_metrics())
             if logs.get("train_runtime"):
-                logs["train_samples_per_second"] = round(now.rows / logs["train_runtime"], 3)
+                logs["train_samples_per_second"] = round(Stats.total(link.stats).rows / logs["train_runtime"], 3)
         super().log(logs, *arguments, **keywords)
 
 
