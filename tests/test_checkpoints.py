@@ -4,8 +4,10 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import torch
+import trl
 
 import raysplit
 from raysplit.cluster.reporting import assign_files
@@ -45,6 +47,25 @@ def test_a_packed_run_resumes_with_the_rows_that_are_left(models, tmp_path):
     first.train()
     second.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
     assert after and Counter(text for batch in before[:2] + after for text in batch.texts) == Counter(TEXTS)
+
+
+def test_rows_that_were_not_yet_read_are_packed_anew_and_trained_once(models, tmp_path):
+    texts = tiny.texts(200, shortest=8)
+
+    def run(resume):
+        sizes = {"max_length": 64, "per_device_train_batch_size": 4, "num_train_epochs": 1, "save_steps": 5}
+        args = tiny.arguments(trl.SFTConfig, tmp_path, packing=True, save_strategy="steps", **sizes, **SETTINGS)
+        data = raysplit.as_dataset([pa.table({"text": texts})], num_rows=len(texts))
+        trainer = raysplit.prepare_trainer(trl.SFTTrainer(str(models / "llama"), args=args, train_dataset=data))
+        start, batches = tiny.weights(trainer.model), watch_gradients(trainer)
+        trainer.train(resume)
+        return start, tiny.weights(trainer.model), batches
+
+    (start, unbroken, before), (_, resumed, after) = run(None), run(tmp_path / "checkpoint-5")
+    apart, moved = tiny.distance(resumed, unbroken), tiny.distance(start, unbroken)
+    print(f"{apart:.2e} from the unbroken run, which moved {moved:.2e}")
+    assert Counter(text for batch in before[:5] + after for text in batch.texts) == Counter(texts)
+    assert apart < moved
 
 
 def test_a_crash_in_mid_save_leaves_the_checkpoint_before_it_usable(models, tmp_path, unbroken):

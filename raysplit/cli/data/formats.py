@@ -109,7 +109,12 @@ class Records:
         lines = self._lines(text)
         top = list(itertools.islice(lines, _MOST_TITLE_LINES + 1))
         above, delimiter = self._find_header(top)
-        reader = csv.reader(itertools.chain(top[above:], lines), delimiter=delimiter, strict=True)
+        if not top:
+            return
+        # Where the header has a space after each separator, so do the rows, and it is no part of their text.
+        spaced = 0 < top[above].count(delimiter) == top[above].count(delimiter + " ")
+        rest = itertools.chain(top[above:], lines)
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         place = f"line {above + 1}"
         try:
             header = next(reader, [])
