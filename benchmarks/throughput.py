@@ -8,7 +8,7 @@ import ray.train
 from benchmarks.data import integer_rows
 from benchmarks.harness import Figure, on_workers, ratio, seconds, stream, take_turns
 
-ROWS, TURNS = 200_000, 5
+ROWS, TURNS = 200_000, 7
 TARGETS = {8: 5, 256: 1}
 
 
@@ -34,7 +34,7 @@ def measure():
     races = on_workers(lambda: {size: race(size) for size in TARGETS}, 2, datasets)[0]
     for size, times in races.items():
         gain, speed = ratio(times, "Ray", "default"), {name: ROWS / statistics.median(times[name]) for name in times}
-        result = f"{gain:.1f}x Ray's ({speed['default']:,.0f} against {speed['Ray']:,.0f})"
+        result = f"{gain:.2f}x Ray's ({speed['default']:,.0f} against {speed['Ray']:,.0f})"
         yield Figure(f"rows/s at batch {size}", result, f"at least {TARGETS[size]}x", gain >= TARGETS[size])
         without, with_ids = (ratio(times, "no ledger", name) for name in ("default", "ids"))
         yield Figure(f"ledger on against off, batch {size}", f"{without:.2f}x without ids, {with_ids:.2f}x with")

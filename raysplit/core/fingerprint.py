@@ -5,6 +5,9 @@ They depend on values alone, not on how a block happens to type them: 1 and 1.0 
 `large_string`, and a null and an absent column or field.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
@@ -13,7 +16,7 @@ from raysplit.core import columns
 from raysplit.core.errors import InputError
 
 _NULL = np.uint64(0x9E3779B97F4A7C15)
-_SLICE_BYTES = 1 << 20  # every value is widened to 8 bytes, so big tables go a slice at a time
+_SLICE_BYTES = 4 << 20  # every value is widened to 8 bytes, so big tables go a slice at a time
 
 
 def fingerprints(table: pa.Table) -> np.ndarray:
@@ -44,9 +47,7 @@ def codes(array: pa.Array) -> np.ndarray:
     if pa.types.is_map(kind):
         return codes(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
     if columns.is_list(kind):
-        offsets = columns.offsets_of(columns.list_lengths(array)) * 8
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(codes(array.flatten()))]
-        return _byte_codes(pa.Array.from_buffers(pa.large_binary(), len(array), buffers))
+        return _list_codes(codes(array.flatten()), columns.list_lengths(array))
     if pa.types.is_floating(kind):
         values = array.to_numpy().astype(np.float64)
         integral = (values == np.floor(values)) & (np.abs(values) < 2.0**63)
@@ -55,13 +56,21 @@ def codes(array: pa.Array) -> np.ndarray:
         return array.to_numpy(zero_copy_only=False).astype(np.int64, copy=False).view(np.uint64)
     try:
         text = array.cast(pa.large_string()) if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) else array
-        return _byte_codes(text.cast(pa.large_binary()))
+        return _hashes(text.cast(pa.large_binary()).to_numpy(zero_copy_only=False))
     except pa.ArrowNotImplementedError as error:
         raise InputError(f"Rows holding {kind} cannot be fingerprinted. Pass id_column or resumable=False.") from error
 
 
-def _byte_codes(array: pa.Array) -> np.ndarray:
-    return np.fromiter(map(xxh3_64_intdigest, array.to_numpy(zero_copy_only=False)), np.uint64, len(array))
+def _list_codes(items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Each list is hashed where it lies, with no copy."""
+    if len(items) and (lengths == lengths[0]).all():
+        return _hashes(items.reshape(len(lengths), -1))
+    offsets = columns.offsets_of(lengths).tolist()
+    return _hashes(map(items.__getitem__, map(slice, offsets, offsets[1:])))
+
+
+def _hashes(buffers: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(map(xxh3_64_intdigest, buffers), np.uint64)
 
 
 def _record_codes(names: list[str], fields: list[pa.Array], length: int) -> np.ndarray:

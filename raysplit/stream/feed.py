@@ -16,7 +16,7 @@ from raysplit.stream.options import Options
 from raysplit.stream.reader import Reader
 
 ROUND_BYTES = 8 << 20
-_FIRST_ROWS = 8  # rounds start small and double, so that the first step comes early
+_FIRST_ROWS = 8  # rounds start small and grow, so that the first step comes early
 _MOST_ROWS = 8192
 _MOST_DERIVED_ROWS = 1024  # products that are not yet trained are stored in checkpoints
 _TRANSFORM_ROWS = 128  # a tokenizer holds the GIL while it converts its output: for 30 ms of a step with 1,024 rows
@@ -46,6 +46,7 @@ class Feed:
         self._pulled = 0
         group = 1 if options.packing else (options.batch_size or 1) * options.steps_multiple_of
         self._most = max(group, _MOST_DERIVED_ROWS if options.derived else _MOST_ROWS)
+        self._growth = 2 if options.derived else 8  # a slow transform must keep up with the steps of the round before
         self._want = self.first_reach = max(group, _FIRST_ROWS)
 
     def produce(self, target: int, returned: pa.Table = EMPTY) -> Product:
@@ -66,7 +67,7 @@ class Feed:
         rows = sum(table.num_rows for table in fresh)
         row_bytes = max(sum(part.nbytes for part in parts) / max(1, pulled), units.table.nbytes / max(1, rows), 1)
         if pulled or rows:
-            self._want = max(1, min(self._want * 2, self._most, int(ROUND_BYTES / row_bytes)))
+            self._want = max(1, min(self._want * self._growth, self._most, int(ROUND_BYTES / row_bytes)))
         keyed = self._ledger is not None and self._options.derived
         carry = self._packer.carry if self._packer else NO_UNITS
         return Product(
