@@ -21,12 +21,11 @@ def test_the_settings_override_the_callers_and_are_put_back(monkeypatch):
     assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
 
 
-@pytest.mark.cluster
-def test_every_daemon_gets_the_settings_that_keep_it_on_this_machine(cluster):
+def check_daemons(nodes):
     daemons = {" ".join(child.cmdline()): child for child in psutil.Process().children(recursive=True)}
     native = {line: child for line, child in daemons.items() if "gcs_server" in line or "raylet/raylet" in line}
     python = {line: child for line, child in daemons.items() if "dashboard.py" in line or "monitor.py" in line}
-    assert len(native) == 2 and python
+    assert len(native) == 1 + nodes and python
     for line, child in (native | python).items():
         environment = child.environ()
         assert environment["RAY_USAGE_STATS_ENABLED"] == "0", line
@@ -36,6 +35,11 @@ def test_every_daemon_gets_the_settings_that_keep_it_on_this_machine(cluster):
     peers = [each.raddr.ip for child in native.values() for each in child.net_connections("inet") if each.raddr]
     assert peers
     assert all(ipaddress.ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
+
+
+@pytest.mark.cluster
+def test_every_daemon_gets_the_settings_that_keep_it_on_this_machine(cluster):
+    check_daemons(nodes=1)
 
 
 @pytest.mark.cluster

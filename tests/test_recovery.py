@@ -27,6 +27,7 @@ from raysplit.cluster.local import daemon_home, private_environment
 from tests import tiny
 from tests.conftest import WORKER_ENVIRONMENT
 from tests.jobs import fit
+from tests.test_local_cluster import check_daemons
 from tests.watching import watch_gradients
 
 pytestmark = pytest.mark.cluster
@@ -104,6 +105,7 @@ def job(models, tmp_path_factory):
             hook = f"{ignore_missing_dashboard.__module__}.ignore_missing_dashboard"
             environment = {"env_vars": variables | WORKER_ENVIRONMENT, "worker_process_setup_hook": hook}
             ray.init(nodes.address, runtime_env=environment)
+            check_daemons(nodes=2)
             rows = [{"text": text} for text in TEXTS]
             result = fit(
                 lambda: attempt_all(models, folder),
