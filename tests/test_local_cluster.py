@@ -22,7 +22,8 @@ def test_the_settings_override_the_callers_and_are_put_back(monkeypatch):
 
 
 def check_daemons(nodes):
-    daemons = {" ".join(child.cmdline()): child for child in psutil.Process().children(recursive=True)}
+    children = [child.as_dict(["cmdline"]) | {"process": child} for child in psutil.Process().children()]
+    daemons = {" ".join(child["cmdline"] or ()): child["process"] for child in children}  # a zombie has no command
     native = {line: child for line, child in daemons.items() if "gcs_server" in line or "raylet/raylet" in line}
     python = {line: child for line, child in daemons.items() if "dashboard.py" in line or "monitor.py" in line}
     assert len(native) == 1 + nodes and python

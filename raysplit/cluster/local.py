@@ -70,6 +70,8 @@ def private_environment() -> Iterator[dict[str, str]]:
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process, with no node to lose
         # Ray warns of every worker past four times this, which it takes from the cores and not the logical CPUs.
         "RAY_worker_maximum_startup_concurrency": str(max(_FEWEST_CPUS, os.cpu_count() or 1)),
+        "RAY_enable_worker_prestart": "0",  # those workers lack the job's runtime_env, so nothing would use them
+        "RAY_prestart_worker_first_driver": "0",
         "RAY_DATA_PARQUET_FOOTER_NUM_ACTORS": "1",
     }
     with _environment({name: os.environ.get(name, value) for name, value in preferred.items()} | forced):
