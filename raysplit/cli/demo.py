@@ -42,6 +42,7 @@ def run(flags: argparse.Namespace) -> int:
         "num_train_epochs": 1,
         "learning_rate": 1e-4,
         "activation_checkpointing": False,
+        "ddp_find_unused_parameters": False,
         "logging_steps": 1,
         "save_strategy": "no",
     }
