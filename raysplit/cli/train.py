@@ -1,20 +1,14 @@
 """`raysplit train`: the driver's side."""
 
 import argparse
-import contextlib
 import functools
-import threading
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from raysplit.cli import launch, tables
+from raysplit.cli import launch, train_view
 from raysplit.cli.job import Job, model_errors, read_job
 from raysplit.core.errors import InputError
-from raysplit.core.stats import Stats
 from raysplit.zero.comm import require_deepspeed
 from raysplit.zero.config import batch_sizes
 
@@ -47,7 +41,7 @@ def train(job: Job) -> None:
             "failure_config": FailureConfig(max_failures=job.max_failures),
             "checkpoint_config": CheckpointConfig(num_to_keep=1),
         }
-        with _progress_bar() as (news, latest):
+        with train_view.progress_bar() as (news, latest):
             launch.fit(
                 functools.partial(_work, job, corpora, workers.use_gpu, news),
                 workers,
@@ -55,7 +49,7 @@ def train(job: Job) -> None:
                 datasets={name: corpus.to_ray() for name, corpus in corpora.items()},
                 dataset_config=DataConfig(execution_options=ExecutionOptions(preserve_order=True)),
             )
-    _print_summary(**latest["summary"])
+    train_view.print_summary(**latest["summary"])
     print(f"Saved the model to {output}")
 
 
@@ -98,64 +92,3 @@ def _checked(job: Job, output: Path) -> Job:
         storage_path=absolute(job.storage_path),
         sft={**job.sft, "output_dir": str(output)},
     )
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[tuple[Any, dict[str, Any]]]:
-    import ray
-
-    news, done = launch.start_news(), threading.Event()
-    latest: dict[str, Any] = {}
-
-    def draw() -> None:
-        with contextlib.ExitStack() as stack:
-            bar, last = None, False
-            while not last:
-                last = done.wait(0.5)
-                before = dict(latest)
-                latest.update(ray.get(news.tell.remote({}), timeout=600))
-                if "step" in latest and latest != before:
-                    if bar is None:
-                        bar = stack.enter_context(
-                            tqdm(initial=latest["step"], total=latest["steps"], unit="step", smoothing=0)
-                        )
-                    bar.total = latest["steps"]
-                    bar.set_postfix({name: latest[name] for name in ("loss", "eval_loss") if name in latest}, False)
-                    bar.update(latest["step"] - bar.n)
-
-    thread = threading.Thread(target=draw, name="raysplit-progress", daemon=True)
-    thread.start()
-    try:
-        yield news, latest
-    finally:
-        done.set()
-        thread.join(30)
-
-
-def _print_summary(by_rank: list[Stats], history: list[dict[str, Any]], empty: int, epoch: float) -> None:
-    if not by_rank:
-        print("The checkpoint was at the end of its run, so there was nothing left to train.")
-        return
-    total = replace(Stats.total(by_rank), steps=by_rank[0].steps)
-    tables.show(
-        ["rank", "steps", "rows", "tokens", "fill"],
-        [
-            [name, each.steps, each.rows, each.tokens, tables.percent(each.fill)]
-            for name, each in [*enumerate(by_rank), ("all", total)]
-        ],
-    )
-    losses = [entry["loss"] for entry in history if "loss" in entry]
-    course = f"went from {losses[0]:.3f} to {losses[-1]:.3f}" if len(losses) > 1 else None
-    mean = next(entry["train_loss"] for entry in reversed(history) if "train_loss" in entry)
-    print(f"The loss {course or f'averaged {mean:.3f}'} in {history[-1]['step']} updates ({epoch:.2f} epochs).")
-    if evaluated := [entry["eval_loss"] for entry in history if "eval_loss" in entry]:
-        print(f"The evaluation loss is {evaluated[-1]:.3f}.")
-    losses_of_data = {
-        "rows with empty text were skipped": empty,
-        "rows were dropped for having no labels, or by dataloader_drop_last": total.dropped - empty,
-        "tokens were truncated": total.truncated,
-        "rows were split over packs": total.split,
-    }
-    for what, count in losses_of_data.items():
-        if count > 0:
-            print(f"Of what was read, {count:,} {what}.")
