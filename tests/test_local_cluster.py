@@ -1,5 +1,6 @@
 """`local_cluster()` keeps Ray on this machine. These read the daemons' settings, and provoke no look-up."""
 
+import contextlib
 import ipaddress
 import os
 from pathlib import Path
@@ -22,8 +23,10 @@ def test_the_settings_override_the_callers_and_are_put_back(monkeypatch):
 
 
 def check_daemons(nodes):
-    children = [child.as_dict(["cmdline"]) | {"process": child} for child in psutil.Process().children()]
-    daemons = {" ".join(child["cmdline"] or ()): child["process"] for child in children}  # a zombie has no command
+    daemons = {}
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has ended, or is a zombie
+            daemons[" ".join(child.cmdline())] = child
     native = {line: child for line, child in daemons.items() if "gcs_server" in line or "raylet/raylet" in line}
     python = {line: child for line, child in daemons.items() if "dashboard.py" in line or "monitor.py" in line}
     assert len(native) == 1 + nodes and python
