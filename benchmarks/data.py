@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import ray.data
 
+from raysplit.core.columns import offsets_of
+
 FOLDER = Path(__file__).parents[2] / "shared" / "data"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -38,7 +40,7 @@ def tokenizer():
 
 def token_rows(lengths):
     """Rows of these lengths."""
-    lists = pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), np.ones(np.sum(lengths), np.int32))
+    lists = pa.LargeListArray.from_arrays(offsets_of(lengths), np.ones(np.sum(lengths), np.int32))
     return pa.table({"input_ids": lists})
 
 

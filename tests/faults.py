@@ -24,8 +24,8 @@ from tests.trainers import Kit, accuracy, classifier
 TIMEOUT_S, SLOW_S = 10, 13
 
 
-def mark(what="fault"):
-    print(f"{what} at {time.time()}", flush=True)
+def mark():
+    print(f"fault at {time.time()}", flush=True)
 
 
 def loop(rank, fault, culprit, stays=True):

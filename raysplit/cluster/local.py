@@ -19,7 +19,7 @@ from raysplit.core.errors import InputError
 _TOKEN = secrets.token_hex(32)
 
 # Logical CPUs. Workers that hold every CPU leave none to Ray Data, and then wait for it for ever.
-_FEWEST_CPUS = 8
+_CPUS = max(8, os.cpu_count() or 1)
 
 
 @contextlib.contextmanager
@@ -40,7 +40,7 @@ def local_cluster(**ray_init_arguments: Any) -> Iterator[Any]:
         runtime_env["env_vars"] = {**worker_variables, **runtime_env.get("env_vars", {})}
         runtime_env.setdefault("worker_process_setup_hook", f"{compat.__name__}.ignore_missing_dashboard")
         defaults = {
-            "num_cpus": max(_FEWEST_CPUS, os.cpu_count() or 1),
+            "num_cpus": _CPUS,
             "include_dashboard": False,
             "logging_level": logging.WARNING,
         }
@@ -69,7 +69,7 @@ def private_environment() -> Iterator[dict[str, str]]:
         "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process, with no node to lose
         # Ray warns of every worker past four times this, which it takes from the cores and not the logical CPUs.
-        "RAY_worker_maximum_startup_concurrency": str(max(_FEWEST_CPUS, os.cpu_count() or 1)),
+        "RAY_worker_maximum_startup_concurrency": str(_CPUS),
         "RAY_enable_worker_prestart": "0",  # those workers lack the job's runtime_env, so nothing would use them
         "RAY_prestart_worker_first_driver": "0",
         "RAY_DATA_PARQUET_FOOTER_NUM_ACTORS": "1",

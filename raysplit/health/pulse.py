@@ -21,11 +21,11 @@ class Pulse:
 
     def beat(self, step: int | None = None) -> None:
         self.last = time.monotonic()
+        self.started = True
         if step is not None:
             self.step = step
-        if not self.started or self.phase == "starting":
-            self.started = True
-            self.enter("training" if self.phase == "starting" else self.phase, self.patient)
+        if self.phase == "starting":
+            self.enter("training", self.patient)
 
     def enter(self, phase: str, patient: bool) -> None:
         if (phase, patient) != (self.phase, self.patient):

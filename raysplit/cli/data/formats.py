@@ -108,16 +108,16 @@ class Records:
         csv.field_size_limit(MAX_ROW_SIZE)
         lines = self._lines(text)
         top = list(itertools.islice(lines, _MOST_TITLE_LINES + 1))
-        above, delimiter = self._find_header(top)
         if not top:
             return
+        above, delimiter = self._find_header(top)
         # Where the header has a space after each separator, so do the rows, and it is no part of their text.
         spaced = 0 < top[above].count(delimiter) == top[above].count(delimiter + " ")
         rest = itertools.chain(top[above:], lines)
         reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         place = f"line {above + 1}"
         try:
-            header = next(reader, [])
+            header = next(reader)
             for name, count in Counter(header).items():
                 others = [other for other in header if other != name]
                 if count > 1 and self._is_header(header) and not self._is_header(others):
