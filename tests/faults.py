@@ -153,11 +153,39 @@ def other_settings(rank, models):
     trainer_for(models, gradient_accumulation_steps=1 + (rank == 2))
 
 
-def never_arrives(rank):
+def outlive_rank_0(rank):
+    """Returns at once on the other ranks, and on rank 1 when rank 0 has ended."""
+    pids = [None] * dist.get_world_size()
+    dist.all_gather_object(pids, os.getpid())
+    while rank == 1 and psutil.pid_exists(pids[0]):
+        time.sleep(0.2)
+
+
+def late_for_the_preflight(rank):
+    outlive_rank_0(rank)
+    preflight({}, torch.device("cpu"), TIMEOUT_S if rank == 0 else 600)
+
+
+def late_for_a_stream(rank):
+    outlive_rank_0(rank)
+    list(raysplit.iter_torch_batches([pa.table({"x": range(6)})], timeout=TIMEOUT_S if rank == 0 else 600))
+
+
+def late_for_the_watchdog(rank):
+    outlive_rank_0(rank)
     if rank == 1:
-        time.sleep(15)
-    else:
-        preflight({}, torch.device("cpu"), 5 + rank)
+        with raysplit.watchdog():
+            pass
+
+
+def group_found_after_rank_0_ended(rank):
+    """As if the group were made inside the watchdog, and rank 0 had finished before the watchdog's next look."""
+    outlive_rank_0(rank)
+    if rank == 1:
+        group, dist.GroupMember.WORLD = dist.group.WORLD, None
+        with raysplit.watchdog(timeout_s=TIMEOUT_S):
+            dist.GroupMember.WORLD = group
+            time.sleep(3)
 
 
 def logs(rank):

@@ -24,6 +24,11 @@ STALLS = {
     "no data": ((faults.source_runs_dry,), "all ranks are waiting for Ray Data"),
 }
 SLOW_LOOPS, SLOW_TRAINERS = ("start", "slow", "beats"), ("evaluation", "metrics", "save")
+LATE = {
+    "the preflight check": faults.late_for_the_preflight,
+    "opening a stream": faults.late_for_a_stream,
+    "the watchdog": faults.late_for_the_watchdog,
+}
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +37,8 @@ def ended(models, tmp_path_factory):
     jobs |= {where: (faults.slow_loop, where) for where in SLOW_LOOPS}
     jobs |= {where: (faults.slow_trainer, models, where) for where in SLOW_TRAINERS}
     jobs |= {"segfault": (faults.segfault_in_evaluation, models), "settings": (faults.other_settings, models)}
-    jobs |= {"tidy": (faults.leaves_nothing,), "absent": (faults.never_arrives,), "logs": (faults.logs,)}
+    jobs |= {place: (job,) for place, job in LATE.items()} | {"brief": (faults.group_found_after_rank_0_ended,)}
+    jobs |= {"tidy": (faults.leaves_nothing,), "logs": (faults.logs,)}
     return launch(jobs, tmp_path_factory.mktemp("health"))
 
 
@@ -79,9 +85,20 @@ def test_settings_that_differ_give_one_table_on_every_rank(ended):
         assert re.search(r"preflight check failed:\n +gradient_accumulation_steps\n  ranks 0-1 +1\n  rank 2 +2\n", log)
 
 
-def test_a_rank_that_never_arrives_is_named(ended):
-    for log in ended["absent"].logs[::2]:
-        assert "at the preflight check for rank 1, which never came" in log
+@pytest.mark.parametrize("place", ["the preflight check", "opening a stream"])
+def test_a_rank_that_never_arrives_is_named(ended, place):
+    for log in ended[place].logs[::2]:
+        assert f"Waited {faults.TIMEOUT_S} s at {place} for rank 1, which never came" in log, log
+
+
+@pytest.mark.parametrize("place", LATE)
+def test_a_rank_that_comes_after_rank_0_has_ended_says_so(ended, place):
+    assert f"RaysplitError: At {place}, rank 1 found that rank 0 had ended" in ended[place].logs[1], ended[place]
+    assert ended[place].codes[1] == 1
+
+
+def test_a_watchdog_that_finds_the_group_only_after_rank_0_has_finished_ends_quietly(ended):
+    assert ended["brief"].codes == [0, 0, 0] and "Traceback" not in ended["brief"].logs[1], ended["brief"]
 
 
 def test_the_filter_is_right_though_set_up_before_the_process_group(ended):

@@ -2,6 +2,11 @@
 
 import re
 
+import pytest
+import torch.distributed as dist
+
+from raysplit import RaysplitError
+from raysplit.health.meeting import meet
 from raysplit.health.preflight import find_problem
 
 AGREED = {"world size (torch)": "2", "world size (Ray)": "2", "torch": "2.13.0", "max_length": "64"}
@@ -25,3 +30,10 @@ def test_a_library_that_sees_another_world_size_on_every_rank():
 def test_versions_that_differ():
     problem = find_problem([AGREED, {**AGREED, "torch": "2.14.0"}], [None, None])
     assert re.search(r"rank 0 +2.13.0\n +rank 1 +2.14.0", problem) and "max_length" not in problem
+
+
+def test_a_rank_that_comes_after_the_others_gave_up_gets_their_error_and_does_not_go_on_alone():
+    store = dist.HashStore()
+    for rank, timeout in ((0, 0.01), (1, 600)):
+        with pytest.raises(RaysplitError, match=r"Waited 0\.01 s at the start for rank 1, which never came"):
+            meet(store, rank, 2, "the start", timeout)

@@ -1,6 +1,9 @@
 """Meeting through the job's key-value store, which can name the ranks that did not come. A collective cannot."""
 
+import contextlib
+import socket
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -10,8 +13,16 @@ from raysplit.health.pulse import pulse
 
 
 def job_store(prefix: str) -> Any:
-    """A connection of its own to the default group's store: calls on one connection wait for each other."""
-    return dist.PrefixStore(f"raysplit/{prefix}", dist.group.WORLD.get_group_store().clone())
+    """The default group's store, over the group's own connection. For the training thread."""
+    return dist.PrefixStore(f"raysplit/{prefix}", dist.group.WORLD.get_group_store())
+
+
+def second_connection(store: Any, label: str) -> Any:
+    """For another thread, because calls on one connection wait for each other."""
+    if isinstance(server := store._underlying_non_prefix_store, dist.TCPStore):
+        with _needing_rank_0(dist.get_rank(), label):  # clone() would redial a store that has gone, in silence
+            socket.create_connection((server.host, server.port)).close()
+    return store.clone()
 
 
 def meet(store: Any, rank: int, world: int, label: str, timeout: float, message: str = "") -> list[str]:
@@ -20,20 +31,32 @@ def meet(store: Any, rank: int, world: int, label: str, timeout: float, message:
     deadline, pause = time.monotonic() + timeout, 0.001
     pulse.meeting = True
     try:
-        store.set(keys[rank], message)
-        while not store.check(keys):
-            if time.monotonic() > deadline or store.check(["overdue"]):
-                store.set("overdue", "")
-                absent = [int(key) for key in keys if not store.check([key])]
-                _part(store, rank, world - len(absent))
-                raise RaysplitError(absence(absent, label, timeout))
-            time.sleep(pause)
-            pause = min(0.2, pause * 1.5)
-        messages = [value.decode() for value in store.multi_get(keys)]
-        _part(store, rank, world)
-        return messages
+        with _needing_rank_0(rank, label):
+            store.set(keys[rank], message)
+            while not ((met := store.check(keys)) or store.check(["outcome"]) or time.monotonic() > deadline):
+                time.sleep(pause)
+                pause = min(0.2, pause * 1.5)
+            absent = [] if met else [int(key) for key in keys if not store.check([key])]
+            # The first rank to stop waiting decides for all, so that one that comes late does not go on alone.
+            outcome = store.compare_set("outcome", "", absence(absent, label, timeout) if absent else "met").decode()
+            messages = [value.decode() for value in store.multi_get(keys)] if outcome == "met" else None
+            _part(store, rank, world - len(absent))
     finally:
         pulse.meeting = False
+    if messages is None:
+        raise RaysplitError(outcome)
+    return messages
+
+
+@contextlib.contextmanager
+def _needing_rank_0(rank: int, label: str) -> Iterator[None]:
+    try:
+        yield
+    except (dist.DistNetworkError, OSError) as error:
+        raise RaysplitError(
+            f"At {label}, rank {rank} found that rank 0 had ended or could not be reached. Read rank 0's log: it "
+            "failed, returned early, or gave up waiting."
+        ) from error
 
 
 def _part(store: Any, rank: int, present: int) -> None:

@@ -1,7 +1,6 @@
 """The watchdog: notices a stall or a death, writes one report, and fails the job."""
 
 import contextlib
-import itertools
 import os
 import signal
 import sys
@@ -27,7 +26,6 @@ TIMEOUT_S = 600.0
 STARTUP_TIMEOUT_S = 1500.0
 
 _GRACE_S = 10.0  # for the job to end by itself after a report
-_ordinals = itertools.count()
 _active: "Watchdog | None" = None
 
 
@@ -73,7 +71,7 @@ class Watchdog:
         self._refreshed = 0.0
         self.failure: RaysplitError | None = None
         pulse.restart()
-        self._connect()
+        self._connect(Board())
         self._thread = threading.Thread(target=self._watch, name="raysplit-watchdog", daemon=True)
         self._thread.start()
 
@@ -85,8 +83,8 @@ class Watchdog:
         """Allows the work inside `startup_timeout_s`, and the other ranks to wait for it."""
         return pulse.during(phase, patient=True)
 
-    def _connect(self) -> None:
-        self._board = Board(f"watchdog/{next(_ordinals)}" if dist.is_initialized() else "")
+    def _connect(self, board: Board) -> None:
+        self._board = board
         self._folder = Path(tempfile.gettempdir()) / f"raysplit-{self._board.job}"
         self._crash_file = crash.CrashFile(self._folder, self._board.rank)
         self._board.post(self._look())
@@ -110,8 +108,10 @@ class Watchdog:
                 if self._stopping.is_set():
                     return
                 if not self._board.shared and dist.is_initialized():
-                    self._disconnect()
-                    self._connect()
+                    with contextlib.suppress(RaysplitError):  # rank 0 may have finished already
+                        board = Board()
+                        self._disconnect()
+                        self._connect(board)
                 self._crash_file.dump_unless_called_again(self._timeout_s)
                 self._check()
         if not self.failure or self._stopping.is_set():
