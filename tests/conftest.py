@@ -11,7 +11,9 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
-WORKER_ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+# torch asks DNS for the name behind each connection to its store, even on 127.0.0.1, and a lost query stops the store
+# for 5 s. That is enough to change who is late, so the ranks of a test send none.
+WORKER_ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1", "RES_OPTIONS": "attempts:0"}
 
 
 def pytest_collection_modifyitems(items):

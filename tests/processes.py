@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from tests.conftest import WORKER_ENVIRONMENT
+
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.faults"])
+_context.set_forkserver_preload(["tests.faults", __name__])
 
 
 @dataclass
@@ -21,33 +23,35 @@ class Ended:
     at: float
 
 
-def _rank_main(function, arguments, rank, world, port, folder):
+def _rank_main(function, arguments, rank, world, listener, folder):
+    port = listener.getsockname()[1]
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1), os.dup2(log, 2)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ.update(WORKER_ENVIRONMENT, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     tempfile.tempdir = str(folder)
     torch.set_num_threads(1)
     getattr(function, "before_the_group", lambda: None)()
-    dist.init_process_group("gloo")
+    if rank:
+        listener.close()
+    store = dist.TCPStore("127.0.0.1", port, world, rank == 0, master_listen_fd=None if rank else listener.detach())
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
     function(rank, *arguments)
 
 
 def launch(jobs, folder, world=3, deadline=120):
     """Runs all of `jobs`, each a function of the rank with its arguments, at the same time."""
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in jobs]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
     running, ended = {}, {}
-    for (name, (function, *arguments)), port in zip(jobs.items(), ports, strict=True):
+    for name, (function, *arguments) in jobs.items():
         (folder / name).mkdir()
-        running[name] = [
-            _context.Process(target=_rank_main, args=(function, arguments, rank, world, port, folder / name))
-            for rank in range(world)
-        ]
-        for process in running[name]:
-            process.start()
+        # Rank 0 gets the socket itself. A port that was only found free may be taken by another job's gloo.
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            running[name] = [
+                _context.Process(target=_rank_main, args=(function, arguments, rank, world, listener, folder / name))
+                for rank in range(world)
+            ]
+            for process in running[name]:
+                process.start()
     limit = time.monotonic() + deadline
     while len(ended) < len(jobs):
         time.sleep(0.1)
