@@ -4,6 +4,7 @@ Each attempt runs the same three fine-tunes in order, and each of them loses a w
 The last one loses a whole node, and goes on with two workers.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -22,8 +23,7 @@ import trl
 from ray.cluster_utils import Cluster
 
 import raysplit
-from raysplit.cluster.compat import ignore_missing_dashboard
-from raysplit.cluster.local import daemon_home, private_environment
+from raysplit.cluster.local import daemon_home
 from tests import tiny
 from tests.conftest import WORKER_ENVIRONMENT
 from tests.jobs import fit
@@ -82,29 +82,36 @@ def attempt_all(models, folder):
         fine_tune(models, folder, name, attempt, deepspeed, kills=number == attempt, save_strategy=saves)
 
 
+@contextlib.contextmanager
+def second_node(lost_when):
+    """Joins the node of `local_cluster()`, and is removed once the file `lost_when` exists."""
+    nodes, done = Cluster(), threading.Event()
+    nodes.head_node = ray._private.worker.global_worker.node
+    with daemon_home():
+        second = nodes.add_node(num_cpus=1, resources={"slot": 1})
+
+    def lose_it():
+        while not lost_when.exists() and not done.is_set():
+            time.sleep(0.05)
+        nodes.remove_node(second, allow_graceful=True)
+
+    remover = threading.Thread(target=lose_it)
+    remover.start()
+    try:
+        yield
+    finally:
+        done.set()
+        remover.join()
+
+
 @pytest.fixture(scope="module")
 def job(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recovery")
-    with private_environment() as variables, pytest.MonkeyPatch.context() as patch:
+    head = {"num_cpus": 6, "resources": {"slot": 2}, "runtime_env": {"env_vars": WORKER_ENVIRONMENT}}
+    with pytest.MonkeyPatch.context() as patch:
         for name, value in IMPATIENT.items():
             patch.setenv(name, value)
-        with daemon_home():
-            head = {"num_cpus": 6, "resources": {"slot": 2}, "include_dashboard": False}
-            nodes = Cluster(initialize_head=True, head_node_args=head)
-            second = nodes.add_node(num_cpus=1, resources={"slot": 1})
-        done = threading.Event()
-
-        def lose_the_second_node():
-            while not (folder / "shrinks.killed").exists() and not done.is_set():
-                time.sleep(0.05)
-            nodes.remove_node(second, allow_graceful=True)
-
-        remover = threading.Thread(target=lose_the_second_node)
-        remover.start()
-        try:
-            hook = f"{ignore_missing_dashboard.__module__}.ignore_missing_dashboard"
-            environment = {"env_vars": variables | WORKER_ENVIRONMENT, "worker_process_setup_hook": hook}
-            ray.init(nodes.address, runtime_env=environment)
+        with raysplit.local_cluster(**head), second_node(lost_when=folder / "shrinks.killed"):
             check_daemons(nodes=2)
             rows = [{"text": text} for text in TEXTS]
             result = fit(
@@ -117,11 +124,6 @@ def job(models, tmp_path_factory):
                 failure_config=ray.train.FailureConfig(max_failures=4),
                 checkpoint_config=ray.train.CheckpointConfig(2, "eval_loss", "min"),
             )
-        finally:
-            done.set()
-            remover.join()
-            ray.shutdown()
-            nodes.shutdown()
     return folder, result
 
 
