@@ -6,6 +6,7 @@ Ray's are all called by the jobs on real Ray, where one that has moved is an err
 import inspect
 
 import pytest
+import torch.distributed as dist
 import trl
 from accelerate.state import GradientState, PartialState
 from transformers import Trainer
@@ -53,6 +54,8 @@ def test_the_other_private_names_are_there(source):
     assert [name for name in USED if f"self.{name}" not in source] == []
     assert {"_add_dataloader", "_remove_dataloader"} <= set(dir(GradientState))
     assert isinstance(PartialState._shared_state, dict)
+    assert hasattr(dist.PrefixStore, "_underlying_non_prefix_store")
+    assert hasattr(dist.ProcessGroup, "_get_sequence_number_for_group")
 
 
 def test_trl_still_packs_and_truncates_through_the_functions_that_a_recipe_looks_for():

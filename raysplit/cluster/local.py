@@ -31,13 +31,13 @@ def local_cluster(**ray_init_arguments: Any) -> Iterator[Any]:
     """
     if "address" in ray_init_arguments:
         raise InputError("local_cluster() takes no address. To join a cluster, call ray.init(address=...) instead.")
-    with private_environment() as worker_variables:
+    with private_environment():
         import ray
 
         if ray.is_initialized():
             raise InputError("Ray is already running in this process. Use that cluster, or call ray.shutdown() first.")
         runtime_env = dict(ray_init_arguments.pop("runtime_env", None) or {})
-        runtime_env["env_vars"] = {**worker_variables, **runtime_env.get("env_vars", {})}
+        runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
         runtime_env.setdefault("worker_process_setup_hook", f"{compat.__name__}.ignore_missing_dashboard")
         defaults = {
             "num_cpus": _CPUS,
@@ -53,8 +53,8 @@ def local_cluster(**ray_init_arguments: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def private_environment() -> Iterator[dict[str, str]]:
-    """Sets what Ray's processes inherit. Yields what workers need on top of it."""
+def private_environment() -> Iterator[None]:
+    """Sets what Ray's processes inherit."""
     forced = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -77,7 +77,7 @@ def private_environment() -> Iterator[dict[str, str]]:
     with _environment({name: os.environ.get(name, value) for name, value in preferred.items()} | forced):
         before = compat.use_loopback_address()
         try:
-            yield {"HOME": str(Path.home())}
+            yield
         finally:
             compat.restore_address_choice(before)
 

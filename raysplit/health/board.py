@@ -1,6 +1,5 @@
 """Heartbeats, through the job's key-value store. A collective would block with the job."""
 
-import itertools
 import json
 import secrets
 import time
@@ -9,10 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from raysplit.health.meeting import job_store, second_connection
+from raysplit.health.meeting import watchdog_store
 from raysplit.health.sighting import Sighting
-
-_ordinals = itertools.count()
 
 
 class Board:
@@ -22,10 +19,7 @@ class Board:
         self.shared = dist.is_initialized()
         self.rank: int = dist.get_rank() if self.shared else 0
         self.world: int = dist.get_world_size() if self.shared else 1
-        self._store: Any = dist.HashStore()
-        if self.shared:
-            connection = second_connection(job_store("watchdog"), "the watchdog")
-            self._store = dist.PrefixStore(str(next(_ordinals)), connection)
+        self._store: Any = watchdog_store() if self.shared else dist.HashStore()
         self.job = self._store.compare_set("job", "", secrets.token_hex(6)).decode()
         self._seen: dict[int, tuple[bytes, float]] = {}
         self._opened = time.monotonic()

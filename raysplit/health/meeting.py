@@ -1,6 +1,7 @@
 """Meeting through the job's key-value store, which can name the ranks that did not come. A collective cannot."""
 
 import contextlib
+import itertools
 import socket
 import time
 from collections.abc import Iterator
@@ -11,18 +12,21 @@ import torch.distributed as dist
 from raysplit.core.errors import RaysplitError, name_ranks
 from raysplit.health.pulse import pulse
 
+_watchdogs = itertools.count()
+
 
 def job_store(prefix: str) -> Any:
     """The default group's store, over the group's own connection. For the training thread."""
     return dist.PrefixStore(f"raysplit/{prefix}", dist.group.WORLD.get_group_store())
 
 
-def second_connection(store: Any, label: str) -> Any:
-    """For another thread, because calls on one connection wait for each other."""
+def watchdog_store() -> Any:
+    """A new prefix for each watchdog, over a second connection, because calls on one connection wait for each other."""
+    store = job_store("watchdog")
     if isinstance(server := store._underlying_non_prefix_store, dist.TCPStore):
-        with _needing_rank_0(dist.get_rank(), label):  # clone() would redial a store that has gone, in silence
+        with _needing_rank_0(dist.get_rank(), "the watchdog"):  # clone() would silently redial a store that has gone
             socket.create_connection((server.host, server.port)).close()
-    return store.clone()
+    return dist.PrefixStore(str(next(_watchdogs)), store.clone())
 
 
 def meet(store: Any, rank: int, world: int, label: str, timeout: float, message: str = "") -> list[str]:
