@@ -1,19 +1,14 @@
-import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.helpers.places import WORKER_ENVIRONMENT
+
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
-
-DATA = Path(__file__).parents[2] / "shared" / "data"
-# torch asks DNS for the name behind each connection to its store, even on 127.0.0.1, and a lost query stops the store
-# for 5 s. That is enough to change who is late, so the ranks of a test send none.
-WORKER_ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1", "RES_OPTIONS": "attempts:0"}
 
 
 def pytest_collection_modifyitems(items):
@@ -23,23 +18,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def compiled_optimizer(request):
     """DeepSpeed compiles CPUAdam for 80 s on first use. This does it on the core that the quick tests leave idle."""
-    if not any(item.path.name == "test_jobs.py" for item in request.session.items):
+    if not any(item.path.name in ("test_set_up.py", "test_trainers.py") for item in request.session.items):
         yield
         return
     code = "from deepspeed.ops.op_builder import CPUAdamBuilder; CPUAdamBuilder().load(verbose=False)"
     with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "MAX_JOBS": "1"}):
         yield
-
-
-def data_file(name):
-    if not (DATA / name).exists():
-        pytest.skip(f"{name} is not in ../shared/data")
-    return DATA / name
-
-
-@pytest.fixture(scope="session")
-def gsm8k():
-    return [json.loads(line) for line in data_file("gsm8k_train.jsonl").read_text().splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +37,41 @@ def cluster():
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """A folder of tiny models with random weights."""
-    from tests.tiny import save_models
+    from tests.helpers.tiny import save_models
 
     return save_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session", name="settings")
+def command_settings(models, tmp_path_factory):
+    """Flags for a CSV of short rows and then long ones, and one row with no text."""
+    from tests.helpers.commands import ANSWERS
+
+    path = tmp_path_factory.mktemp("my data") / "rows.csv"
+    path.write_text("".join(["Question,Answer\n,\n", *(f"q,{answer}\n" for answer in ANSWERS)]))
+    sizes = ["--workers", "2", "--max_length", "64", "--per_device_train_batch_size", "8"]
+    return ["--data", str(path), "--model", str(models / "llama"), "--text", "{question}\\n{answer}", *sizes]
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    """Runs a function on ranks that are plain processes."""
+    from tests.helpers.processes import Ranks
+
+    return Ranks(tmp_path)
+
+
+@pytest.fixture
+def kit(models, tmp_path):
+    """Builds trainers on streams."""
+    from tests.helpers.trainers import Kit
+
+    return Kit(models, tmp_path / "out", True)
+
+
+@pytest.fixture(scope="session")
+def alone(models, tmp_path_factory):
+    """Builds the stock trainers, on rows in memory."""
+    from tests.helpers.trainers import Kit
+
+    return Kit(models, tmp_path_factory.mktemp("alone"), False)

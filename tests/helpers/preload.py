@@ -1,0 +1,10 @@
+"""The slow imports, done once in the process that the tests' ranks fork from."""
+
+# ruff: noqa: F401
+import deepspeed
+import peft
+import torch._dynamo
+from transformers import BertModel, GPT2Model, LlamaModel, Seq2SeqTrainer, T5Model
+from trl import DPOTrainer, RewardTrainer, SFTTrainer
+
+import tests.helpers.faults

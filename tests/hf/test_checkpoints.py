@@ -1,0 +1,133 @@
+"""A trainer's checkpoints, as a world of one."""
+
+import shutil
+from collections import Counter
+
+import pyarrow as pa
+import pytest
+import torch
+import trl
+from transformers import AutoModelForCausalLM
+
+import raysplit
+from raysplit.cluster.reporting import assign_files
+from tests.helpers import tiny
+from tests.helpers.places import SAMPLES
+from tests.helpers.trainers import TEXTS, Kit, packed
+from tests.helpers.watching import watch_gradients
+from tests.hf.test_trainer import ROWS, assert_same_run, build
+
+SETTINGS = {"optim": "adamw_torch", "learning_rate": 1e-2, "warmup_steps": 2}
+
+
+@pytest.fixture(scope="module")
+def unbroken(models, tmp_path_factory):
+    trainer = build(models, tmp_path_factory.mktemp("run"), True, save_strategy="steps", save_steps=1, **SETTINGS)
+    trainer.train()
+    return trainer
+
+
+@pytest.fixture
+def saved(unbroken, tmp_path):
+    return lambda step: shutil.copytree(
+        f"{unbroken.args.output_dir}/checkpoint-{step}", tmp_path / f"checkpoint-{step}"
+    )
+
+
+@pytest.mark.parametrize("step", range(1, 13))
+def test_a_resume_from_every_step_goes_on_as_the_unbroken_run_did(models, tmp_path, unbroken, saved, step):
+    trainer = build(models, tmp_path, True, **SETTINGS)
+    trainer.train(resume_from_checkpoint=saved(step))
+    assert_same_run(trainer, unbroken)
+
+
+def test_a_packed_run_resumes_with_the_rows_that_are_left(models, tmp_path):
+    settings = {"gradient_accumulation_steps": 1, "num_train_epochs": 1, "save_strategy": "steps", "save_steps": 1}
+    first, second = (packed(Kit(models, tmp_path, True, settings)) for _ in range(2))
+    before, after = watch_gradients(first), watch_gradients(second)
+    first.train()
+    second.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
+    assert after and Counter(text for batch in before[:2] + after for text in batch.texts) == Counter(TEXTS)
+
+
+def test_rows_that_were_not_yet_read_are_packed_anew_and_trained_once(models, tmp_path):
+    texts = tiny.texts(200, shortest=8)
+
+    def run(resume):
+        sizes = {"max_length": 64, "per_device_train_batch_size": 4, "num_train_epochs": 1, "save_steps": 5}
+        args = tiny.arguments(trl.SFTConfig, tmp_path, packing=True, save_strategy="steps", **sizes, **SETTINGS)
+        data = raysplit.as_dataset([pa.table({"text": texts})], num_rows=len(texts))
+        trainer = raysplit.prepare_trainer(trl.SFTTrainer(str(models / "llama"), args=args, train_dataset=data))
+        batches = watch_gradients(trainer)
+        trainer.train(resume)
+        return trainer, batches
+
+    (unbroken, before), (resumed, after) = run(None), run(tmp_path / "checkpoint-5")
+    assert Counter(text for batch in before[:5] + after for text in batch.texts) == Counter(texts)
+    # Plain torch, with no break, on the same rows at the same rates.
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(models / "llama"), tiny.tokenizer()
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
+    rates = [entry["learning_rate"] for entry in resumed.state.log_history if "learning_rate" in entry]
+    for batch, rate in zip(before[:5] + after, rates, strict=True):
+        rows = [torch.tensor([[*tokenizer(text)["input_ids"], tiny.EOS]]) for text in batch.texts]
+        summed = sum(model(row, labels=row).loss * (row.numel() - 1) for row in rows)
+        (summed / sum(row.numel() - 1 for row in rows)).backward()
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step(), optimizer.zero_grad()
+    assert tiny.distance(tiny.weights(resumed.model), tiny.weights(model)) < 1e-5
+    assert rates[:5] == [entry["learning_rate"] for entry in unbroken.state.log_history[:5]]
+
+
+def test_a_crash_in_mid_save_leaves_the_checkpoint_before_it_usable(models, tmp_path, unbroken):
+    def crash(output_dir):
+        raise OSError("No space left on device")
+
+    first = build(models, tmp_path, True, save_strategy="steps", save_steps=3, save_total_limit=1, **SETTINGS)
+    save = first._save_optimizer_and_scheduler
+    first._save_optimizer_and_scheduler = lambda folder: (crash if first.state.global_step == 6 else save)(folder)
+    with pytest.raises(OSError, match="No space"):
+        first.train()
+    assert (tmp_path / "checkpoint-6").exists()
+    second = build(models, tmp_path, True, **SETTINGS)
+    second.train(resume_from_checkpoint=True)
+    assert_same_run(second, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:200]), "truncated or damaged"),
+        (lambda path: torch.save({"version": 2}, path), "format version 2"),
+        (lambda path: torch.save({"version": 1, "stream": print}, path), "truncated or damaged"),
+        (lambda path: path.unlink(), "does not say which rows were trained.*ignore_data_skip"),
+        (lambda path: path.with_name("trainer_state.json").unlink(), "not a complete checkpoint"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_trusted_is_refused(models, tmp_path, saved, spoil, words):
+    spoil((folder := saved(2)) / "raysplit_state.pt")
+    with pytest.raises(raysplit.RaysplitError, match=words):
+        build(models, tmp_path, True, **SETTINGS).train(resume_from_checkpoint=folder)
+
+
+def test_ignore_data_skip_starts_the_epoch_again(models, tmp_path, saved):
+    ((folder := saved(2)) / "raysplit_state.pt").unlink()
+    trainer = build(models, tmp_path, True, ignore_data_skip=True, **SETTINGS)
+    assert trainer.train(resume_from_checkpoint=folder).metrics["stream/rows"] == 2 * len(ROWS)
+    assert (trainer.state.global_step, trainer.state.epoch) == (14, 2)
+
+
+def test_version_1_of_the_trainers_state_resumes(models, tmp_path, unbroken, saved):
+    sample = SAMPLES / "raysplit_state_v1.pt"
+    assert torch.load(sample, weights_only=True)["version"] == 1
+    shutil.copy(sample, (folder := saved(8)) / "raysplit_state.pt")
+    trainer = build(models, tmp_path, True, **SETTINGS)
+    trainer.train(resume_from_checkpoint=folder)
+    assert tiny.distance(tiny.weights(trainer.model), tiny.weights(unbroken.model)) == 0
+
+
+def test_each_file_is_uploaded_once_by_a_rank_that_has_it():
+    shared = {"model": 9, "state": 1}
+    holdings = [{**shared, "shard 0": 5}, {**shared, "shard 1": 5}, {"shard 2": 5}, {}]
+    assigned = assign_files(holdings)
+    assert sorted(sum(assigned, [])) == ["model", "shard 0", "shard 1", "shard 2", "state"]
+    assert all(set(files) <= set(held) for files, held in zip(assigned, holdings, strict=True))

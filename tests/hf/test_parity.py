@@ -1,0 +1,117 @@
+"""Three workers on a stream against the stock trainer in one process on rows in memory."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.helpers import replay, tiny
+from tests.helpers.trainers import RECIPES, TEXTS, Kit, encode, masked, outcome
+
+pytestmark = pytest.mark.cluster
+
+ENGINES = {"ddp": {}, "zero2": {"deepspeed": tiny.zero(2)}, "zero3": {"deepspeed": tiny.zero(3)}}
+UNDER_ZERO = ("causal", "classifier", "seq2seq", "one_row_unmasked_own_loss", "sft_packed", "dpo", "reward")
+BY_TWOS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2}
+ENGINES |= {f"{engine}_by_twos": {**settings, **BY_TWOS} for engine, settings in ENGINES.items()}
+CASES = [
+    *((engine, name) for engine in ("ddp", "ddp_by_twos") for name in RECIPES),
+    *((engine, name) for engine in ("zero2", "zero3") for name in UNDER_ZERO),
+    *((engine, "causal") for engine in ("zero2_by_twos", "zero3_by_twos")),
+]
+
+
+# What each kind of trainer must report, so that a metric that upstream renames fails here and is not passed over.
+COUNTS = dict.fromkeys(("causal", "gpt2", "own_loss"), "num_input_tokens_seen")
+COUNTS |= {name: "num_tokens" for name in RECIPES if name.startswith(("sft", "lora", "dpo", "reward"))}
+COUNTS = {name: count for name, count in COUNTS.items() if "packed" not in name}  # TRL counts the padding of packs
+METRICS = {"classifier": ("eval_rows", "eval_accuracy"), "seq2seq": ("eval_rows", "eval_tokens")}
+
+
+def streamed(name, kit, engine="ddp"):
+    return outcome(RECIPES[name](replace(kit, settings=ENGINES[engine])))
+
+
+def all_masked(kit):
+    return outcome(masked(kit, lambda text: False))
+
+
+@pytest.fixture(scope="module")
+def reference(models, tmp_path_factory):
+    kit = Kit(models, tmp_path_factory.mktemp("reference"), False)
+    return functools.cache(lambda name: outcome(RECIPES[name](kit)))
+
+
+@pytest.mark.parametrize(("engine", "name"), CASES)
+def test_weights_losses_and_metrics_equal_one_process(ranks, kit, reference, engine, name):
+    expected, by_rank = reference(name), ranks(streamed, name, kit, engine)
+    assert expected["moved"] > 1e-3
+    for got in by_rank:
+        assert tiny.distance(got["weights"], expected["weights"]) < 1e-5
+        assert len(got["updates"]) == 2
+        for update, wanted in zip(got["updates"], expected["updates"], strict=True):
+            assert update["loss"] == pytest.approx(wanted["loss"], abs=1e-4)
+            assert update["epoch"] == wanted["epoch"]
+            assert update["learning_rate"] == pytest.approx(wanted["learning_rate"])
+            if name in COUNTS:
+                assert update[COUNTS[name]] == wanted[COUNTS[name]]
+        assert got["train"]["train_loss"] == pytest.approx(expected["train"]["train_loss"], abs=1e-4)
+        assert got["eval"]["eval_loss"] == pytest.approx(expected["eval"]["eval_loss"], abs=1e-4)
+        assert got["eval"]["eval_loss"] == by_rank[0]["eval"]["eval_loss"]
+        for metric in METRICS.get(name, ()):
+            assert got["eval"][metric] == expected["eval"][metric]
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [
+        *(("ddp_by_twos", name) for name in ("causal", "classifier", "sft_packed", "dpo", "reward")),
+        *(("zero3", name) for name in ("causal", "sft_packed", "dpo")),
+        ("zero2_by_twos", "causal"),
+    ],
+)
+def test_epochs_of_several_updates_equal_one_process_given_the_same_rows(ranks, kit, alone, engine, name):
+    many = tiny.texts(31 if "packed" not in name else 70, shortest=6)
+    by_rank = ranks(replay.recorded, name, replace(kit, settings=ENGINES[engine], texts=many))
+    expected = replay.in_one_process(name, replace(alone, texts=many), by_rank)
+    assert len(expected["updates"]) >= 6 and expected["moved"] > 1e-3
+    for got in by_rank:
+        assert tiny.distance(got["weights"], expected["weights"]) < 1e-5
+        losses = [[update["loss"] for update in each["updates"]] for each in (got, expected)]
+        assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+def test_the_reference_itself_equals_plain_torch(reference, models):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(models / "llama")
+    for rate in (0.1, 0.05):
+        rows = [torch.tensor(encode(text)) for text in TEXTS]
+        summed = sum(
+            torch.nn.functional.cross_entropy(model(row[None]).logits[0, :-1], row[1:], reduction="sum") for row in rows
+        )
+        model.zero_grad()
+        (summed / sum(len(row) - 1 for row in rows)).backward()
+        torch.optim.SGD(model.parameters(), rate).step()
+    assert tiny.distance(tiny.weights(model), reference("causal")["weights"]) < 1e-5
+
+
+def test_labels_masked_on_every_rank_give_no_nan_and_no_change(ranks, kit):
+    for got in ranks(all_masked, kit):
+        assert got["moved"] == 0
+        assert [update["loss"] for update in got["updates"]] == [0, 0]
+        assert got["eval"]["eval_loss"] == 0
+
+
+def test_logs_count_real_rows_and_hold_the_streams_stats(ranks, kit):
+    final = ranks(streamed, "causal", kit)[1]["train"]
+    assert final["train_samples_per_second"] == pytest.approx(14 / final["train_runtime"], rel=1e-2)
+    assert (final["stream/rows"], final["stream/filler"]) == (14, 4)
+    assert final["stream/tokens"] == 2 * sum(map(len, TEXTS))
+
+
+@pytest.mark.parametrize(("name", "limit"), [("sft_truncated", 16), ("sft_packed_truncated", 32)])
+def test_truncated_tokens_are_counted(ranks, kit, name, limit):
+    cut = sum(max(0, len(text) + 1 - limit) for text in TEXTS)
+    assert ranks(streamed, name, kit)[0]["train"]["stream/truncated"] == 2 * cut
