@@ -2,7 +2,7 @@ PYTHON ?= python3
 # DeepSpeed looks for ninja on the PATH when it compiles an operator.
 RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo test quick lint bench
+.PHONY: demo test quick soak lint bench
 
 demo: .venv/ready
 	$(RUN) raysplit demo
@@ -11,7 +11,10 @@ test: lint
 	$(RUN) pytest --durations=15
 
 quick: .venv/ready
-	$(RUN) pytest -m "not cluster"
+	$(RUN) pytest -m "not cluster and not soak"
+
+soak: .venv/ready
+	$(RUN) pytest -m soak
 
 lint: .venv/ready
 	$(RUN) ruff check .

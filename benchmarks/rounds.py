@@ -8,25 +8,49 @@ import torch.distributed as dist
 
 from benchmarks.data import token_rows
 from benchmarks.harness import Figure, on_workers, ratio, seconds, take_turns
+from raysplit.core.columns import EMPTY
 from raysplit.core.plan import Holding, plan_round
 from raysplit.core.stats import Stats
+from raysplit.core.units import NO_UNITS
 from raysplit.stream.comm import shared_comm
+from raysplit.stream.feed import Unfinished
 from raysplit.stream.options import Options
 from raysplit.stream.reader import Reader
 from raysplit.stream.rounds import Rounds
+from raysplit.stream.transform import Transform
 
 ROUNDS, TURNS = 50, 5
+
+
+class Thinning(Transform):
+    def __init__(self, one_in):
+        self._one_in = one_in
+
+    def apply(self, rows, stats):
+        return rows.slice(0, len(rows) // self._one_in)
 
 
 def race():
     """Odd ranks keep half as many rows as even ones, so that every round moves some."""
     comm, one_in = shared_comm(300), 32 if dist.get_rank() % 2 else 16
-    options = Options(batch_size=8, transform=lambda rows, _: rows.slice(0, len(rows) // one_in), resumable=False)
+    options = Options(batch_size=8, transform=Thinning(one_in), resumable=False)
     table = token_rows([128] * 1024)
 
     def rounds():
         reader, stats = Reader([table] * (ROUNDS + 10)), Stats()
-        source = Rounds(reader, options, comm, None, stats, label="a benchmark", epoch=0, ordered=True)
+        source = Rounds(
+            reader,
+            options,
+            comm,
+            None,
+            stats,
+            label="a benchmark",
+            epoch=0,
+            ordered=True,
+            pool=NO_UNITS,
+            unfinished=Unfinished(NO_UNITS, EMPTY),
+            version_1_keys=False,
+        )
         taken = seconds(lambda: [source.next() for _ in range(ROUNDS)])
         reader.close()
         return taken / ROUNDS

@@ -12,12 +12,13 @@ import pyarrow as pa
 
 from raysplit.core.stats import Stats
 from raysplit.core.units import Units
-from raysplit.hf.recipe import Call, Recipe
+from raysplit.hf.recipe import Call, Recipe, RecipeTransform
 from raysplit.stream.collate import Collator, Cut
 from raysplit.stream.comm import Comm
 from raysplit.stream.device import Placement
 from raysplit.stream.iterator import Stream
 from raysplit.stream.options import Options
+from raysplit.stream.transform import Transform
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,7 @@ def simulate(blocks: Iterator[pa.Table], recipe: Recipe, options: Options, world
 
     def run(rank: int) -> RankRun:
         lengths: list[int] = []
-        measured = _measuring(recipe, lengths.append)
-
-        def transform(rows: pa.Table, stats: Stats) -> pa.Table:
-            with tokenizing:  # the ranks share one tokenizer
-                return measured.transform(rows, stats, keep=["input_ids"])
-
+        transform = OneAtATime(RecipeTransform(_measuring(recipe, lengths.append), ["input_ids"]), tokenizing)
         stream = Stream(Hand(dealer, rank), replace(options, transform=transform), NoBatches(), Placement())
         stream.comm = LocalComm(table, rank)
         try:
@@ -60,8 +56,19 @@ def simulate(blocks: Iterator[pa.Table], recipe: Recipe, options: Options, world
 def _measuring(recipe: Recipe, note: Callable[[int], None]) -> Recipe:
     calls = list(recipe.calls)
     place = next((index for index, call in enumerate(calls) if call.trl_function == "truncate"), len(calls))
-    calls.insert(place, Call("map", (lambda row: note(len(row["input_ids"])) or {},)))  # type: ignore[func-returns-value]
+    calls.insert(place, Call("map", {"function": lambda row: note(len(row["input_ids"])) or {}}))  # type: ignore[func-returns-value]
     return replace(recipe, calls=tuple(calls))
+
+
+class OneAtATime(Transform):
+    """The ranks share one tokenizer."""
+
+    def __init__(self, inner: Transform, lock: threading.Lock) -> None:
+        self._inner, self._lock = inner, lock
+
+    def apply(self, rows: pa.Table, stats: Stats) -> pa.Table:
+        with self._lock:
+            return self._inner.apply(rows, stats)
 
 
 class Dealer:

@@ -117,3 +117,10 @@ def to_pandas(table: Any) -> Any:
     from ray.data.block import BlockAccessor
 
     return BlockAccessor.for_block(table).to_pandas()
+
+
+def to_arrow(values: Any) -> Any:
+    """The column that Ray would make of these values."""
+    from ray.data.block import BlockAccessor
+
+    return BlockAccessor.batch_to_arrow_block({"values": values})["values"]

@@ -1,6 +1,7 @@
 """What a stream needs to know of its shard."""
 
 import copy
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,15 @@ def check_shard(shard: Any) -> None:
         )
     if compat.has_ray_checkpointing(shard):
         raise InputError(RAY_CHECKPOINTING)
+    if (datasets := sys.modules.get("datasets")) and isinstance(
+        shard, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
+    ):
+        raise InputError(
+            f"A datasets.{type(shard).__name__} is not a shard: every rank has all of it. Pass "
+            'TorchTrainer(datasets={"train": ray.data.from_huggingface(dataset)}), and here '
+            'ray.train.get_dataset_shard("train"). Without Ray, give each rank its own tables: '
+            '[dataset.shard(world_size, rank).with_format("arrow")[:]].'
+        )
     once_only = isinstance(shard, Iterator | str | pa.Table)
     if not is_ray(shard) and (once_only or not isinstance(shard, Iterable)):
         raise InputError(

@@ -1,7 +1,7 @@
-"""Moving columns between Arrow and numpy."""
+"""Small helpers for Arrow columns."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -49,100 +49,36 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
-def number_lists(column: pa.Array | pa.ChunkedArray) -> pa.Array | None:
-    """The column as plain lists if each row is a list or a vector of numbers, otherwise None."""
-    array = whole(column)
-    if isinstance(array, pa.ExtensionArray):
-        if len(getattr(array.type, "shape", ())) != 1:
-            return None
-        array = tensor_values(array)
-    return array if is_list(array.type) and is_number(array.type.value_type) else None
+def nulls_of(array: pa.Array) -> pa.Array | None:
+    """The `mask` that gives a rebuilt array the nulls of this one."""
+    return array.is_null() if array.null_count else None
 
 
-def tensor_values(array: pa.ExtensionArray) -> pa.Array:
-    """The flat values of each tensor. Ray keeps tensors of varying shape as a struct of values and shape."""
-    storage = array.storage
-    ragged = pa.types.is_struct(storage.type) and storage.type.get_field_index("data") >= 0
-    return storage.field("data") if ragged else storage
+def lists_like(array: pa.Array, values: pa.Array) -> pa.Array:
+    """Lists with the lengths and the nulls of `array`, holding `values`."""
+    return pa.LargeListArray.from_arrays(offsets_of(list_lengths(array)), values, mask=nulls_of(array))
 
 
-def concat(tables: Sequence[pa.Table]) -> pa.Table:
-    """Joins blocks, also where they disagree on a type: nulls and strings, integers and floats, tensor shapes."""
-    tables = [table for table in tables if table.num_rows]
-    if len(tables) <= 1:
-        return tables[0] if tables else EMPTY
-    if any(table.schema != tables[0].schema for table in tables):
-        tables = _agree_on_tensors(tables)
+def spread(values: pa.Array, present: np.ndarray) -> pa.Array:
+    """`values` at the places that `present` marks, with nulls between."""
+    return values if present.all() else values.take(pa.array(np.cumsum(present) - 1, mask=~present))
+
+
+def present_in(array: pa.Array) -> np.ndarray:
+    return array.is_valid().to_numpy(zero_copy_only=False)
+
+
+def holds(kind: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
+    """Whether this type, or one nested in it, passes `test`."""
+    return test(kind) or any(holds(kind.field(index).type, test) for index in range(kind.num_fields))
+
+
+@contextlib.contextmanager
+def naming(name: str, fix: str) -> Iterator[None]:
+    """Turns a failure to handle a column's values into an error that names the column."""
     try:
-        return pa.concat_tables(tables, promote_options="permissive")
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
-        raise InputError(f"Blocks disagree on a column's type: {error}. Give that column one type.") from error
-
-
-def _agree_on_tensors(tables: list[pa.Table]) -> list[pa.Table]:
-    """Arrow cannot promote tensor types, so a column whose tensor type varies becomes nested lists."""
-    kinds: dict[str, list[pa.DataType]] = {}
-    for table in tables:
-        for field in table.schema:
-            kinds.setdefault(field.name, []).append(field.type)
-    varying = {name for name, seen in kinds.items() if len(seen) < len(tables) or any(k != seen[0] for k in seen)}
-
-    def plain(name: str, column: pa.ChunkedArray) -> Any:
-        tensors = name in varying and isinstance(column.type, pa.BaseExtensionType)
-        return _to_array(name, list(to_numpy(column))) if tensors else column
-
-    return [pa.table({name: plain(name, table[name]) for name in table.column_names}) for table in tables]
-
-
-def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """A column as Ray's numpy format has it: tensors keep their shape, and ragged rows are objects."""
-    array = whole(column)
-    if pa.types.is_null(array.type):
-        return np.full(len(array), None)
-    if not array.null_count:
-        if isinstance(array, pa.FixedShapeTensorArray):
-            return to_numpy(array.storage.flatten()).reshape(len(array), *array.type.shape)
-        if pa.types.is_fixed_size_list(array.type):
-            values = to_numpy(array.flatten())
-            return values.reshape(len(array), array.type.list_size, *values.shape[1:])
-    return array.to_numpy(zero_copy_only=False)
-
-
-def to_columns(table: pa.Table) -> dict[str, np.ndarray]:
-    """Writable numpy columns: Arrow's memory may be Ray's object store, which is read-only."""
-    return {name: np.require(to_numpy(table[name]), requirements="W") for name in table.column_names}
-
-
-def to_table(columns: Any) -> pa.Table:
-    """What a `transform` returned, as a table."""
-    if not isinstance(columns, Mapping):
-        raise InputError(f"transform returned {type(columns).__name__}. Return a dict of columns.")
-    arrays = {name: _to_array(name, values) for name, values in columns.items()}
-    lengths = {name: len(array) for name, array in arrays.items()}
-    if len(set(lengths.values())) > 1:
-        raise InputError(f"transform returned columns of different lengths: {lengths}. Give each one value a row.")
-    return pa.table(arrays)
-
-
-def _to_array(name: str, values: Any) -> pa.Array:
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
-    if hasattr(values, "__array__"):
-        values = np.asarray(values)
-        if values.ndim > 1:
-            rows, width, *rest = values.shape
-            inner = _to_array(name, values.reshape(rows * width, *rest))
-            return pa.FixedSizeListArray.from_arrays(inner, width) if width else pa.array([[]] * rows)
-    if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
-        raise InputError(f"Column {name!r} is a single {type(values).__name__}. Give it one value a row.")
-    if len(values) and getattr(values[0], "ndim", 0) and not isinstance(values[0], np.ndarray):
-        values = [np.asarray(row) for row in values]
-    if len(values) and getattr(values[0], "ndim", 0) > 1:
-        inner = _to_array(name, [part for row in values for part in row])
-        return pa.LargeListArray.from_arrays(offsets_of([len(row) for row in values]), inner)
-    try:
-        return pa.array(values)
-    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-        raise InputError(
-            f"Column {name!r} cannot be stored in Arrow: {error}. Use numbers, text, bytes, lists or dicts of one type."
-        ) from error
+        yield
+    except InputError:
+        raise
+    except (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InputError(f"Column {name!r} cannot be carried: {error}. {fix}") from error

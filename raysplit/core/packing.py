@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import numpy as np
 import pyarrow as pa
 
-from raysplit.core import binpack, columns
+from raysplit.core import binpack, columns, convert, join, tensors
 from raysplit.core.columns import FIRST
 from raysplit.core.errors import InputError, missing_column
 from raysplit.core.stats import Stats
@@ -61,7 +61,7 @@ class Packer:
         self.carry = carry
 
     def pack(self, table: pa.Table, stats: Stats, flush: bool = False) -> Units:
-        pieces = columns.concat([self.carry.table, self._documents(table, stats)])
+        pieces = join.concat([self.carry.table, self._documents(table, stats)])
         if not pieces.num_rows:
             return NO_UNITS
         if isinstance(self.packing, Wrapping):
@@ -115,11 +115,14 @@ class Packer:
                 raise missing_column(name, table.column_names, "Packing needs tokens: tokenise in `transform`.")
         # An attention mask would let documents see each other, and positions are made anew for each pack.
         names = [n for n in (required if named is not None else table.column_names) if n not in _NEVER_PACKED]
-        lists = {name: array for name in names if (array := columns.number_lists(table[name])) is not None}
-        if "input_ids" not in lists and not any(table["input_ids"].to_pylist()):
+        lists = {name: array for name in names if (array := tensors.number_lists(table[name])) is not None}
+        if "input_ids" not in lists and all(map(_is_empty, convert.to_values(table["input_ids"]))):
             return {}  # Arrow gives no number type to a column whose rows are all empty
         for name in set(required) - set(lists) - _NEVER_PACKED:
-            raise InputError(f"Column {name!r} holds {table[name].type}. Packing needs a list of numbers in each row.")
+            raise InputError(
+                f"Column {name!r} holds {convert.describe(table[name].type)}. "
+                "Packing needs a list of numbers in each row."
+            )
         lengths = columns.list_lengths(lists["input_ids"])
         for name, array in lists.items():
             if (columns.list_lengths(array) != lengths).any() or array.flatten().null_count:
@@ -133,9 +136,13 @@ class Packer:
 _NEVER_PACKED = {"attention_mask", "position_ids"}
 
 
+def _is_empty(row: object) -> bool:
+    return row is None or (isinstance(row, list | str) and not row)
+
+
 def token_counts(table: pa.Table) -> np.ndarray:
     """Tokens in each row; zeros where the table has no `input_ids`."""
-    tokens = columns.number_lists(table["input_ids"]) if "input_ids" in table.column_names else None
+    tokens = tensors.number_lists(table["input_ids"]) if "input_ids" in table.column_names else None
     return np.zeros(table.num_rows, np.int64) if tokens is None else columns.list_lengths(tokens)
 
 
@@ -161,7 +168,7 @@ def pad_packs(packs: Units, packing: Packing) -> dict[str, np.ndarray]:
     positions[real] = columns.ranges(np.zeros_like(lengths), lengths)
 
     def padded(name: str, padding: int) -> np.ndarray:
-        values = columns.to_numpy(columns.whole(packs.table[name]).flatten())
+        values = convert.to_numpy(columns.whole(packs.table[name]).flatten())
         result = np.full(real.shape, padding, np.int64 if name in ("input_ids", "labels") else values.dtype)
         result[real] = values
         return result

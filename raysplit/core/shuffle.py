@@ -1,13 +1,44 @@
-"""A shuffle buffer that never copies the whole buffer."""
+"""Where rows wait between being read and being used: a queue, or a shuffle buffer."""
+
+from collections import deque
 
 import numpy as np
 import pyarrow as pa
 
-from raysplit.core import columns
+from raysplit.core import columns, join
+
+
+class RowQueue:
+    """Gives rows out in the order of their arrival. With `whole`, it never cuts a table."""
+
+    size = 0  # rows kept back
+
+    def __init__(self, whole: bool) -> None:
+        self._whole, self._rows = whole, 0
+        self._tables: deque[pa.Table] = deque()
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def add(self, table: pa.Table) -> None:
+        if table.num_rows:
+            self._tables.append(table)
+            self._rows += table.num_rows
+
+    def take(self, most: int, drain: bool) -> pa.Table:
+        taken: list[pa.Table] = []
+        while self._tables and most > 0 and not (self._whole and taken):
+            table = self._tables.popleft()
+            if table.num_rows > most and not self._whole:
+                self._tables.appendleft(table.slice(most))
+                table = table.slice(0, most)
+            taken.append(table)
+            most, self._rows = most - table.num_rows, self._rows - table.num_rows
+        return join.concat(taken)
 
 
 class ShuffleBuffer:
-    """Keeps `size` rows back and gives out a uniform sample of all that it holds.
+    """Keeps `size` rows back and gives out a uniform sample of all that it holds, without copying them all.
 
     Each table is shuffled as it comes in, so a sample is a slice from the front of each.
     """
@@ -38,7 +69,7 @@ class ShuffleBuffer:
             elif rest.num_rows:
                 kept.append((self._shuffled(rest), rest.num_rows))  # the copy frees the half already given out
         self._tables = kept
-        return self._shuffled(columns.concat(taken))
+        return self._shuffled(join.concat(taken))
 
     def _shuffled(self, table: pa.Table) -> pa.Table:
         return table.take(self.rng.permutation(table.num_rows))

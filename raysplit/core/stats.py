@@ -16,6 +16,7 @@ class Stats:
     capacity: int = 0  # the tokens that the packs had room for
     moved: int = 0  # rows or packs sent to other ranks
     dropped: int = 0  # rows lost to `drop_last`, to a trainer's filter, or for having no tokens
+    dropped_tokens: int = 0  # of those rows, and of the pieces of other rows that `drop_last` left
     truncated: int = 0  # tokens cut off
     split: int = 0  # rows longer than a pack that were cut into pieces
     filler: int = 0  # batches

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raysplit.core import columns
+from raysplit.core import columns, join, objects
+from raysplit.core.canonical import canonical
 
 _STARTS = "__raysplit_starts"
 
@@ -32,7 +33,7 @@ class Units:
     @staticmethod
     def concat(parts: Sequence[Units]) -> Units:
         sizes = np.concatenate([np.diff(part.bounds) for part in (NO_UNITS, *parts)])
-        return Units(columns.concat([part.table for part in parts]), columns.offsets_of(sizes))
+        return Units(join.concat([part.table for part in parts]), columns.offsets_of(sizes))
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -76,10 +77,11 @@ class Units:
         return sink.getvalue().to_pybytes()
 
     @staticmethod
-    def from_bytes(data: bytes) -> Units:
+    def from_bytes(data: bytes, stored: bool = False) -> Units:
+        """`stored` data comes from a checkpoint: it is not trusted, and an earlier version may have written it."""
         if not data:
             return NO_UNITS
-        table = pa.ipc.open_stream(data).read_all()
+        table = canonical(objects.read_stream(data)) if stored else pa.ipc.open_stream(data).read_all()
         starts = np.flatnonzero(table[_STARTS].to_numpy())
         return Units(table.drop_columns(_STARTS), np.append(starts, table.num_rows))
 

@@ -21,7 +21,7 @@ from raysplit.hf.loader import is_streamed
 from raysplit.zero import universal
 
 STATE_NAME = "raysplit_state.pt"
-VERSION = 1
+VERSION = 2
 
 
 def is_complete(folder: Path) -> bool:
@@ -118,7 +118,7 @@ class Checkpoints(Linked):
         with pulse.during("converting the ZeRO checkpoint", patient=True):
             with link.comm.together("converting the ZeRO checkpoint", link.timeout):
                 first_on_node = self.args.local_process_index == 0
-                mine = str(stack.enter_context(universal.converted(folder))) if first_on_node else None
+                mine = str(stack.enter_context(universal.converted(folder, link.timeout))) if first_on_node else None
             made = link.comm.gather_json("converting the ZeRO checkpoint", link.timeout, mine)
         self.accelerator.state.deepspeed_plugin.deepspeed_config.setdefault("checkpoint", {})["load_universal"] = True
         return next(Path(path) for path in made if path and Path(path).exists())

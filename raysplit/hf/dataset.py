@@ -1,15 +1,22 @@
 """`as_dataset`: a shard that `Trainer` and TRL take for a `datasets.IterableDataset`."""
 
+import inspect
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import datasets
+import torch.distributed as dist
+from datasets.features.features import require_decoding
 
+from raysplit.core import convert
+from raysplit.core.convert import Row
 from raysplit.core.errors import InputError, RaysplitError, missing_column
-from raysplit.hf.recipe import Call, Recipe, Row, examples_of
-from raysplit.hf.source import Source
+from raysplit.hf.features import Decoder, decode
+from raysplit.hf.recipe import Call, Recipe, examples_of
+from raysplit.hf.source import BEFORE_THE_GROUP, Source
 from raysplit.stream.iterator import FORGOT_TO_PREPARE, refuse_length
 from raysplit.stream.options import DEFAULT_TIMEOUT_S
 
@@ -28,15 +35,20 @@ def as_dataset(
     """
     if num_rows is not None and (not isinstance(num_rows, Integral) or num_rows < 1):
         raise InputError(f"num_rows must be a whole number of at least 1, not {num_rows!r}.")
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError(BEFORE_THE_GROUP)
     source = Source(shard, num_rows, id_column, timeout)
-    if id_column is not None and id_column not in source.head:
-        raise missing_column(id_column, list(source.head), "Correct id_column.")
-    return StreamDataset(source, Recipe())
+    if id_column is not None and id_column not in source.head.column_names:
+        raise missing_column(id_column, source.head.column_names, "Correct id_column.")
+    return StreamDataset(source, Recipe(Decoder.of_schema(source.head.schema)))
 
 
 def _recorded(method: str) -> Callable[..., Any]:
     def record(self: "StreamDataset", *arguments: Any, **keywords: Any) -> "StreamDataset":
-        return StreamDataset(self.source, self.recipe.then(Call(method, arguments, keywords)))
+        # By name, so that `batched` and the like can be read however they were passed.
+        given = inspect.signature(getattr(datasets.IterableDataset, method)).bind(self, *arguments, **keywords)
+        _, *named = given.arguments.items()
+        return StreamDataset(self.source, self.recipe.then(Call(method, dict(named))))
 
     return record
 
@@ -52,7 +64,7 @@ class StreamDataset(datasets.IterableDataset):
     """Row-wise calls are recorded, and made on the rows as they arrive. Iterating gives the first row alone."""
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
-        super().__init__(examples_of([source.head]))
+        super().__init__(examples_of([]))
         self.source, self.recipe = source, recipe
 
     map = _recorded("map")
@@ -65,7 +77,6 @@ class StreamDataset(datasets.IterableDataset):
 
     add_column = _refused("add_column")
     batch = _refused("batch")
-    cast_column = _refused("cast_column")
     decode = _refused("decode")
     iter = _refused("iter")
     repeat = _refused("repeat")
@@ -73,6 +84,21 @@ class StreamDataset(datasets.IterableDataset):
     shard = _refused("shard")
     skip = _refused("skip")
     take = _refused("take")
+
+    def cast_column(self, column: str, feature: Any) -> "StreamDataset":
+        if column not in self.column_names:
+            raise missing_column(column, self.column_names, "Correct it in cast_column.")
+        if self.recipe.calls or not require_decoding(feature, ignore_decode_attribute=True):
+            return self.map(lambda row: {column: decode(column, feature, row[column])})
+        # The column goes on travelling as its files' bytes.
+        return StreamDataset(self.source, replace(self.recipe, decoder=self.recipe.decoder.casting(column, feature)))
+
+    def _resolve_features(self) -> Any:
+        """`interleave_datasets` and `concatenate_datasets` start with this, and would then read past the stream."""
+        raise InputError(
+            "interleave_datasets and concatenate_datasets cannot join streams, because each rank has only its own "
+            "part. Join the data sets on the driver, with Ray Data's union() or mix(), and call as_dataset once."
+        )
 
     def shuffle(self, seed: int | None = None, *, buffer_size: int = 1000) -> "StreamDataset":
         return StreamDataset(self.source, replace(self.recipe, shuffle_buffer=buffer_size, shuffle_seed=seed))
@@ -87,9 +113,9 @@ class StreamDataset(datasets.IterableDataset):
         try:
             return self.recipe.preview(self.source.head)
         except KeyError as error:
-            if error.args and isinstance(error.args[0], str) and error.args[0] not in self.source.head:
+            if error.args and isinstance(error.args[0], str) and error.args[0] not in self.source.head.column_names:
                 fix = "Rename one in Ray Data, or name it in the trainer's settings, such as dataset_text_field."
-                raise missing_column(error.args[0], list(self.source.head), fix) from error
+                raise missing_column(error.args[0], self.source.head.column_names, fix) from error
             raise
 
     def _peek(self) -> Row:
@@ -97,7 +123,7 @@ class StreamDataset(datasets.IterableDataset):
         try:
             return self.head()
         except Exception:
-            return {**self.source.head, "input_ids": [0], "labels": [0]}
+            return {**convert.to_rows(self.source.head)[0], "input_ids": [0], "labels": [0]}
 
     @property
     def column_names(self) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers.trainer_utils import EvalLoopOutput
 
+from raysplit.core import convert
 from raysplit.health.pulse import pulse
 from raysplit.hf.dataset import StreamDataset
 from raysplit.hf.link import Share
@@ -39,8 +40,10 @@ class Scoring:
                 weight = trainer.batch_weight(inputs, stream.step.size)
             everyone = link.comm.gather_json("an evaluation batch", link.timeout, [stream.step.size, self._batch_ids()])
             sizes, ids = zip(*everyone, strict=True)
-            if self.ids is not None:
-                self.ids = None if None in ids else self.ids + [each for part in ids for each in part]
+            if None in ids:
+                self.ids = None
+            elif self.ids is not None:
+                self.ids.extend(each for part in ids for each in part)
             self.end_of_dataloader = stream.step.is_last
             with trainer.sharing(Share(weight, list(sizes))):
                 yield inputs
@@ -51,7 +54,7 @@ class Scoring:
         table = self.stream.current.current_units().table
         if self._id_column is None or (table.num_rows and self._id_column not in table.column_names):
             return None
-        ids = table[self._id_column].to_pylist() if table.num_rows else []
+        ids = convert.to_values(table[self._id_column]) if table.num_rows else []
         return [each if isinstance(each, int | float | str | None) else str(each) for each in ids]
 
     def record(self, loss: Any) -> None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from raysplit.stream.iterator import Stream
 
 LossWeight = Literal["auto", "tokens", "rows"]
-_LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "truncated", "filler")
+_LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "dropped_tokens", "truncated", "filler")
 
 
 @dataclass(frozen=True)

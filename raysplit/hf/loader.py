@@ -1,6 +1,5 @@
 """The streams that stand in for a trainer's data loaders, and the batches that come out of them."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,11 +10,14 @@ import torch
 from transformers import Trainer
 
 from raysplit.core import columns
+from raysplit.core.convert import Row
 from raysplit.core.errors import InputError
 from raysplit.core.packing import Packing, Wrapping, token_counts
 from raysplit.core.units import Units
 from raysplit.hf.dataset import StreamDataset
-from raysplit.hf.recipe import Row
+from raysplit.hf.features import Decoder
+from raysplit.hf.recipe import RecipeTransform
+from raysplit.hf.source import BEFORE_THE_GROUP
 from raysplit.stream.collate import Collator, Cut
 from raysplit.stream.device import Placement
 from raysplit.stream.iterator import Stream
@@ -37,6 +39,8 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool) 
             )
         return data
     source, recipe = data.source, data.recipe
+    if source.comm.world == 1 < args.world_size:
+        raise InputError(BEFORE_THE_GROUP)
     trainer._set_signature_columns_if_needed()
     keep = [*trainer._signature_columns, source.id_column] if args.remove_unused_columns else None
     options = Options(
@@ -44,7 +48,7 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool) 
         drop_last=training and args.dataloader_drop_last,
         local_shuffle_buffer_size=recipe.shuffle_buffer if training else None,
         local_shuffle_seed=args.seed if recipe.shuffle_seed is None else recipe.shuffle_seed,
-        transform=functools.partial(recipe.transform, keep=keep) if recipe.calls else None,
+        transform=RecipeTransform(recipe, keep) if recipe.calls else None,
         packing=recipe.packing,
         id_column=source.id_column if training else None,
         resumable=training,
@@ -53,7 +57,9 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool) 
     name = "the training set" if training else "an evaluation set"
     collate = trainer._get_collator_with_removed_columns(trainer.data_collator, name)
     placement = Placement(pin_memory=args.dataloader_pin_memory and args.device.type == "cuda")
-    stream = Stream(source.shard, options, RowCollator(collate, recipe.packing, args.dataloader_num_workers), placement)
+    decoder = Decoder() if recipe.calls else recipe.decoder  # the calls get decoded rows, and so give them
+    collator = RowCollator(collate, decoder, recipe.packing, args.dataloader_num_workers)
+    stream = Stream(source.shard, options, collator, placement)
     stream.name, stream.comm, stream.facts, stream.reader = name, source.comm, source.facts, source.take_reader()
     return stream
 
@@ -63,7 +69,10 @@ class RowCollator(Collator):
 
     window = 4
 
-    def __init__(self, collate: Callable[[list[Row]], Any], packing: Packing | None, workers: int) -> None:
+    def __init__(
+        self, collate: Callable[[list[Row]], Any], decoder: Decoder, packing: Packing | None, workers: int
+    ) -> None:
+        self._decoder = decoder
         self._collate, self._packing, self.threads = collate, packing, min(workers, self.window)
 
     def prepare(self, units: Units) -> Cut:
@@ -72,7 +81,7 @@ class RowCollator(Collator):
     def _rows(self, units: Units) -> list[Row]:
         table = columns.visible(units.table)
         if self._packing is None:
-            return table.to_pylist()
+            return self._decoder.rows(table)
         lengths = token_counts(table)
         edges = columns.offsets_of(lengths)[units.bounds]
         packs = {

@@ -5,6 +5,7 @@ from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raysplit.cluster.shard import check_shard, describe
 from raysplit.core.errors import InputError, RaysplitError
@@ -13,6 +14,10 @@ from raysplit.stream.comm import shared_comm
 from raysplit.stream.reader import Reader
 from raysplit.stream.rounds import POLL_S, no_data
 
+BEFORE_THE_GROUP = (
+    "as_dataset was called before the process group existed, so each rank would run on its own. Build the training "
+    "arguments, or call torch.distributed.init_process_group, before it."
+)
 _LABEL = "the first row of as_dataset()"
 
 
@@ -35,7 +40,7 @@ class Source:
         reader, self._reader = self._reader, None
         return reader
 
-    def _fetch_head(self, reader: Reader) -> dict[str, Any]:
+    def _fetch_head(self, reader: Reader) -> pa.Table:
         """Goes on as soon as any rank has a row: another may get none until the stream is consumed."""
         block, deadline = reader.worker.submit(reader.peek), time.monotonic() + self.timeout
         while True:
@@ -47,7 +52,7 @@ class Source:
             if rows.any():
                 row = Units.of_rows(block.result()).take(np.arange(1)).to_bytes() if has_row else b""
                 first = self.comm.gather_bytes(_LABEL, self.timeout, row)[rows.argmax()]
-                return Units.from_bytes(first).table.to_pylist()[0]
+                return Units.from_bytes(first).table
             if ended.all():
                 raise InputError("The data set is empty. Check its path and its filters.")
             if overdue.any():

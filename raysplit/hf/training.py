@@ -78,7 +78,7 @@ class Training(Weighting):
         if checkpoint is not None:
             self._restore(self.raysplit.saved)
         if stream.position.finished:
-            stream.seek(Position(stream.epoch + 1, tally=stream.position.tally))
+            stream.seek(Position(stream.epoch + 1, usage=stream.position.usage))
         if self.args.max_steps > 0:
             return (epochs if self.state.global_step >= max_steps else stream.epoch), 0
         self.state.max_steps = progress.total or max_steps

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 
 from raysplit.cluster import compat
-from raysplit.core import columns
+from raysplit.core import columns, convert, objects, tensors
 from raysplit.core.errors import InputError, missing_column
 from raysplit.core.packing import Packing, pad_packs
 from raysplit.core.units import Units
@@ -58,27 +58,33 @@ class TensorCollator(Collator):
 
     def _column(self, name: str, array: pa.Array) -> Cut:
         dtype = self._dtype(name)
-        if pa.types.is_dictionary(array.type):
-            array = array.dictionary_decode()
-        if not _holds_numbers(array.type):
+        if array.type == tensors.TYPE:
+            numeric = all(layout.dtype.kind in "biufc" for layout in tensors.layouts_of(array))
+        else:
+            numeric = _holds_numbers(array.type)
+        if not numeric:
             if isinstance(self._dtypes, Mapping) and dtype is not None and not pa.types.is_null(array.type):
                 raise InputError(
-                    f"Column {name!r} holds {array.type}, which cannot become {dtype}. Take it out of dtypes."
+                    f"Column {name!r} holds {convert.describe(array.type)}, which cannot become {dtype}. "
+                    "Take it out of dtypes."
                 )
-            return lambda start, stop: array[start:stop].to_pylist()
+            return lambda start, stop: convert.to_values(array[start:stop])
         lists = array if columns.is_list(array.type) and columns.is_number(array.type.value_type) else None
         if lists is not None and not lists.null_count and not (flat := lists.flatten()).null_count:
-            return _list_cut(_tensor(columns.to_numpy(flat), dtype), columns.list_lengths(lists))
-        if lists is None and not array.null_count and (values := columns.to_numpy(array)).dtype != object:
+            return _list_cut(_tensor(convert.to_numpy(flat), dtype), columns.list_lengths(lists))
+        plain = columns.is_number(array.type) and not array.null_count
+        if (values := convert.to_numpy(array) if plain else _dense(array)) is not None:
             tensor = _tensor(values, dtype)
             return lambda start, stop: tensor[start:stop]
-        return lambda start, stop: _nested(columns.to_numpy(array[start:stop]), dtype)
+        return lambda start, stop: _nested(convert.to_numpy(array[start:stop]), dtype)
+
+
+def _dense(array: pa.Array) -> np.ndarray | None:
+    return tensors.to_dense(array) if array.type == tensors.TYPE else None
 
 
 def _holds_numbers(kind: pa.DataType) -> bool:
-    if isinstance(kind, pa.BaseExtensionType):
-        return hasattr(kind, "shape") and _holds_numbers(kind.value_type)
-    return _holds_numbers(kind.value_type) if columns.is_list(kind) else columns.is_number(kind)
+    return _holds_numbers(kind.value_type) if columns.is_list(kind) else columns.is_number(kind) or kind == tensors.TYPE
 
 
 def _tensor(values: np.ndarray, dtype: Any) -> torch.Tensor:
@@ -100,10 +106,10 @@ def _list_cut(flat: torch.Tensor, lengths: np.ndarray) -> Cut:
 
 def _nested(values: Any, dtype: Any) -> Any:
     """One tensor where the rows have one shape, as Ray gives; otherwise a list."""
-    if not isinstance(values, np.ndarray):
+    if not isinstance(values, np.ndarray | list):
         return values
-    if values.dtype != object:
-        return _tensor(values, dtype)
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return _tensor(values, dtype) if values.dtype.kind in "biufc" else values
     rows = [_nested(row, dtype) for row in values]
     stackable = rows and all(isinstance(row, torch.Tensor) and row.shape == rows[0].shape for row in rows)
     return torch.stack(rows) if stackable else rows
@@ -117,20 +123,29 @@ class UserCollator(Collator):
             raise InputError(f"collate_fn must be callable, not {collate_fn!r}.")
         self._collate_fn, self._packing = collate_fn, packing
         self.window, self.threads = max(1, prefetch_batches), min(4, prefetch_batches)
-        self._format: Callable[[pa.Table], Any] = columns.to_columns
+        self._format: Callable[[pa.Table], Any] = convert.to_columns
         if classes := sys.modules.get("ray.data.collate_fn"):
             if isinstance(collate_fn, classes.ArrowBatchCollateFn):
-                self._format = lambda table: table
+                self._format = _as_ray_block
             elif isinstance(collate_fn, classes.PandasBatchCollateFn):
-                self._format = compat.to_pandas
+                self._format = lambda table: compat.to_pandas(_as_ray_block(table))
 
     def prepare(self, units: Units) -> Cut:
         def cut(start: int, stop: int) -> Any:
             part = units.slice(start, stop)
-            table = columns.to_table(pad_packs(part, self._packing)) if self._packing else columns.visible(part.table)
+            table = convert.to_table(pad_packs(part, self._packing)) if self._packing else columns.visible(part.table)
             return _join_chunks(self._collate_fn(self._format(table)))
 
         return cut
+
+
+def _as_ray_block(table: pa.Table) -> pa.Table:
+    """Gives tensors and Python objects the Arrow types that Ray has for them."""
+    for index, field in enumerate(table.schema):
+        if columns.holds(field.type, lambda kind: kind in (tensors.TYPE, objects.TYPE)):
+            values = convert.to_numpy(table[index]) if field.type == tensors.TYPE else convert.to_values(table[index])
+            table = table.set_column(index, field.name, compat.to_arrow(values))
+    return table
 
 
 def _join_chunks(batch: Any) -> Any:

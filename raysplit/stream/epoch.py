@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,11 @@ from raysplit.stream import windows
 from raysplit.stream.collate import Collator
 from raysplit.stream.comm import Comm
 from raysplit.stream.device import Placement
+from raysplit.stream.feed import Unfinished
 from raysplit.stream.options import Options
 from raysplit.stream.reader import Reader
 from raysplit.stream.rounds import Round, Rounds
-from raysplit.stream.state import Position
+from raysplit.stream.state import Position, Usage, share_of
 from raysplit.stream.worker import Worker
 
 
@@ -51,19 +52,22 @@ class Epoch:
         self.stats = Stats()
         self.step: Step | None = None
         with comm.together(self._label, options.timeout):
-            pool, carry = start.share(comm.rank, comm.world)
-        self._rounds = Rounds(
-            reader,
-            options,
-            comm,
-            self._ledger,
-            self.stats,
-            label=self._label,
-            epoch=start.epoch,
-            ordered=ordered,
-            pool=pool,
-            carry=carry,
-        )
+            pool, carry, held = (
+                share_of(each, comm.rank, comm.world) for each in (start.pools, start.carries, start.held)
+            )
+            self._rounds = Rounds(
+                reader,
+                options,
+                comm,
+                self._ledger,
+                self.stats,
+                label=self._label,
+                epoch=start.epoch,
+                ordered=ordered,
+                pool=pool,
+                unfinished=Unfinished(carry, held.table),
+                version_1_keys=start.version_1_keys,
+            )
         self._round = Round(NO_UNITS, np.zeros((0, comm.world), np.int64), NO_UNITS, False)
         self._index = start.step
         self._yielded = self._committed = 0  # this rank's units of the round
@@ -97,7 +101,9 @@ class Epoch:
         firsts = table[FIRST].to_numpy() if FIRST in table.column_names else np.ones(table.num_rows, bool)
         rows, tokens = (np.diff(columns.offsets_of(counts)[edges]).tolist() for counts in (firsts, token_counts(table)))
         totals, units = this.sizes.sum(axis=1).tolist(), bounds.tolist()
-        for step, batch in enumerate(windows.batches(this, units, collator, placement, worker, self._collating)):
+        for step, batch in enumerate(
+            windows.batches(this, units, collator, placement, worker, self._collating, self._options.timeout)
+        ):
             if step == 0:
                 self._rounds.prefetch()
             size = units[step + 1] - units[step]
@@ -110,6 +116,8 @@ class Epoch:
             stats.rows += rows[step]
             stats.tokens += tokens[step]
             stats.capacity += size * packing.max_length if packing else 0
+            if self.step.is_last:
+                stats.add(self._left_over())
             pulse.beat(self._index)
             yield placement.move(batch)
 
@@ -132,14 +140,20 @@ class Epoch:
         """The real units of the batch just yielded."""
         return self._round.units.slice(self._yielded - self.step.size, self._yielded) if self.step else NO_UNITS
 
+    def _left_over(self) -> Stats:
+        """What `drop_last` leaves. It counts only from the last batch on: a resume before that may yet train it."""
+        left = self._rounds.pool.table
+        rows = int(left[FIRST].to_numpy().sum()) if FIRST in left.column_names else left.num_rows
+        return Stats(dropped=rows, dropped_tokens=int(token_counts(left).sum()))
+
     def _close_accounts(self) -> None:
         """In the last round everything that will be dropped is known."""
-        stats = self.stats
-        left = self._rounds.pool.table
-        stats.dropped += int(left[FIRST].to_numpy().sum()) if FIRST in left.column_names else left.num_rows
+        stats, left = self.stats, self._left_over()
         stats.missing = self._ledger.earlier - self._ledger.claimed if self._ledger else 0
-        counts = self._comm.gather(self._label, self._options.timeout, [stats.dropped, stats.truncated])
-        dropped, truncated = counts.sum(axis=0).tolist()
+        mine = [stats.dropped + left.dropped, stats.dropped_tokens + left.dropped_tokens, stats.truncated]
+        dropped, dropped_tokens, truncated = self._comm.gather(self._label, self._options.timeout, mine).sum(0).tolist()
+        if not len(self._round.sizes):
+            stats.add(left)
         if not self._index and not len(self._round.sizes):
             cause = (
                 f"All {self._rounds.used} rows were dropped, by drop_last, a filter or the transform. "
@@ -148,8 +162,11 @@ class Epoch:
                 else "The data set is empty. Check its path and its filters."
             )
             raise InputError(f"There are no batches in {self._label}. {cause}")
-        if self._comm.rank == 0 and (dropped or truncated) and self._start.epoch == 0:
-            logger.warning("In %s, %d rows were dropped and %d tokens truncated.", self._label, dropped, truncated)
+        if self._comm.rank == 0 and (dropped or dropped_tokens or truncated) and self._start.epoch == 0:
+            also = f" What was dropped held {dropped_tokens} tokens." if dropped_tokens else ""
+            logger.warning(
+                "In %s, %d rows were dropped and %d tokens truncated.%s", self._label, dropped, truncated, also
+            )
         if self._comm.rank == 0 and stats.missing:
             logger.warning(
                 "%d rows that were trained before the resume never turned up in %s, so the data has changed. "
@@ -170,22 +187,29 @@ class Epoch:
         if self.step is None:
             return self._start
         if self.step.is_last:
-            return Position(self._start.epoch, self._index, finished=True, tally=self.tally)
+            return Position(self._start.epoch, self._index, finished=True, usage=self.usage)
         self._commit()
         label, timeout = f"state_dict() after batch {self.step.index} of {self._label}", self._options.timeout
-        record = self._ledger.merge(self._comm.gather_bytes(label, timeout, self._ledger.share()))
-        if not self._options.derived:
-            return Position(self._start.epoch, self._index, record=record, tally=self.tally)
-        held = Units.concat([self._round.units.slice(self._yielded), self._rounds.pool])
-        pools, carries = (
-            self._comm.gather_bytes(label, timeout, units.to_bytes("zstd")) for units in (held, self._rounds.carry)
-        )
-        return Position(self._start.epoch, self._index, record=record, pools=pools, carries=carries, tally=self.tally)
+        with self._comm.together(label, timeout):
+            share, stored = self._ledger.share(), self._stored_units() if self._options.derived else {}
+        record = self._ledger.merge(self._comm.gather_bytes(label, timeout, share))
+        gathered: dict[str, Any] = {
+            name: self._comm.gather_bytes(label, timeout, data) for name, data in stored.items()
+        }
+        return replace(self._start, step=self._index, record=record, usage=self.usage, **gathered)
+
+    def _stored_units(self) -> dict[str, bytes]:
+        """What has been made from recorded rows and not yet yielded."""
+        unfinished = self._rounds.unfinished
+        if isinstance(unfinished.held, InputError):
+            raise unfinished.held
+        pool = Units.concat([self._round.units.slice(self._yielded), self._rounds.pool])
+        parts = {"pools": pool, "carries": unfinished.carry, "held": Units.of_rows(unfinished.held)}
+        return {name: units.to_bytes("zstd") for name, units in parts.items()}
 
     @property
-    def tally(self) -> tuple[int, float]:
-        """Source rows used and the units made of them, over all ranks and epochs."""
-        return self._start.tally[0] + self._rounds.used, float(self._start.tally[1] + self._rounds.made)
+    def usage(self) -> Usage:
+        return Usage(self._start.usage.rows + self._rounds.used, float(self._start.usage.units + self._rounds.made))
 
     def units_left(self, total_rows: int | None) -> float | None:
         """The epoch's units still to be yielded over all ranks: exact in the last round, and for plain rows."""
@@ -193,6 +217,6 @@ class Epoch:
             return self._planned
         if total_rows is None:
             return None
-        rows, units = self.tally
+        rows, units = self.usage
         unread = max(0, total_rows - self._rounds.used - (self._ledger.earlier if self._ledger else 0))
         return self._planned + self._rounds.waiting + unread * (units / rows if rows else 1)

@@ -5,109 +5,165 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raysplit.core import columns
+from raysplit.core import columns, join, version1
 from raysplit.core.columns import EMPTY, KEY
+from raysplit.core.errors import InputError
 from raysplit.core.ledger import Ledger
 from raysplit.core.packing import Packer, token_counts
-from raysplit.core.shuffle import ShuffleBuffer
+from raysplit.core.shuffle import RowQueue, ShuffleBuffer
 from raysplit.core.stats import Stats
 from raysplit.core.units import NO_UNITS, Units
 from raysplit.stream.options import Options
-from raysplit.stream.reader import Reader
+from raysplit.stream.reader import ROUND_BYTES, Reader
 
-ROUND_BYTES = 8 << 20
 _FIRST_ROWS = 8  # rounds start small and grow, so that the first step comes early
 _MOST_ROWS = 8192
-_MOST_DERIVED_ROWS = 1024  # products that are not yet trained are stored in checkpoints
+_MOST_DERIVED_ROWS = 1024  # units that are not yet trained are stored in checkpoints
 _TRANSFORM_ROWS = 128  # a tokenizer holds the GIL while it converts its output: for 30 ms of a step with 1,024 rows
+_SKIP_FACTOR = 8  # how many rounds' worth of rows are pulled at once while most of them are being skipped
+_NO_KEYS = np.empty(0, np.uint64)
 
 
 @dataclass(frozen=True)
-class Product:
+class Unfinished:
+    """Rows that the ledger has recorded and that are not yet part of a unit."""
+
+    carry: Units  # the packs still being filled
+    held: pa.Table | InputError  # what the transform is holding back, or why that cannot be stored
+
+
+@dataclass(frozen=True)
+class FeedResult:
     units: Units
-    carry: Units  # the packs still being filled, as they stood when `units` were made
-    carried: float  # how many full packs they come to
+    unfinished: Unfinished  # as it stood when `units` were made
+    carried: float  # how many full packs the carry comes to
     keys: np.ndarray  # of the source rows behind derived units
     rows: int  # source rows used
-    suspects: pa.Table  # rows that the ledger knows; whether this copy was trained is settled among the ranks
+    maybe_trained: pa.Table  # rows that the ledger knows; whether this copy was trained is settled among the ranks
+    tickets: np.ndarray  # to claim each of those by
     stats: Stats
     exhausted: bool
-    reach: int  # the count of rows pulled that this rank can go up to in the next round
+    pull_limit: int  # the count of rows pulled that this rank can go up to in the next round
 
 
 class Feed:
+    """Pulling and using are sized apart. Rows that are skipped, or that fill the shuffle buffer, are cheap to pull in
+    bulk, and say nothing of how large the transform will make the others.
+    """
+
     def __init__(
-        self, reader: Reader, options: Options, ledger: Ledger | None, carry: Units, rng: np.random.Generator
+        self,
+        reader: Reader,
+        options: Options,
+        ledger: Ledger | None,
+        unfinished: Unfinished,
+        rng: np.random.Generator,
+        version_1_keys: bool,
     ) -> None:
         self._reader, self._options, self._ledger, self._rng = reader, options, ledger, rng
-        self._packer = Packer(options.packing, carry) if options.packing else None
-        size = options.local_shuffle_buffer_size
-        self._shuffle = ShuffleBuffer(size, rng) if size is not None else None
-        self._pulled = 0
+        self._version_1_keys = version_1_keys
+        self._packer = Packer(options.packing, unfinished.carry) if options.packing else None
+        self._transform = options.transform and options.transform.start(unfinished.held)
+        self._whole_blocks, size = options.batch_size is None, options.local_shuffle_buffer_size
+        self._waiting = RowQueue(self._whole_blocks) if size is None else ShuffleBuffer(size, rng)
         group = 1 if options.packing else (options.batch_size or 1) * options.steps_multiple_of
         self._most = max(group, _MOST_DERIVED_ROWS if options.derived else _MOST_ROWS)
         self._growth = 2 if options.derived else 8  # a slow transform must keep up with the steps of the round before
-        self._want = self.first_reach = max(group, _FIRST_ROWS)
+        self._to_use = self._last_pull = self.first_pull_limit = max(group, _FIRST_ROWS)
+        self._pulled = self._holding = 0
+        self._row_bytes, self._fresh_share = 1.0, 1.0  # of the latest rows pulled
 
-    def produce(self, target: int, returned: pa.Table = EMPTY) -> Product:
-        """Pulls until this rank has pulled `target` rows in all. `returned` are suspects that were not trained."""
-        whole_blocks = self._options.batch_size is None
-        parts = self._reader.take(target - self._pulled, ROUND_BYTES, whole_blocks)
-        pulled = sum(part.num_rows for part in parts)
-        self._pulled += pulled
-        sorted_out = [self._sort_out(table) for table in (parts if whole_blocks else [columns.concat(parts)])]
-        fresh = [returned, *(table for table, _ in sorted_out)]
-        suspects = columns.concat([table for _, table in sorted_out])
-        if not whole_blocks:
-            fresh = [self._shuffled(columns.concat(fresh))]
-        fresh = [table for table in fresh if table.num_rows]
-        exhausted = self._reader.exhausted and not self._shuffle
+    def produce(self, target: int, returned: pa.Table = EMPTY) -> FeedResult:
+        """Pulls until this rank has pulled `target` rows in all. `returned` rows turned out not to be trained."""
+        self._waiting.add(returned)
+        maybe_trained, tickets = self._pull(target)
         stats = Stats()
-        units = self._units(fresh, stats, flush=exhausted and not suspects.num_rows)
-        rows = sum(table.num_rows for table in fresh)
-        row_bytes = max(sum(part.nbytes for part in parts) / max(1, pulled), units.table.nbytes / max(1, rows), 1)
-        if pulled or rows:
-            self._want = max(1, min(self._want * self._growth, self._most, int(ROUND_BYTES / row_bytes)))
+        used, made = self._use(stats)
+        exhausted = self._reader.exhausted and not len(self._waiting) and not maybe_trained.num_rows
+        if exhausted and self._transform:
+            made.append(self._transform.flush(stats))
+        units = self._units(made, stats, flush=exhausted)
+        rows = sum(table.num_rows for table in used)
+        if rows:
+            row_bytes = max(self._row_bytes, units.table.nbytes / rows)
+            self._to_use = max(1, min(self._to_use * self._growth, self._most, int(ROUND_BYTES / row_bytes)))
+        holding, self._holding = self._holding, self._transform.holding if self._transform else 0
         keyed = self._ledger is not None and self._options.derived
         carry = self._packer.carry if self._packer else NO_UNITS
-        return Product(
+        return FeedResult(
             units=units,
-            carry=carry,
+            unfinished=Unfinished(carry, self._held()),
             carried=token_counts(carry.table).sum() / self._packer.packing.max_length if self._packer else 0,
-            keys=np.concatenate([np.empty(0, np.uint64), *(table[KEY].to_numpy() for table in fresh if keyed)]),
-            rows=rows,
-            suspects=suspects,
+            keys=np.concatenate([_NO_KEYS, *(table[KEY].to_numpy() for table in used if keyed)]),
+            rows=rows + holding - self._holding,
+            maybe_trained=maybe_trained,
+            tickets=tickets,
             stats=stats,
-            exhausted=exhausted and not suspects.num_rows,
-            reach=self._pulled + self._want,
+            exhausted=exhausted,
+            pull_limit=self._pulled + self._next_pull(),
         )
 
-    def _sort_out(self, table: pa.Table) -> tuple[pa.Table, pa.Table]:
-        if self._ledger is None or not table.num_rows:
-            return table, EMPTY
-        keys = self._ledger.keys(table)
-        table = table.append_column(KEY, pa.array(keys))
-        if not self._ledger.earlier:
-            return table, EMPTY
-        recorded = self._ledger.is_recorded(keys)
-        return table.filter(~recorded), table.filter(recorded)
+    def _pull(self, target: int) -> tuple[pa.Table, np.ndarray]:
+        """Puts fresh rows in the queue, and returns those that the ledger knows."""
+        parts = self._reader.take(target - self._pulled, ROUND_BYTES, self._whole_blocks)
+        if not (pulled := sum(part.num_rows for part in parts)):
+            return EMPTY, _NO_KEYS
+        if not self._whole_blocks and all(part.schema == parts[0].schema for part in parts):
+            parts = [join.concat(parts)]  # blocks of other types are hashed first: joining may change their form
+        fresh, known, tickets = zip(*map(self._sort_out, parts), strict=True)
+        for table in fresh:
+            self._waiting.add(table)
+        self._pulled, self._last_pull = self._pulled + pulled, pulled
+        self._row_bytes = max(1, sum(part.nbytes for part in parts) / pulled)
+        self._fresh_share = max(1, sum(table.num_rows for table in fresh)) / pulled
+        return join.concat(known), np.concatenate(tickets)
 
-    def _shuffled(self, table: pa.Table) -> pa.Table:
-        if self._shuffle is None:
-            return table
-        self._shuffle.add(table)
-        return self._shuffle.take(max(table.num_rows, self._want), drain=self._reader.exhausted)
+    def _next_pull(self) -> int:
+        lacking = self._to_use + self._waiting.size - len(self._waiting)
+        if lacking <= 0:
+            return 0
+        wanted = lacking / self._fresh_share
+        most = min(_SKIP_FACTOR * self._most, max(self._to_use, 8 * self._last_pull), ROUND_BYTES / self._row_bytes)
+        return max(1, int(min(wanted, most)))
+
+    def _sort_out(self, table: pa.Table) -> tuple[pa.Table, pa.Table, np.ndarray]:
+        if self._ledger is None:
+            return table, EMPTY, _NO_KEYS
+        keys = self._ledger.keys(table)
+        if not self._ledger.earlier:
+            return table.append_column(KEY, pa.array(keys)), EMPTY, _NO_KEYS
+        if self._version_1_keys:
+            keys = version1.recorded_keys(table, keys, self._ledger)
+        recorded, tickets = self._ledger.find(keys)
+        table = table.append_column(KEY, pa.array(keys))
+        if len(tickets) in (0, table.num_rows):
+            return (EMPTY, table, tickets) if len(tickets) else (table, EMPTY, tickets)
+        return table.filter(~recorded), table.filter(recorded), tickets
+
+    def _use(self, stats: Stats) -> tuple[list[pa.Table], list[pa.Table]]:
+        """The rows that this round uses, and what the transform makes of them."""
+        used, made = [], []
+        rows, size = self._to_use, ROUND_BYTES
+        while rows > 0 and size > 0:
+            table = self._waiting.take(min(rows, _TRANSFORM_ROWS) if self._transform else rows, self._reader.exhausted)
+            if not table.num_rows:
+                break
+            used.append(table)
+            table = columns.visible(table) if self._options.derived else table
+            made.append(self._transform.apply(table, stats) if self._transform else table)
+            rows, size = rows - table.num_rows, size - made[-1].nbytes
+        return used, made
+
+    def _held(self) -> pa.Table | InputError:
+        try:
+            return self._transform.held() if self._transform and self._ledger is not None else EMPTY
+        except InputError as error:  # it matters only to a run that saves its state
+            return error
 
     def _units(self, tables: list[pa.Table], stats: Stats, flush: bool) -> Units:
-        if self._options.derived:
-            tables = [columns.visible(table) for table in tables]
-        if self._options.transform:
-            if self._options.batch_size is not None:
-                tables = [t.slice(i, _TRANSFORM_ROWS) for t in tables for i in range(0, t.num_rows, _TRANSFORM_ROWS)]
-            tables = [self._options.transform(table, stats) for table in tables]
-        if self._options.batch_size is None:
+        if self._whole_blocks:
             return Units.concat([Units.of_block(table) for table in tables])
-        table = columns.concat(tables)
+        table = join.concat(tables)
         if self._packer is None:
             return Units.of_rows(table)
         packs = self._packer.pack(table, stats, flush)

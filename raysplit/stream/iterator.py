@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from raysplit.cluster.shard import ShardFacts, check_shard, describe
-from raysplit.core import columns
 from raysplit.core.errors import InputError, RaysplitError
 from raysplit.core.packing import Packing
 from raysplit.core.stats import Stats
@@ -23,6 +22,7 @@ from raysplit.stream.epoch import Epoch, Step
 from raysplit.stream.options import DEFAULT_TIMEOUT_S, Options
 from raysplit.stream.reader import Reader
 from raysplit.stream.state import Position
+from raysplit.stream.transform import ColumnTransform
 
 FORGOT_TO_PREPARE = (
     "This trainer has raysplit's data but has not been prepared, so its ranks would hang or skip rows. "
@@ -64,15 +64,13 @@ def iter_torch_batches(
     """
     if collate_fn is not None and dtypes is not None:
         raise InputError("dtypes cannot be used with collate_fn. Convert the types in collate_fn.")
-    if transform is not None and not callable(transform):
-        raise InputError(f"transform must be callable, not {transform!r}.")
     options = Options(
         batch_size=batch_size,
         prefetch_batches=prefetch_batches,
         drop_last=drop_last,
         local_shuffle_buffer_size=local_shuffle_buffer_size,
         local_shuffle_seed=local_shuffle_seed,
-        transform=None if transform is None else lambda rows, _: columns.to_table(transform(columns.to_columns(rows))),
+        transform=None if transform is None else ColumnTransform(transform),
         packing=packing,
         steps_multiple_of=steps_multiple_of,
         id_column=id_column,
@@ -167,8 +165,8 @@ class Stream:
         self._advance()
 
     def _advance(self) -> None:
-        tally = self.current.tally if self.current else self._position.tally
-        self._position, self._under_way = Position(self._position.epoch + 1, tally=tally), False
+        usage = self.current.usage if self.current else self._position.usage
+        self._position, self._under_way = Position(self._position.epoch + 1, usage=usage), False
 
     def _check_agreement(self, comm: Comm) -> None:
         mine = {

@@ -1,19 +1,14 @@
 """A stream's settings, checked once."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from numbers import Integral, Real
 from typing import Any
 
-import pyarrow as pa
-
 from raysplit.core.errors import InputError
 from raysplit.core.packing import Packing
-from raysplit.core.stats import Stats
+from raysplit.stream.transform import Transform
 
 DEFAULT_TIMEOUT_S = 1800.0
-
-Transform = Callable[[pa.Table, Stats], pa.Table]
 
 
 @dataclass(frozen=True, kw_only=True)

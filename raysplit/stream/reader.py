@@ -1,5 +1,6 @@
 """One epoch's read of a shard, on a thread of its own."""
 
+import sys
 import weakref
 from concurrent.futures import Future, wait
 from typing import Any
@@ -9,8 +10,11 @@ import pyarrow as pa
 from raysplit.cluster import compat
 from raysplit.cluster.shard import Pass
 from raysplit.core import columns
+from raysplit.core.canonical import canonical, row_bytes
 from raysplit.core.errors import RaysplitError
 from raysplit.stream.worker import Worker
+
+ROUND_BYTES = 8 << 20
 
 _latest: weakref.WeakKeyDictionary[Any, "weakref.ref[Reader]"] = weakref.WeakKeyDictionary()
 
@@ -28,7 +32,9 @@ class Reader:
         self.exhausted = False
         self._pass = Pass(shard)
         self._tables: Any = self._pass.tables()
-        self._rest = columns.EMPTY
+        self._block = columns.EMPTY  # the part of the current block that is still as it was read
+        self._piece_rows = 1
+        self._rest = columns.EMPTY  # the canonical rows before that
         self._closing: Future[None] | None = None
         weakref.finalize(self, self.worker.stop)
 
@@ -40,21 +46,26 @@ class Reader:
         if self.closed:
             raise RaysplitError("A newer iter() has taken over this shard. Read a shard with one loop at a time.")
 
-    def peek(self) -> pa.Table:
-        """What is left of the current block. It is empty only at the end of the shard."""
+    def peek(self, whole_blocks: bool = False) -> pa.Table:
+        """The next rows, in their canonical form. There are none only at the end of the shard."""
         if self._closing_before is not None:
             wait([self._closing_before], timeout=2)
             self._closing_before = None
         while not self._rest.num_rows and not self.exhausted:
             self.check_open()
-            self._rest = next(self._tables, columns.EMPTY)
-            self.exhausted = self._rest is columns.EMPTY
+            if not self._block.num_rows:
+                block = next(self._tables, None)
+                self._block, self.exhausted = columns.EMPTY if block is None else block, block is None
+                # A piece at a time, because a dictionary column can be far larger once it is written out.
+                self._piece_rows = max(1, int(ROUND_BYTES / max(1, row_bytes(self._block))))
+            rows = self._block.num_rows if whole_blocks else min(self._piece_rows, self._block.num_rows)
+            self._rest, self._block = canonical(self._block.slice(0, rows)), self._block.slice(rows)
         return self._rest
 
     def take(self, rows: int, size: int, whole_blocks: bool) -> list[pa.Table]:
         """`rows` rows, or fewer if they come to `size` bytes or the shard ends."""
         parts = []
-        while rows > 0 and size > 0 and (block := self.peek()).num_rows:
+        while rows > 0 and size > 0 and (block := self.peek(whole_blocks)).num_rows:
             part = block if whole_blocks else block.slice(0, rows)
             while not whole_blocks and part.num_rows > 1 and part.nbytes > size:
                 part = part.slice(0, max(1, part.num_rows * size // part.nbytes))
@@ -67,5 +78,6 @@ class Reader:
         if self._closing is None:
             self._closing = self.worker.submit(self._tables.close)
             self.worker.stop()
-            self._pass.leave()
+            if not sys.is_finalizing():  # by then Ray has shut down, and the splitter has gone with it
+                self._pass.leave()
         return self._closing

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raysplit.core import columns
-from raysplit.core.columns import EMPTY, KEY
+from raysplit.core import join
+from raysplit.core.columns import EMPTY
 from raysplit.core.errors import RaysplitError, name_ranks
 from raysplit.core.ledger import IdLedger, Ledger
 from raysplit.core.plan import Holding, RoundPlan, plan_round
@@ -16,7 +16,7 @@ from raysplit.core.stats import Stats
 from raysplit.core.units import NO_UNITS, Units
 from raysplit.health.pulse import pulse
 from raysplit.stream.comm import Comm
-from raysplit.stream.feed import Feed, Product
+from raysplit.stream.feed import Feed, FeedResult, Unfinished
 from raysplit.stream.options import Options
 from raysplit.stream.reader import Reader
 
@@ -30,8 +30,8 @@ class Header(NamedTuple):
     units: int
     rows: int
     exhausted: int
-    reach: int
-    suspects: int
+    pull_limit: int
+    maybe_trained: int
     used: int  # source rows, so far
     made: int  # thousandths of a unit, so far
     carried: int  # thousandths of a pack
@@ -62,22 +62,24 @@ class Rounds:
         label: str,
         epoch: int,
         ordered: bool,
-        pool: Units = NO_UNITS,
-        carry: Units = NO_UNITS,
+        pool: Units,
+        unfinished: Unfinished,
+        version_1_keys: bool,
     ) -> None:
         self._reader, self._options, self._comm, self._ledger, self._stats = reader, options, comm, ledger, stats
         self._label, self._ordered = label, ordered
-        self.pool, self.carry = pool, carry
+        self.pool, self.unfinished = pool, unfinished
         rng = np.random.default_rng(
             None
             if options.local_shuffle_buffer_size is not None and options.local_shuffle_seed is None
             else [options.local_shuffle_seed or 0, epoch, comm.rank]
         )
-        self._feed = Feed(reader, options, ledger, carry, rng)
-        self._mine = Header(0, 0, 0, 0, 0, self._feed.first_reach, 0, 0, 0, 0)
-        self._target = self._feed.first_reach
-        self._job: Future[Product] | None = None
-        self._suspects = self._returned = EMPTY
+        self._feed = Feed(reader, options, ledger, unfinished, rng, version_1_keys)
+        self._mine = Header(0, 0, 0, 0, 0, self._feed.first_pull_limit, 0, 0, 0, 0)
+        self._target = self._feed.first_pull_limit
+        self._job: Future[FeedResult] | None = None
+        self._maybe_trained = self._returned = EMPTY
+        self._tickets = np.empty(0, np.uint64)
         # Over all ranks, and the same on all: source rows used, units made of them, and units not yet planned.
         self.used, self.made, self.waiting = 0, 0.0, 0.0
 
@@ -89,18 +91,20 @@ class Rounds:
             if headers.ready.all():
                 since = time.monotonic()
                 pulse.stir()
-            if headers.suspects.any():
-                self._settle_suspects()
+            if headers.maybe_trained.any():
+                self._settle_claims()
             holdings = list(map(Holding, headers.units, headers.rows, headers.exhausted))
             options = self._options
             plan = plan_round(holdings, options.batch_size or 1, options.steps_multiple_of, options.drop_last)
             # Every rank pulls to the same row count: Ray's splitter stalls if one rank outruns the others.
-            reaches = headers.reach[(headers.ready == 1) & (headers.exhausted == 0)]
-            self._target = int(reaches.min()) if len(reaches) else self._target
+            limits = headers.pull_limit[(headers.ready == 1) & (headers.exhausted == 0)]
+            self._target = int(limits.min()) if len(limits) else self._target
             self.used, self.made = int(headers.used.sum()), (headers.made + headers.carried).sum() / 1000
             self.waiting = (headers.units + plan.opens + headers.carried / 1000).sum() - plan.sizes.sum()
             if plan.is_last and isinstance(self._ledger, IdLedger):
-                self._ledger.merge(self._comm.gather_bytes(self._label, options.timeout, self._ledger.seen()))
+                with self._comm.together(self._label, options.timeout):
+                    seen = self._ledger.seen()
+                self._ledger.merge(self._comm.gather_bytes(self._label, options.timeout, seen))
             if plan.steps or plan.is_last:
                 return self._deal(plan)
 
@@ -135,7 +139,7 @@ class Rounds:
                 waited_ms=int((time.monotonic() - began) * 1000),
                 units=len(self.pool),
                 rows=self.pool.table.num_rows,
-                suspects=self._suspects.num_rows,
+                maybe_trained=self._maybe_trained.num_rows,
             )
             overdue = time.monotonic() - since > self._options.timeout
             gathered = self._comm.gather(self._label, self._options.timeout, [*self._mine, overdue], error)
@@ -150,31 +154,32 @@ class Rounds:
                 pulse.helper = None
                 return headers
 
-    def _admit(self, product: Product) -> None:
-        """From here on the product's rows are this rank's to answer for: trained, or stored in its state."""
-        self.pool = Units.concat([self.pool, product.units])
-        self.carry, self._suspects = product.carry, product.suspects
+    def _admit(self, result: FeedResult) -> None:
+        """From here on the result's rows are this rank's to answer for: trained, or stored in its state."""
+        self.pool = Units.concat([self.pool, result.units])
+        self.unfinished, self._maybe_trained, self._tickets = result.unfinished, result.maybe_trained, result.tickets
         if self._ledger is not None:
-            self._ledger.commit(product.keys)
-        self._stats.add(product.stats)
+            self._ledger.commit(result.keys)
+        self._stats.add(result.stats)
         self._mine = self._mine._replace(
-            exhausted=product.exhausted,
-            reach=product.reach,
-            used=self._mine.used + product.rows,
-            made=self._mine.made + len(product.units) * 1000,
-            carried=int(product.carried * 1000),
+            exhausted=result.exhausted,
+            pull_limit=result.pull_limit,
+            used=self._mine.used + result.rows,
+            made=self._mine.made + len(result.units) * 1000,
+            carried=int(result.carried * 1000),
         )
 
-    def _settle_suspects(self) -> None:
+    def _settle_claims(self) -> None:
         """All ranks apply all claims in one order, so a row recorded twice is skipped twice and no more."""
         assert self._ledger is not None
-        keys = self._suspects[KEY].to_numpy().tobytes() if self._suspects.num_rows else b""
-        claims = self._comm.gather_bytes(self._label, self._options.timeout, keys)
-        granted = [self._ledger.claim(np.frombuffer(claim, np.uint64)) for claim in claims][self._comm.rank]
+        tickets = self._tickets.tobytes() if self._maybe_trained.num_rows else b""
+        claims = self._comm.gather_bytes(self._label, self._options.timeout, tickets)
+        start = sum(map(len, claims[: self._comm.rank])) // 8
+        granted = self._ledger.claim(np.frombuffer(b"".join(claims), np.uint64))[start : start + len(tickets) // 8]
         self._stats.skipped += int(granted.sum())
         if not granted.all():
-            self._returned = columns.concat([self._returned, self._suspects.filter(~granted)])
-        self._suspects = EMPTY
+            self._returned = join.concat([self._returned, self._maybe_trained.filter(~granted)])
+        self._maybe_trained = EMPTY
 
     def _deal(self, plan: RoundPlan) -> Round:
         rank, timeout = self._comm.rank, self._options.timeout

@@ -1,9 +1,12 @@
-"""A stream's stored state: plain values and byte tensors, so that it loads without pickle."""
+"""A stream's stored state: plain values and one byte tensor, so that it loads without pickle.
+
+The tensor holds the parts that the header lists, end to end. The header gives each as its size in bytes.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +14,25 @@ import torch
 import xxhash
 
 from raysplit.core.errors import InputError
+from raysplit.core.ledger import Buffer
+from raysplit.core.objects import PickleRefusedError
 from raysplit.core.units import Units
 
-VERSION = 1
+VERSION = 2
 
 _START_OVER = "Resume from an earlier checkpoint, or start without one."
+_DAMAGED = f"The stream's state is truncated or damaged. {_START_OVER}"
+_HEADERS = {
+    1: ("version", "epoch", "step", "finished", "settings", "tally", "sizes"),
+    2: ("version", "epoch", "step", "finished", "settings", "sources", "pools", "carries"),
+}
+
+
+class Usage(NamedTuple):
+    """Over all ranks and epochs. Their ratio says how many units the rows still unread will make."""
+
+    rows: int = 0  # of the source
+    units: float = 0.0  # made of those rows
 
 
 @dataclass(frozen=True)
@@ -25,34 +42,86 @@ class Position:
     epoch: int = 0
     step: int = 0
     finished: bool = False  # the epoch's last batch has been yielded
-    record: bytes = b""  # the ledger
-    pools: Sequence[bytes] = ()  # by rank: units made from recorded rows, and not yet yielded
-    carries: Sequence[bytes] = ()  # by rank: packs that were still being filled
-    tally: tuple[int, float] = (0, 0.0)
+    record: Buffer = b""  # the ledger
+    version_1_keys: bool = False  # the ledger began in state version 1, which knew some rows by other keys
+    pools: Sequence[Buffer] = ()  # by rank: units made from recorded rows, and not yet yielded
+    carries: Sequence[Buffer] = ()  # by rank: packs that were still being filled
+    held: Sequence[Buffer] = ()  # by rank: rows that the transform was holding back
+    usage: Usage = Usage()
 
-    def share(self, rank: int, world: int) -> tuple[Units, Units]:
-        """This rank's part of the stored units. With an unchanged world size, it is what the rank held."""
-        pool, carry = (Units.concat(list(map(_read, parts[rank::world]))) for parts in (self.pools, self.carries))
-        return pool, carry
+
+def share_of(parts: Sequence[Buffer], rank: int, world: int) -> Units:
+    """This rank's part of stored units. With an unchanged world size, it is what the rank held."""
+    try:
+        return Units.concat([Units.from_bytes(bytes(part), stored=True) for part in parts[rank::world]])
+    except PickleRefusedError as error:
+        raise InputError(f"The stream's state holds a column that would have to be unpickled. {_START_OVER}") from error
+    except (pa.ArrowException, KeyError) as error:
+        raise InputError(_DAMAGED) from error
 
 
 def encode(position: Position, settings: dict[str, Any]) -> dict[str, Any]:
+    parts: list[Buffer] = []
+
+    def stored(part: Buffer) -> int:
+        parts.append(part)
+        return len(part)
+
+    source = {
+        "name": "",
+        "rows_used": position.usage.rows,
+        "units_made": position.usage.units,
+        "version_1_keys": position.version_1_keys,
+        "record": stored(position.record),
+        "held": list(map(stored, position.held)),
+    }
     header = {
         "version": VERSION,
         "epoch": position.epoch,
         "step": position.step,
         "finished": position.finished,
-        "tally": list(position.tally),
         "settings": settings,
-        "sizes": [len(part) for part in (position.record, *position.pools, *position.carries)],
+        "sources": [source],
+        "pools": list(map(stored, position.pools)),
+        "carries": list(map(stored, position.carries)),
     }
-    data = bytearray().join([position.record, *position.pools, *position.carries])
     # One spare byte: some checkpoint formats cannot store an empty tensor.
-    tensor = torch.from_numpy(np.frombuffer(data + b"\0", np.uint8))
+    tensor = torch.from_numpy(np.frombuffer(bytearray().join([*parts, b"\0"]), np.uint8))
     return {**header, "data": tensor, "checksum": _checksum(header, tensor)}
 
 
 def decode(state: Any, settings: dict[str, Any]) -> Position:
+    header, data = _checked(state)
+    if header["version"] == 1:
+        header = _from_version_1(header)
+    if header["step"] and not header["finished"]:  # between epochs nothing depends on the settings
+        for name, value in settings.items():
+            if header["settings"][name] != value:
+                raise InputError(
+                    f"The state was saved in mid-epoch with {name}: {header['settings'][name]!r}, and now it is "
+                    f"{value!r}, so rows would be lost or repeated. Change it back, or resume from the end of an epoch."
+                )
+
+    def read(size: int) -> Buffer:
+        nonlocal data
+        part, data = data[:size], data[size:]
+        return part.tobytes()
+
+    (source,) = header["sources"]
+    return Position(
+        epoch=header["epoch"],
+        step=header["step"],
+        finished=header["finished"],
+        usage=Usage(source["rows_used"], source["units_made"]),
+        version_1_keys=source["version_1_keys"],
+        record=read(source["record"]),
+        held=list(map(read, source["held"])),
+        pools=list(map(read, header["pools"])),
+        carries=list(map(read, header["carries"])),
+    )
+
+
+def _checked(state: Any) -> tuple[dict[str, Any], np.ndarray]:
     if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
         raise InputError("This is not a raysplit stream's state: it has no version. Pass what state_dict() returned.")
     if state["version"] > VERSION:
@@ -61,40 +130,22 @@ def decode(state: Any, settings: dict[str, Any]) -> Position:
             "Upgrade raysplit."
         )
     try:
-        header = {name: state[name] for name in ("version", "epoch", "step", "finished", "tally", "settings", "sizes")}
-        data = state["data"].cpu()
+        header, data = {name: state[name] for name in _HEADERS[state["version"]]}, state["data"].cpu()
         whole = state["checksum"] == _checksum(header, data)
     except (KeyError, AttributeError, TypeError, ValueError):
         whole = False
     if not whole:
-        raise InputError(f"The stream's state is truncated or damaged. {_START_OVER}")
-    if header["step"] and not header["finished"]:  # between epochs nothing depends on the settings
-        for name, value in settings.items():
-            if header["settings"][name] != value:
-                raise InputError(
-                    f"The state was saved in mid-epoch with {name}: {header['settings'][name]!r}, and now it is "
-                    f"{value!r}, so rows would be lost or repeated. Change it back, or resume from the end of an epoch."
-                )
-    record, *parts = (part.tobytes() for part in np.split(data.numpy(), np.cumsum(header["sizes"]))[:-1])
-    pools, carries = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    return Position(header["epoch"], header["step"], header["finished"], record, pools, carries, tuple(header["tally"]))
+        raise InputError(_DAMAGED)
+    return header, data.numpy()
+
+
+def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
+    (record, *parts), (rows, units) = header["sizes"], header["tally"]
+    source = {"name": "", "rows_used": rows, "units_made": units, "version_1_keys": True, "record": record, "held": []}
+    return {**header, "sources": [source], "pools": parts[: len(parts) // 2], "carries": parts[len(parts) // 2 :]}
 
 
 def _checksum(header: dict[str, Any], data: torch.Tensor) -> str:
     digest = xxhash.xxh3_64(json.dumps(header, sort_keys=True).encode())
     digest.update(data.contiguous().numpy())
     return digest.hexdigest()
-
-
-def _read(data: bytes) -> Units:
-    """Ray's extension types may unpickle their metadata or their values, so stored units must hold none."""
-    if b"ray.data.arrow_" in data[: _schema_size(data)] or b"arrow.py_extension_type" in data[: _schema_size(data)]:
-        raise InputError(f"The stream's state holds a column that would have to be unpickled. {_START_OVER}")
-    try:
-        return Units.from_bytes(data)
-    except (pa.ArrowException, KeyError) as error:
-        raise InputError(f"The stream's state is truncated or damaged. {_START_OVER}") from error
-
-
-def _schema_size(data: bytes) -> int:
-    return 8 + int.from_bytes(data[4:8], "little")

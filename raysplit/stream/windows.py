@@ -5,10 +5,11 @@ of leaving the others in the model's collectives.
 """
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from typing import Any
 
+from raysplit.core.errors import RaysplitError
 from raysplit.health.pulse import pulse
 from raysplit.stream.collate import Collator
 from raysplit.stream.device import Placement
@@ -23,6 +24,7 @@ def batches(
     placement: Placement,
     worker: Worker | None,
     together: Callable[[], AbstractContextManager[None]],
+    timeout: float,
 ) -> Iterator[Any]:
     """Step `i` gets units `bounds[i]` to `bounds[i + 1]`, or the filler if that is none."""
     steps = range(len(this.sizes))
@@ -39,6 +41,11 @@ def batches(
                 cut = collator.prepare(this.units)
             if ahead and worker:
                 pulse.helper = worker.threads[0].ident
+                if wait(ahead, timeout).not_done:
+                    raise RaysplitError(
+                        f"The collator did not return in {timeout:g} s. Look for what it waits on. "
+                        "If it is only slow, raise the timeout."
+                    )
                 window = [future.result() for future in ahead]
                 pulse.helper = None
             else:

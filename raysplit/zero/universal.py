@@ -1,6 +1,8 @@
 """Resuming a ZeRO checkpoint on another number of workers, through DeepSpeed's universal format."""
 
 import contextlib
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,7 +19,7 @@ def saved_world(folder: Path) -> int:
 
 
 @contextlib.contextmanager
-def converted(folder: Path) -> Iterator[Path]:
+def converted(folder: Path, timeout: float) -> Iterator[Path]:
     """A temporary checkpoint that any number of ranks can load. `folder` is left as it is."""
     tag = (folder / "latest").read_text().strip()
     with tempfile.TemporaryDirectory(prefix="raysplit-universal-") as name:
@@ -28,13 +30,27 @@ def converted(folder: Path) -> Iterator[Path]:
         command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
         command += ["--input_folder", str(folder / tag), "--output_folder", str(copy / tag)]
         command += ["--num_extract_workers", "2", "--num_merge_workers", "2"]
-        run = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if run.returncode:
+        if (problem := _run(command, timeout)) is not None:
             raise InputError(
                 f"{folder} was saved by {saved_world(folder)} workers, and DeepSpeed could not convert it for another "
-                f"number. Resume with {saved_world(folder)} workers. DeepSpeed said:\n{run.stderr[-2000:]}"
+                f"number. Resume with {saved_world(folder)} workers. {problem}"
             )
         yield copy
+
+
+def _run(command: list[str], timeout: float) -> str | None:
+    """What went wrong, if anything did."""
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", start_new_session=True
+    ) as process:
+        try:
+            said = process.communicate(timeout=timeout)[1]
+        except subprocess.TimeoutExpired:
+            return f"It had not finished after {timeout:g} s; if it is only slow, raise prepare_trainer's timeout."
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)  # its own workers too
+    return f"DeepSpeed said:\n{said[-2000:]}" if process.returncode else None
 
 
 def finish_loading(engine: Any, config: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raysplit.core.canonical import canonical
 from raysplit.core.fingerprint import fingerprints
 
 ROW = st.fixed_dictionaries(
@@ -18,6 +19,6 @@ ROW = st.fixed_dictionaries(
 
 @given(st.lists(ROW, min_size=1, max_size=12))
 def test_fingerprints_depend_on_values_and_not_on_blocks(rows):
-    together = fingerprints(pa.Table.from_pylist(rows)).tolist()
-    assert together == [fingerprints(pa.Table.from_pylist([row]))[0] for row in rows]
+    together = fingerprints(canonical(pa.Table.from_pylist(rows))).tolist()
+    assert together == [fingerprints(canonical(pa.Table.from_pylist([row])))[0] for row in rows]
     assert len(set(together)) == len({repr(sorted(row.items())) for row in rows})

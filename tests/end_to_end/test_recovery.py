@@ -13,9 +13,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import ray
 import ray.train
+import ray.train.torch
 import torch
 import torch.distributed as dist
 import transformers as hf
@@ -28,13 +30,14 @@ from tests.cluster.test_local import check_daemons
 from tests.helpers import tiny
 from tests.helpers.jobs import fit
 from tests.helpers.places import WORKER_ENVIRONMENT
+from tests.helpers.vision import photo
 from tests.helpers.watching import watch_gradients
 
 pytestmark = pytest.mark.cluster
 
 TEXTS = tiny.texts(48, shortest=8)
 RUNS = {"ddp": None, "zero3": tiny.zero(3), "shrinks": tiny.zero(3)}
-SAVE_STEPS = 3
+SAVE_STEPS, PICTURES = 3, 61
 # Ray would wait a minute for three workers on the node that it has just lost.
 IMPATIENT = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "25", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3"}
 
@@ -73,9 +76,30 @@ def fine_tune(models, folder, name, attempt, deepspeed, kills=False, save_strate
     torch.save({**ending, "node": node, "world": dist.get_world_size()}, folder / f"{name}.{attempt}.{rank}.end")
 
 
+def picture_loop(folder, attempt):
+    """A torch loop over pictures of several sizes. Every attempt goes on from the last one's state, and is killed."""
+    shard, saved = ray.train.get_dataset_shard("pictures"), folder / "pictures.pt"
+    stream, model = raysplit.iter_torch_batches(shard, batch_size=2, timeout=120), torch.nn.Linear(3, 1)
+    model = ray.train.torch.prepare_model(model)
+    optimizer, seen = torch.optim.SGD(model.parameters(), 1e-6), []
+    if saved.exists():
+        stream.load_state_dict(torch.load(saved, weights_only=True))
+    for count, batch in enumerate(stream):
+        model(torch.stack([image.float().mean((0, 1)) for image in batch["image"]])).mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+        seen += list(zip(batch["path"], (image.clone() for image in batch["image"]), strict=True))[: stream.step.size]
+        if count == 1 and attempt < len(RUNS):
+            break
+    torch.save((dist.get_world_size(), seen), folder / f"{attempt}.{dist.get_rank()}.pictures")
+    state = stream.state_dict()
+    if dist.get_rank() == 0:
+        torch.save(state, saved)
+
+
 def attempt_all(models, folder):
     attempt = len(list(folder.glob("*.killed")))
     dist.barrier()
+    picture_loop(folder, attempt)
     for number, (name, deepspeed) in enumerate(RUNS.items()):
         # A run that has resumed is repeated without a break by the next attempt, as its reference.
         saves = "steps" if number >= attempt - 1 else "no"
@@ -114,11 +138,19 @@ def job(models, tmp_path_factory):
         with raysplit.local_cluster(**head), second_node(lost_when=folder / "shrinks.killed"):
             check_daemons(nodes=2)
             rows = [{"text": text} for text in TEXTS]
+            (folder / "pictures").mkdir()
+            for number in range(PICTURES):
+                photo(number).save(folder / "pictures" / f"{number}.png")
+            pictures = ray.data.read_images(str(folder / "pictures"), include_paths=True, override_num_blocks=9)
             result = fit(
                 lambda: attempt_all(models, folder),
                 folder,
                 (2, 3),
-                {"train": ray.data.from_items(rows, override_num_blocks=6), "eval": ray.data.from_items(rows[:3])},
+                {
+                    "train": ray.data.from_items(rows, override_num_blocks=6),
+                    "eval": ray.data.from_items(rows[:3]),
+                    "pictures": pictures,
+                },
                 raysplit.DataConfig(execution_options=ray.data.ExecutionOptions(preserve_order=True)),
                 resources={"slot": 1},
                 failure_config=ray.train.FailureConfig(max_failures=4),
@@ -164,6 +196,13 @@ def test_the_resumed_weights_equal_an_unbroken_runs_where_every_row_had_been_rea
     start = tiny.weights(hf.AutoModelForCausalLM.from_pretrained(models / "llama"))
     apart, moved = tiny.distance(endings(job[0], name, attempt)[0]["weights"], unbroken), tiny.distance(start, unbroken)
     assert apart < 1e-6 and moved > 1e-2
+
+
+def test_a_torch_loop_sees_each_picture_once_with_its_pixels_across_kills_and_worker_counts(job):
+    worlds, parts = zip(*map(torch.load, job[0].glob("*.pictures")), strict=True)
+    seen = [(int(Path(path).stem), image) for part in parts for path, image in part]
+    assert set(worlds) == {2, 3} and sorted(number for number, _ in seen) == list(range(PICTURES))
+    assert all(np.array_equal(image, photo(number)) for number, image in seen)
 
 
 def test_rays_result_has_whole_checkpoints_kept_by_their_score(job):

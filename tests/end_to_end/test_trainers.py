@@ -12,7 +12,7 @@ import transformers as hf
 import trl
 
 import raysplit
-from tests.helpers import issue_42008, tiny
+from tests.helpers import issue_42008, tiny, vision
 from tests.helpers.jobs import run_cases
 from tests.helpers.set_up import check_set_up, in_order
 from tests.helpers.trainers import TEXTS, Kit, encode
@@ -82,12 +82,15 @@ def results(cluster, models, tmp_path_factory):
     on_driver = tiny.arguments(hf.TrainingArguments, kit.output, **sizes)
     zero_on_driver = tiny.arguments(hf.TrainingArguments, kit.output, **sizes, deepspeed=tiny.zero(3))
     raysplit.prepare_arguments(on_driver)  # takes the DeepSpeed config out of this process again
+    vision.chats().to_parquet(folder / "chats.parquet")
     datasets = {
         "stalls": ray.data.range(2, override_num_blocks=2).map_batches(first_block_only, batch_size=None),
         "missing": ray.data.read_json(str(folder / "gone.jsonl")),
         "empty": ray.data.range(5).filter(lambda row: False),
         "other_columns": ray.data.from_items([{"question": "a", "answer": "b"}] * 5),
         "sums": ray.data.from_items([{"text": text} for text in SUMS], override_num_blocks=6),
+        "embedded": ray.data.from_huggingface(vision.chats(), override_num_blocks=2),
+        "parquet": ray.data.read_parquet(str(folder / "chats.parquet")),
         **issue_42008.datasets(folder),
     }
     (folder / "gone.jsonl").unlink()
@@ -109,6 +112,8 @@ def results(cluster, models, tmp_path_factory):
         "driver": lambda: order("args prepare model", on_driver),
         "driver, zero": lambda: order("args prepare model", zero_on_driver),
         "no use_cpu": lambda: order("model args prepare", use_cpu=False),
+        "embedded": lambda: vision.trained(kit, shard("embedded")),
+        "parquet": lambda: vision.trained(kit, shard("parquet")),
         "packed": lambda: packed_job(kit),
     }
     cases["stalls"] = lambda: endless_job(kit)
@@ -128,6 +133,15 @@ def test_packed_zero3_trains_each_row_once_an_epoch(results):
         assert (got["held"], got["world"], got["state"].epoch, got["last_lr"]) == (0, (3, 3), 2, 0)
         assert losses[-1] < 0.8 * losses[0]
         assert rates == sorted(set(rates), reverse=True)
+
+
+@pytest.mark.parametrize("source", ["embedded", "parquet"])
+def test_a_vision_language_model_trains_on_embedded_pictures_as_it_does_in_memory(results, alone, source):
+    expected = vision.trained(alone, vision.chats())
+    assert expected["moved"] > 1e-3
+    for got in results[source]:
+        assert tiny.distance(got["weights"], expected["weights"]) < 1e-5
+        assert got["eval"]["eval_loss"] == pytest.approx(expected["eval"]["eval_loss"], abs=1e-4)
 
 
 def test_max_steps_finishes_on_a_source_whose_later_blocks_never_arrive(results):

@@ -97,7 +97,7 @@ def test_a_crash_in_mid_save_leaves_the_checkpoint_before_it_usable(models, tmp_
     ("spoil", "words"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:200]), "truncated or damaged"),
-        (lambda path: torch.save({"version": 2}, path), "format version 2"),
+        (lambda path: torch.save({"version": 3}, path), "format version 3"),
         (lambda path: torch.save({"version": 1, "stream": print}, path), "truncated or damaged"),
         (lambda path: path.unlink(), "does not say which rows were trained.*ignore_data_skip"),
         (lambda path: path.with_name("trainer_state.json").unlink(), "not a complete checkpoint"),

@@ -1,6 +1,5 @@
 """Stopping and resuming a stream, with ranks as threads."""
 
-import io
 import random
 from collections import Counter
 
@@ -13,13 +12,7 @@ import raysplit
 from raysplit import Packing
 from tests.helpers.places import SAMPLES
 from tests.helpers.threads import deal, documents, outcomes, run
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
+from tests.helpers.values import through_a_file
 
 
 def leg(rows, world, state, steps, seed=0, **arguments):
@@ -127,7 +120,7 @@ def test_bad_ids_are_errors(ids, message):
         (lambda state: {**state, "data": state["data"][:-9]}, {}, "truncated or damaged"),
         (lambda state: {name: state[name] for name in ("version", "epoch")}, {}, "truncated or damaged"),
         (lambda state: {**state, "step": 1}, {}, "truncated or damaged"),
-        (lambda state: {**state, "version": 2}, {}, "format version 2.*Upgrade"),
+        (lambda state: {**state, "version": 3}, {}, "format version 3.*Upgrade"),
         (lambda state: {"model": 1}, {}, "not a raysplit"),
         (dict, {"id_column": "id"}, "id_column: None, and now it is 'id'"),
         (dict, {"packing": Packing(32)}, "'max_length': 16.*'max_length': 32"),
@@ -141,10 +134,11 @@ def test_state_that_cannot_be_trusted_is_refused(spoil, arguments, message):
         raysplit.iter_torch_batches([], **{"packing": Packing(16), **arguments}).load_state_dict(spoil(state))
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("case", CASES)
-def test_version_1_states_resume(case):
-    sample = torch.load(SAMPLES / "stream_states_v1.pt", weights_only=True)[case]
+def test_stored_states_resume(case, version):
+    sample = torch.load(SAMPLES / f"stream_states_v{version}.pt", weights_only=True)[case]
     rows, arguments, expected = CASES[case]
     rest, _ = leg(rows, 2, sample["state"], None, batch_size=2, **arguments)
-    assert sample["state"]["version"] == 1
+    assert sample["state"]["version"] == version
     assert rest and Counter(sample["yielded"]) + rest == Counter(expected)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import raysplit
 from raysplit import Packing, RaysplitError
-from raysplit.stream.feed import ROUND_BYTES
+from raysplit.stream.reader import ROUND_BYTES
 from tests.helpers.threads import deal, documents, new_comms, outcomes, run
 
 

@@ -1,0 +1,152 @@
+"""`as_dataset` against `datasets` in memory: encoded columns, batched calls, and what is refused."""
+
+import io
+import shutil
+import wave
+from collections import Counter
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch.distributed as dist
+from PIL import Image
+
+import raysplit
+from tests.helpers.collating import collated
+from tests.helpers.trainers import causal
+from tests.helpers.values import picture
+
+
+def streamed(dataset):
+    return raysplit.as_dataset([dataset.with_format("arrow")[:]])
+
+
+def photo(row):
+    return Image.fromarray(picture(row, (3 + row, 4, 3), "uint8"))
+
+
+def pixels(rows):
+    def shown(value):
+        if isinstance(value, Image.Image):
+            return value.mode, value.size, value.tobytes()
+        return list(map(shown, value)) if isinstance(value, list) else value
+
+    return [{name: shown(value) for name, value in row.items()} for row in rows]
+
+
+ENCODED = datasets.Dataset.from_list(
+    [
+        {"image": photo(n), "images": [photo(n)] * (n % 3), "call": {"n": 2} if n % 2 else {"x": 0.5}, "calls": [[n]]}
+        for n in range(5)
+    ],
+    datasets.Features(
+        image=datasets.Image(),
+        images=datasets.List(datasets.Image()),
+        call=datasets.Json(),
+        calls=datasets.List(datasets.Json()),
+    ),
+)
+CALLS = {
+    "none": lambda data: data,
+    "a map that makes pictures": lambda data: data.map(lambda row: {"small": row["image"].resize((2, 2))}),
+    "a map that reads": lambda data: data.map(lambda row: {"size": list(row["image"].size), "keys": list(row["call"])}),
+    "a filter and a new name": lambda data: data.filter(lambda row: row["images"]).rename_column("image", "photo"),
+    "cast_column": lambda data: data.cast_column("image", datasets.Image(mode="L")),
+    "cast_column to bytes": lambda data: data.cast_column("image", datasets.Image(decode=False)),
+    "cast_column after a map": lambda data: data.map(lambda row: {"n": 1}).cast_column("image", datasets.Image("L")),
+}
+
+
+@pytest.mark.parametrize("case", CALLS)
+def test_pictures_and_json_reach_the_collator_as_they_do_in_memory(tmp_path, case):
+    assert pixels(collated(CALLS[case](streamed(ENCODED)), tmp_path)) == pixels(CALLS[case](ENCODED))
+
+
+def test_cast_column_turns_paths_into_pictures_and_names_into_classes(tmp_path):
+    photo(1).save(tmp_path / "a.png")
+    rows = datasets.Dataset.from_dict({"image": [str(tmp_path / "a.png")], "label": ["dog"]})
+    got, wanted = (
+        each.cast_column("image", datasets.Image()).cast_column("label", datasets.ClassLabel(names=["cat", "dog"]))
+        for each in (streamed(rows), rows)
+    )
+    assert pixels(collated(got, tmp_path)) == pixels(wanted)
+
+
+def test_a_picture_that_cannot_be_decoded_names_its_column(tmp_path):
+    data = raysplit.as_dataset([pa.table({"scan": [b"no picture"]})]).cast_column("scan", datasets.Image())
+    with pytest.raises(raysplit.RaysplitError, match="column 'scan' cannot be decoded"):
+        collated(data, tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs FFmpeg")
+@pytest.mark.parametrize("mapped", [False, True])
+def test_audio_reaches_the_collator_as_it_does_in_memory(tmp_path, mapped):
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes((np.sin(np.arange(900) / 9) * 9000).astype(np.int16).tobytes())
+    rows = datasets.Dataset.from_dict({"audio": [file.getvalue()]}).cast_column("audio", datasets.Audio())
+    got, wanted = (each.cast_column("audio", datasets.Audio(sampling_rate=16000)) for each in (streamed(rows), rows))
+    (row,) = collated(got.map(lambda row: {"rate": row["audio"]["sampling_rate"]}) if mapped else got, tmp_path)
+    assert row["audio"]["sampling_rate"] == row.get("rate", 16000) == 16000
+    assert np.array_equal(row["audio"]["array"], wanted[0]["audio"]["array"])
+
+
+def group_texts(batch):
+    tokens = sum(batch["input_ids"], [])
+    blocks = [tokens[start : start + 256] for start in range(0, len(tokens) - 255, 256)]
+    return {"input_ids": blocks, "seen": [len(batch["input_ids"])] * len(blocks)}
+
+
+def grouped(data):
+    return data.filter(lambda row: row["input_ids"][0] % 7).map(group_texts, False, None, True, 1000)
+
+
+SHORT_ROWS = datasets.Dataset.from_dict({"input_ids": [[3 * n, 3 * n + 1, 3 * n + 2] for n in range(2900)]})
+
+
+def test_a_batched_map_gets_the_rows_that_it_asks_for_also_after_a_filter(tmp_path):
+    got = collated(grouped(streamed(SHORT_ROWS)), tmp_path)
+    assert got == list(grouped(SHORT_ROWS.to_iterable_dataset())) and {row["seen"] for row in got} == {1000, 485}
+
+
+def test_rows_that_wait_for_a_batched_map_are_in_the_checkpoint(tmp_path):
+    def doubled(data):
+        return data.map(lambda rows: {"input_ids": rows["input_ids"] * 2}, batched=True, batch_size=37)
+
+    rows, saving = SHORT_ROWS.take(150), {"per_device_train_batch_size": 50, "save_strategy": "steps", "save_steps": 1}
+    first = collated(doubled(streamed(rows)), tmp_path, **saving)
+    for step in (1, 3):
+        rest = collated(doubled(streamed(rows)), tmp_path, tmp_path / f"checkpoint-{step}")
+        assert Counter(map(str, first[: 50 * step] + rest)) == Counter(map(str, list(rows) * 2))
+    with pytest.raises(raysplit.RaysplitError, match="waiting for a batched map"):
+        collated(streamed(rows).map(dict), tmp_path, tmp_path / "checkpoint-1")
+
+
+def test_a_data_set_in_memory_and_interleaving_are_told_what_to_do():
+    with pytest.raises(raysplit.RaysplitError, match=r"datasets.Dataset is not a shard.*from_huggingface"):
+        raysplit.as_dataset(SHORT_ROWS)
+    for join in (datasets.interleave_datasets, datasets.concatenate_datasets):
+        with pytest.raises(raysplit.RaysplitError, match="cannot join streams"):
+            join([streamed(SHORT_ROWS), streamed(SHORT_ROWS)])
+
+
+def test_as_dataset_under_torchrun_before_the_process_group_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(raysplit.RaysplitError, match="before the process group existed"):
+        streamed(SHORT_ROWS)
+
+
+def with_data_from_before_the_group(kit):
+    trainer, group = causal(kit), dist.group.WORLD
+    dist.GroupMember.WORLD = None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("WORLD_SIZE")
+        trainer.train_dataset = streamed(SHORT_ROWS)
+    dist.GroupMember.WORLD = group
+    trainer.train()
+
+
+@pytest.mark.cluster
+def test_so_is_one_whose_launcher_sets_no_variables(ranks, kit):
+    assert "before the process group existed" in ranks.error(with_data_from_before_the_group, kit, world=2)

@@ -1,0 +1,43 @@
+"""`make soak`: a thousand cycles of stopping and resuming, and sizes too large for every run of the tests."""
+
+import pyarrow as pa
+import pytest
+from hypothesis import given
+
+from tests.helpers import values
+from tests.helpers.threads import run
+
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
+
+LONG = values.cycles(500)
+
+
+@LONG
+@given(**values.VALUE_CYCLES)
+def test_values(**cycle):
+    values.check_values(**cycle)
+
+
+@LONG
+@given(**values.TOKEN_CYCLES)
+def test_tokens(**cycle):
+    values.check_tokens(**cycle)
+
+
+@pytest.mark.parametrize("arguments", [{"local_shuffle_buffer_size": 4}, {"transform": dict}], ids=str)
+def test_a_batch_of_over_2_gb_of_text_moves_to_another_rank(arguments):
+    size, count = 1 << 20, 2100
+    filling = "x" * size
+
+    class Texts:
+        def __iter__(self):
+            for row in range(2 * count):
+                yield pa.table({"id": [row], "text": [f"{row:08}{filling}"]})
+
+    def body(stream):
+        (batch,) = stream
+        pairs = zip(batch["id"].tolist(), batch["text"], strict=True)
+        return [row for row, text in pairs if text == f"{row:08}{filling}"]
+
+    rows = run([Texts(), []], body, batch_size=count, timeout=600, **arguments)
+    assert sorted(sum(rows, [])) == list(range(2 * count))
