@@ -6,7 +6,7 @@ import sys
 
 from raysplit.cli import launch
 
-SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger", "values")
+SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger", "values", "files")
 
 
 def main():

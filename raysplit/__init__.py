@@ -18,6 +18,7 @@ _HOMES = {
     "local_cluster": "cluster.local",
     "prepare_arguments": "hf.arguments",
     "prepare_trainer": "hf.trainer",
+    "read_files": "files.dataset",
     "watchdog": "health.watchdog",
 }
 
@@ -32,6 +33,7 @@ __all__ = [
     "local_cluster",
     "prepare_arguments",
     "prepare_trainer",
+    "read_files",
     "watchdog",
 ]
 
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from raysplit.cluster.local import local_cluster
     from raysplit.core.errors import RaysplitError
     from raysplit.core.packing import Packing
+    from raysplit.files.dataset import read_files
     from raysplit.health.logs import RankFilter
     from raysplit.health.watchdog import watchdog
     from raysplit.hf.arguments import prepare_arguments

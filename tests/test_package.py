@@ -8,7 +8,7 @@ from pathlib import Path
 import raysplit
 
 PACKAGE = Path(raysplit.__file__).parent
-LAYERS = ["core", "cluster", "health", "zero", "stream", "hf", "cli"]  # each may import only those before it
+LAYERS = ["core", "cluster", "health", "files", "zero", "stream", "hf", "cli"]  # each may import only those before it
 
 
 def imports(path):

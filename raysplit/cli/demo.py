@@ -37,6 +37,7 @@ def run(flags: argparse.Namespace) -> int:
         "output_dir": flags.output_dir,
         "deepspeed": _ZERO3 if has_deepspeed else None,
         "packing": True,
+        "shuffle_dataset": True,
         "max_length": 128,
         "per_device_train_batch_size": 1,
         "num_train_epochs": 1,

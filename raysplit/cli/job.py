@@ -5,15 +5,19 @@ import contextlib
 import difflib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from raysplit.cli.data.corpus import Corpus
+from raysplit.cli.data.corpus import Corpus, Reading
+from raysplit.cli.data.layout import ALPACA
 from raysplit.core.errors import InputError
+from raysplit.files.delimited import Dialect
 from raysplit.zero.config import read_config
+
+_LISTS = ("data", "eval_data", "drop_columns")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,12 @@ class Job:
     data: list[str]
     eval_data: list[str] | None = None
     text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    drop_columns: list[str] | None = None
+    separator: str | None = None
+    quoting: bool | None = None
+    header_line: int | None = None
     workers: int | None = None
     address: str | None = None
     resume: bool | str | None = None
@@ -34,15 +44,31 @@ class Job:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < least):
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-        for name in ("model", "text", "address", "storage_path", "data", "eval_data"):
+        for name in ("model", "text", "prompt", "completion", "address", "storage_path", *_LISTS):
             value = getattr(self, name)
-            if not all(
-                isinstance(each, str | None) for each in (value if name.endswith("data") and value else [value])
-            ):
+            if not all(isinstance(each, str | None) for each in (value if name in _LISTS and value else [value])):
                 raise InputError(f"{name} must be text, not {value!r}. In YAML, put it in double quotes.")
 
-    def corpus(self, places: list[str]) -> Corpus:
-        return Corpus.open(places, self.text, self.sft.get("dataset_text_field"))
+    def corpus(self, places: list[str], training: bool = True) -> Corpus:
+        seed = self.sft.get("seed", 42) if self.sft.get("data_seed") is None else self.sft["data_seed"]
+        reading = Reading(
+            templates={name: text for name in ("text", "prompt", "completion") if (text := getattr(self, name))},
+            text_column=self.sft.get("dataset_text_field"),
+            dialect=Dialect(self.separator and self.separator.replace("\\t", "\t"), self.quoting, self.header_line),
+            drop_columns=self.drop_columns or (),
+            split="train" if training else "validation",
+            seed=seed if training and self.sft.get("shuffle_dataset") else None,
+        )
+        corpus = Corpus.open(places, reading)
+        if corpus.examples.layout == ALPACA and (self.sft.get("chat_template_path") or self.tokenizer().chat_template):
+            return Corpus.open(places, replace(reading, as_chat=True))
+        return corpus
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with model_errors(self.model):
+            return AutoTokenizer.from_pretrained(self.model, trust_remote_code=self.sft.get("trust_remote_code", False))
 
     def sft_config(self, **overrides: Any) -> Any:
         import trl
@@ -78,15 +104,20 @@ def read_job(flags: argparse.Namespace) -> Job:
     sft = {key: _typed(actions[key], value) for key, value in written.items() if key not in _OWN}
     if isinstance(sft.get("deepspeed"), str):
         sft["deepspeed"] = str(Path(config).parent / sft["deepspeed"])
-    sft = {"output_dir": "raysplit-output", "packing": True, "shuffle_dataset": True, **sft, **vars(given)}
+    sft = {"output_dir": "raysplit-output", "packing": True, **sft, **vars(given)}
+    sft.setdefault("shuffle_dataset", sft.get("train_sampling_strategy") != "sequential")
+    if not sft["shuffle_dataset"]:
+        sft.setdefault("train_sampling_strategy", "sequential")
     if sft.get("deepspeed"):
         sft["deepspeed"] = read_config(sft["deepspeed"])
     own = {key: value for key in _OWN if (value := written.get(key)) is not None}
     own |= {key: value for key in _OWN if (value := getattr(flags, key, None)) is not None}
+    if (checkpoint := sft.pop("resume_from_checkpoint", None)) and str(checkpoint).lower() != "false":
+        own.setdefault("resume", True if str(checkpoint).lower() == "true" else checkpoint)
     for key in ("data", "model"):
         if not own.get(key):
             raise InputError(f"No {key} was given. Pass --{key}, or put `{key}:` in the config.")
-    own |= {key: [own[key]] for key in ("data", "eval_data") if key in own and not isinstance(own[key], list)}
+    own |= {key: [own[key]] for key in _LISTS if key in own and not isinstance(own[key], list)}
     return Job(**own, sft=sft)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import Any
 from raysplit.cluster import compat
 from raysplit.cluster.local import local_cluster
 from raysplit.core.errors import InputError, RaysplitError
+
+_AGREEING_S = 30
 
 # Notices and progress bars go. Warnings and errors stay.
 _QUIET = {
@@ -110,3 +113,24 @@ def start_news() -> Any:
     import ray
 
     return ray.remote(num_cpus=0)(News).remote()
+
+
+@contextlib.contextmanager
+def telling_input_errors(news: Any) -> Iterator[None]:
+    """On a worker. An error that every rank has is left for the driver to print, once.
+
+    If it ended the workers, Ray would log a traceback for each, and start them again to meet the same error.
+    """
+    import ray.train
+
+    try:
+        yield
+    except InputError as error:
+        context, deadline = ray.train.get_context(), time.monotonic() + _AGREEING_S
+        mine = {("failed", context.get_world_rank()): True}
+        everyone = {("failed", rank) for rank in range(context.get_world_size())}
+        while not everyone <= ray.get(news.tell.remote(mine), timeout=_AGREEING_S).keys():
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+        ray.get(news.tell.remote({"error": str(error)}), timeout=_AGREEING_S)

@@ -50,6 +50,12 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--data", nargs="+", help="files, folders, globs or URIs: Parquet, JSON, CSV, TSV or text")
         each.add_argument("--model", help="a name on the Hugging Face Hub, or a folder")
         each.add_argument("--text", help='builds the text from columns, as in "{question}\\n{answer}"')
+        each.add_argument("--prompt", help="like --text, for the part that has no loss")
+        each.add_argument("--completion", help="like --text, for the part that has loss")
+        each.add_argument("--drop_columns", nargs="+", help="columns to leave out, though they change what a row means")
+        each.add_argument("--separator", help="between the cells of CSV and TSV (default: worked out)")
+        each.add_argument("--quoting", type=_yes_or_no, help="false if double quotes in CSV and TSV are plain text")
+        each.add_argument("--header_line", type=int, help="the line of CSV and TSV that names the columns, from 1")
     for each in (train, plan, doctor):
         each.add_argument("--workers", type=int, help="default: one for each GPU, or 2 on CPUs")
     for each in (train, doctor):
@@ -61,4 +67,11 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--max_failures", type=int, help="how often to restart from the last checkpoint (default: 0)")
     train.add_argument("--storage_path", help="where Ray keeps checkpoints (default: ray in output_dir)")
     plan.add_argument("--plot", metavar="FILE.png", help="draw the lengths and the steps by rank")
+    plan.add_argument("--show", type=int, default=0, metavar="N", help="print N rows as the model will see them")
     return parser
+
+
+def _yes_or_no(word: str) -> bool:
+    if word.lower() not in ("true", "false", "yes", "no"):
+        raise argparse.ArgumentTypeError(f"{word!r} is neither true nor false")
+    return word.lower() in ("true", "yes")

@@ -18,7 +18,8 @@ from tqdm import tqdm
 
 from raysplit.cli import plan_view
 from raysplit.cli.data.corpus import Corpus
-from raysplit.cli.job import Job, model_errors, read_job
+from raysplit.cli.job import Job, read_job
+from raysplit.cli.showing import first_rows
 from raysplit.core.errors import InputError
 from raysplit.core.packing import Packer, Packing, token_counts
 from raysplit.core.stats import Stats
@@ -31,8 +32,10 @@ _TRL_BATCH = 1000  # the rows that TRL packs at a time
 def run(flags: argparse.Namespace) -> int:
     if flags.plot and not Path(flags.plot).parent.is_dir():
         raise InputError(f"The folder of {flags.plot} does not exist. Make it, or choose another --plot.")
+    if flags.show < 0:
+        raise InputError(f"--show takes a number of rows, not {flags.show}.")
     with contextlib.redirect_stdout(sys.stderr):
-        report, lengths = plan(read_job(flags))
+        report, lengths = plan(read_job(flags), flags.show)
         if flags.plot:
             plan_view.plot(report, lengths, flags.plot)
     if flags.json:
@@ -42,31 +45,40 @@ def run(flags: argparse.Namespace) -> int:
     return 0
 
 
-def plan(job: Job) -> tuple[dict[str, Any], np.ndarray]:
+def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     """The report on the first epoch, and the length of every row."""
     corpus = job.corpus(job.data)
     world = job.workers or torch.cuda.device_count() or 2
     if world > MAX_WORKERS:
-        raise InputError(f"plan runs a thread for each worker, up to {MAX_WORKERS}. Ask for fewer than {world}.")
+        raise InputError(f"plan follows up to {MAX_WORKERS:,} workers. Ask for fewer than {world:,}.")
     args = job.driver_config()
     batch_size, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
     deepspeed = batch_sizes(job.sft.get("deepspeed") or {}, world, batch_size, accumulation)
 
     from raysplit.cli.simulate import simulate
-    from raysplit.cli.worker import Examples
+    from raysplit.cli.worker import Counted
     from raysplit.hf.loader import open_stream
+    from raysplit.hf.training import NO_LOSS_FIX
 
-    examples = Examples(corpus)
-    trainer = _weightless_trainer(job, examples.dataset([next(corpus.blocks())]))
-    options = replace(open_stream(trainer, trainer.train_dataset, training=True).options, resumable=False)
-    ranks = simulate(_with_progress(corpus), trainer.train_dataset.recipe, options, world)
-    total, steps = Stats.total(each.stats for each in ranks), ranks[0].stats.steps
-    lengths = np.concatenate([np.array(each.lengths, np.int64) for each in ranks])
+    examples = Counted(corpus.examples, [next(corpus.files.in_file_order())])
+    trainer = _weightless_trainer(job, examples.dataset)
+    recipe, options = trainer.train_dataset.recipe, open_stream(trainer, trainer.train_dataset, training=True).options
+    shown = first_rows(corpus, recipe, trainer.processing_class, show)
+    examples.empty = 0  # the first rows have been looked at already
+    run = simulate(_with_progress(corpus), recipe, options, world)
+    total, steps = run.stats, run.stats.steps
+    if not run.any_loss:
+        plan_view.show_rows(shown)
+        raise InputError(f"No token has loss in the {corpus.files.rows:,} rows. {NO_LOSS_FIX}")
+    if not steps:
+        raise InputError("There are no batches: dataloader_drop_last drops every row. Use smaller batches.")
+    lengths = np.concatenate([np.array(each, np.int64) for each in run.lengths])
     updates = math.ceil(steps / accumulation)
     shares = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
     report = {
         "rows": len(lengths),
         "tokens": int(lengths.sum()),
+        "loss_tokens": run.loss_tokens,
         "steps": steps,
         "updates": updates,
         "total_updates": args.max_steps if args.max_steps > 0 else math.ceil(updates * args.num_train_epochs),
@@ -83,7 +95,8 @@ def plan(job: Job) -> tuple[dict[str, Any], np.ndarray]:
         "fill": total.fill,
         "filler_batches": total.filler,
         "deepspeed": deepspeed,
-        "per_worker": per_worker([each.lengths for each in ranks], options.packing, batch_size),
+        "per_worker": per_worker(run.lengths, options.packing, batch_size),
+        "shown": shown,
     }
     return report, lengths
 
@@ -93,23 +106,25 @@ def _weightless_trainer(job: Job, dataset: Any) -> Any:
     import transformers
     import trl
 
-    with model_errors(job.model):
-        trusted = job.sft.get("trust_remote_code", False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(job.model, trust_remote_code=trusted)
+    from raysplit.hf.support import check_trainer
+
+    tokenizer = job.tokenizer()
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
     with tempfile.TemporaryDirectory() as folder:
         args = replace(job, sft={**job.sft, "output_dir": folder, "eval_strategy": "no", "push_to_hub": False})
         try:
             trainer = trl.SFTTrainer(model, args.driver_config(), train_dataset=dataset, processing_class=tokenizer)
-            trainer.train_dataset.head()
+            check_trainer(trainer)
+        except InputError:
+            raise
         except (ValueError, RuntimeError) as error:
             raise InputError(f"SFTTrainer cannot use these rows with {job.model}: {error}") from error
     return trainer
 
 
 def _with_progress(corpus: Corpus) -> Iterator[pa.Table]:
-    with tqdm(total=corpus.rows, unit=" rows", desc="Tokenising", delay=2, leave=False) as bar:
+    with tqdm(total=corpus.files.rows, unit=" rows", desc="Tokenising", delay=2, leave=False) as bar:
         for block in corpus.blocks():
             bar.total = max(bar.total, bar.n + block.num_rows)
             yield block

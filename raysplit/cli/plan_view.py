@@ -1,8 +1,11 @@
 """A plan as text and as a picture."""
 
+import re
 from typing import Any
 
 import numpy as np
+from rich.console import Console
+from rich.text import Text
 
 from raysplit.cli import tables
 from raysplit.core.errors import InputError
@@ -10,13 +13,30 @@ from raysplit.core.errors import InputError
 _BLUE, _ORANGE = "#3b6ea8", "#d9822b"
 
 
+def show_rows(rows: list[dict[str, Any]]) -> None:
+    console = Console(soft_wrap=True)
+    for row in rows:
+        console.print(
+            Text(f"\n{_printable(row['place'])}: {row['tokens']:,} tokens, with loss on those in [[ ]]", "bold")
+        )
+        spans = [(_printable(span["text"]), span["loss"]) for span in row["spans"]]
+        console.print(Text.assemble(*((f"[[{text}]]", "green") if loss else text for text, loss in spans)))
+
+
+def _printable(text: str) -> str:
+    """A row's control characters must not reach the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
 def show(report: dict[str, Any]) -> None:
+    show_rows(report["shown"])
     lengths, sizes, alone = report["lengths"], report["deepspeed"], report["per_worker"]
     limit = f"rows over {report['max_length']:,} tokens" if report["max_length"] else "rows over max_length"
     product = (sizes["train_micro_batch_size_per_gpu"], sizes["gradient_accumulation_steps"], report["workers"])
     rows = [
         ["rows", report["rows"]],
         ["tokens", report["tokens"]],
+        ["tokens with loss", report["loss_tokens"]],
         ["length: min, median, p90, p99, max", ", ".join(map(str, lengths.values()))],
         ["rows skipped for empty text", report["empty_rows"]],
         ["rows dropped", report["dropped_rows"]],

@@ -1,136 +1,101 @@
-"""One epoch of a run, with no Ray and no weights: the real stream, with ranks as threads that share memory."""
+"""One epoch of a run, with no Ray and no weights: each rank's real feed and the real planner, in one thread."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from raysplit.core.columns import EMPTY, FIRST
+from raysplit.core.convert import Row
+from raysplit.core.packing import IGNORE_INDEX, token_counts
+from raysplit.core.plan import Holding, plan_round
 from raysplit.core.stats import Stats
-from raysplit.core.units import Units
-from raysplit.hf.recipe import Call, Recipe, RecipeTransform
-from raysplit.stream.collate import Collator, Cut
-from raysplit.stream.comm import Comm
-from raysplit.stream.device import Placement
-from raysplit.stream.iterator import Stream
+from raysplit.core.units import NO_UNITS, Units
+from raysplit.hf.recipe import Call, Recipe
+from raysplit.hf.replay import RecipeTransform
+from raysplit.stream.feed import Feed, Unfinished, shuffling
 from raysplit.stream.options import Options
-from raysplit.stream.transform import Transform
+from raysplit.stream.reader import Cursor
 
 
 @dataclass(frozen=True)
-class RankRun:
-    stats: Stats
-    lengths: list[int]  # of the rows that it read, before any cut
+class Simulation:
+    stats: Stats  # over all ranks, but for `steps`
+    lengths: list[list[int]]  # by rank, of the rows that it read, before any cut
+    loss_tokens: int  # before any cut
+    any_loss: bool  # after it
 
 
-def simulate(blocks: Iterator[pa.Table], recipe: Recipe, options: Options, world: int) -> list[RankRun]:
-    dealer, table, tokenizing = Dealer(blocks, world), Table(world), threading.Lock()
+def simulate(blocks: Iterator[pa.Table], recipe: Recipe, options: Options, world: int) -> Simulation:
+    dealer, lengths, with_loss = Dealer(blocks, world), [[] for _ in range(world)], []  # type: ignore[var-annotated]
 
-    def run(rank: int) -> RankRun:
-        lengths: list[int] = []
-        transform = OneAtATime(RecipeTransform(_measuring(recipe, lengths.append), ["input_ids"]), tokenizing)
-        stream = Stream(Hand(dealer, rank), replace(options, transform=transform), NoBatches(), Placement())
-        stream.comm = LocalComm(table, rank)
-        try:
-            deque(stream, maxlen=0)
-        except BaseException:
-            table.barrier.abort()
-            raise
-        return RankRun(stream.stats, lengths)
+    def feed(rank: int) -> Feed:
+        def measure(row: Row) -> Row:
+            lengths[rank].append(len(row["input_ids"]))
+            with_loss.append(len(row["labels"]) - row["labels"].count(IGNORE_INDEX))
+            return row
 
-    with ThreadPoolExecutor(world) as pool:
-        runs = [pool.submit(run, rank) for rank in range(world)]
-        try:
-            errors = [error for each in runs if (error := each.exception())]
-        finally:
-            table.barrier.abort()
-    for error in sorted(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError)):
-        raise error
-    return [each.result() for each in runs]
+        own = replace(options, transform=RecipeTransform(before_any_cut(recipe, measure), ["input_ids", "labels"]))
+        return Feed(Cursor(dealer.hand(rank)), own, None, Unfinished(NO_UNITS, EMPTY), shuffling(own, 0, rank), False)
+
+    feeds, pools, done = list(map(feed, range(world))), [NO_UNITS] * world, [False] * world
+    stats, target, any_loss = Stats(), feeds[0].first_pull_limit, False
+    while True:
+        results = {rank: feeds[rank].produce(target) for rank in range(world) if not done[rank]}
+        for rank, result in results.items():
+            pools[rank], done[rank] = Units.concat([pools[rank], result.units]), result.exhausted
+            stats.add(result.stats)
+            stats.tokens += int(token_counts(result.units.table).sum())
+            any_loss = any_loss or _has_loss(result.units.table)
+        target = min((result.pull_limit for result in results.values() if not result.exhausted), default=target)
+        holdings = [Holding(len(pool), pool.table.num_rows, ended) for pool, ended in zip(pools, done, strict=True)]
+        plan = plan_round(holdings, options.batch_size or 1, options.steps_multiple_of, options.drop_last)
+        pools = [pool.open(int(more)) for pool, more in zip(pools, plan.opens, strict=True)]
+        for source, to, count in plan.moves:
+            pools[to], pools[source] = (
+                Units.concat([pools[to], pools[source].slice(0, count)]),
+                pools[source].slice(count),
+            )
+        pools = [pool.slice(int(needed)) for pool, needed in zip(pools, plan.sizes.sum(axis=0), strict=True)]
+        stats.steps += plan.steps
+        stats.filler += int((plan.sizes == 0).sum())
+        stats.capacity += int(plan.sizes.sum()) * options.packing.max_length if options.packing else 0
+        if plan.is_last:
+            break
+    for left in (pool.table for pool in pools):
+        stats.dropped += int(left[FIRST].to_numpy().sum()) if FIRST in left.column_names else left.num_rows
+        stats.tokens -= int(token_counts(left).sum())
+    return Simulation(stats, lengths, sum(with_loss), any_loss)
 
 
-def _measuring(recipe: Recipe, note: Callable[[int], None]) -> Recipe:
+def _has_loss(table: pa.Table) -> bool:
+    """A document's first token is never predicted."""
+    labels = table["labels"].to_pylist() if table.num_rows else []
+    return any(label != IGNORE_INDEX for row in labels for label in row[1:])
+
+
+def before_any_cut(recipe: Recipe, look: Callable[[Row], Row]) -> Recipe:
     calls = list(recipe.calls)
     place = next((index for index, call in enumerate(calls) if call.trl_function == "truncate"), len(calls))
-    calls.insert(place, Call("map", {"function": lambda row: note(len(row["input_ids"])) or {}}))  # type: ignore[func-returns-value]
+    calls.insert(place, Call("convert", {"function": look}))
     return replace(recipe, calls=tuple(calls))
-
-
-class OneAtATime(Transform):
-    """The ranks share one tokenizer."""
-
-    def __init__(self, inner: Transform, lock: threading.Lock) -> None:
-        self._inner, self._lock = inner, lock
-
-    def apply(self, rows: pa.Table, stats: Stats) -> pa.Table:
-        with self._lock:
-            return self._inner.apply(rows, stats)
 
 
 class Dealer:
     """Gives each block to the rank that has had the fewest rows, as Ray's splitter does."""
 
     def __init__(self, blocks: Iterator[pa.Table], world: int) -> None:
-        self._blocks, self._lock = blocks, threading.Lock()
+        self._blocks = blocks
         self._hands: list[deque[pa.Table]] = [deque() for _ in range(world)]
-        self._dealt = [0] * world
+        self._dealt = np.zeros(world, np.int64)
 
-    def next(self, rank: int) -> pa.Table | None:
-        with self._lock:
-            while not self._hands[rank] and (block := next(self._blocks, None)) is not None:
-                fewest = self._dealt.index(min(self._dealt))
-                self._hands[fewest].append(block)
+    def hand(self, rank: int) -> Iterator[pa.Table]:
+        while True:
+            while not self._hands[rank]:
+                if (block := next(self._blocks, None)) is None:
+                    return
+                self._hands[fewest := int(self._dealt.argmin())].append(block)
                 self._dealt[fewest] += block.num_rows
-            return self._hands[rank].popleft() if self._hands[rank] else None
-
-
-@dataclass(frozen=True)
-class Hand:
-    dealer: Dealer
-    rank: int
-
-    def __iter__(self) -> Iterator[pa.Table]:
-        while (block := self.dealer.next(self.rank)) is not None:
-            yield block
-
-
-class Table:
-    """Where the ranks lay out what they send."""
-
-    def __init__(self, world: int) -> None:
-        self.barrier, self.places = threading.Barrier(world), [None] * world
-
-    def swap(self, rank: int, value: Any) -> list[Any]:
-        self.places[rank] = value
-        self.barrier.wait()
-        everyone = list(self.places)
-        self.barrier.wait()
-        return everyone
-
-
-class LocalComm(Comm):
-    """gloo would need a connection for each pair of ranks."""
-
-    def __init__(self, table: Table, rank: int) -> None:
-        super().__init__(rank=rank)
-        self._table, self.world = table, len(table.places)
-
-    def gather(self, label: str, timeout: float, values: Sequence[int] = (), error: BaseException | None = None) -> Any:
-        if error is not None:
-            raise error
-        return np.array(self._table.swap(self.rank, values), np.int64)
-
-    def exchange(self, label: str, timeout: float, payloads: Sequence[bytes]) -> list[bytes]:
-        return [sent[self.rank] for sent in self._table.swap(self.rank, payloads)]
-
-    def gather_bytes(self, label: str, timeout: float, payload: bytes) -> list[bytes]:
-        return self._table.swap(self.rank, payload)
-
-
-class NoBatches(Collator):
-    def prepare(self, units: Units) -> Cut:
-        return lambda start, stop: None
+            yield self._hands[rank].popleft()

@@ -19,7 +19,7 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def train(job: Job) -> None:
-    corpora = {"train": job.corpus(job.data)} | ({"eval": job.corpus(job.eval_data)} if job.eval_data else {})
+    corpora = {"train": job.corpus(job.data)} | ({"eval": job.corpus(job.eval_data, False)} if job.eval_data else {})
     output = Path(job.sft["output_dir"]).expanduser().absolute()
     job = _checked(job, output)
     args = job.driver_config()
@@ -28,6 +28,7 @@ def train(job: Job) -> None:
         from ray.train import CheckpointConfig, FailureConfig
 
         from raysplit.cluster.data_config import DataConfig
+        from raysplit.files.dataset import to_ray
 
         workers = launch.choose_workers(job.workers, job.sft.get("use_cpu", False))
         workers.check()
@@ -43,20 +44,25 @@ def train(job: Job) -> None:
         }
         with train_view.progress_bar() as (news, latest):
             launch.fit(
-                functools.partial(_work, job, corpora, workers.use_gpu, news),
+                functools.partial(
+                    _work, job, {name: each.examples for name, each in corpora.items()}, workers.use_gpu, news
+                ),
                 workers,
                 settings,
-                datasets={name: corpus.to_ray() for name, corpus in corpora.items()},
+                datasets={name: to_ray(corpus.files) for name, corpus in corpora.items()},
                 dataset_config=DataConfig(execution_options=ExecutionOptions(preserve_order=True)),
             )
+    if "error" in latest:
+        raise InputError(latest["error"])
     train_view.print_summary(**latest["summary"])
     print(f"Saved the model to {output}")
 
 
-def _work(*arguments: Any) -> None:
+def _work(job: Job, corpora: dict[str, Any], use_gpu: bool, news: Any) -> None:
     from raysplit.cli import worker
 
-    worker.train(*arguments)
+    with launch.telling_input_errors(news):
+        worker.train(job, corpora, use_gpu, news)
 
 
 def _checked(job: Job, output: Path) -> Job:

@@ -1,36 +1,37 @@
 """What each worker of `raysplit train` runs."""
 
-import json
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import transformers
 import trl
 
-from raysplit.cli.data.corpus import COLUMN, Corpus
+from raysplit.cli.data.corpus import Examples
 from raysplit.cli.job import Job
+from raysplit.core.convert import Row
 from raysplit.hf.arguments import prepare_arguments
-from raysplit.hf.dataset import StreamDataset, as_dataset
+from raysplit.hf.dataset import StreamDataset
+from raysplit.hf.source import Source
 from raysplit.hf.trainer import prepare_trainer
+from raysplit.stream.options import DEFAULT_TIMEOUT_S
 
 
-class Examples:
-    """Turns a shard of a corpus into TRL's examples, and counts the rows with no text."""
+class Counted:
+    """A shard of a corpus as TRL's examples. It counts the rows with no text."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self._corpus = corpus
-        self.empty = 0
+    def __init__(self, examples: Examples, shard: Any) -> None:
+        source = Source(shard, None, None, DEFAULT_TIMEOUT_S)
+        recipe = examples.recipe(source.head)
+        self._examples, self.empty = examples, 0
+        self.dataset = StreamDataset(
+            source, replace(recipe, calls=(replace(recipe.calls[0], keywords={"function": self._of_row}),))
+        )
 
-    def dataset(self, shard: Any) -> StreamDataset:
-        rows = as_dataset(shard, num_rows=self._corpus.rows)
-        return rows.filter(self._has_text).map(self._decode, remove_columns=[COLUMN])
-
-    def _has_text(self, row: dict[str, str]) -> bool:
-        self.empty += not row[COLUMN]
-        return bool(row[COLUMN])
-
-    def _decode(self, row: dict[str, str]) -> dict[str, Any]:
-        return json.loads(row[COLUMN] or self._corpus.first)  # TRL's look at the first row passes no filter
+    def _of_row(self, row: Row) -> Row | None:
+        example = self._examples.of_row(row)
+        self.empty += example is None
+        return example
 
 
 class Telling(transformers.TrainerCallback):
@@ -48,7 +49,7 @@ class Telling(transformers.TrainerCallback):
             self._news.tell.remote({name: logs[name] for name in ("loss", "eval_loss") if name in logs})
 
 
-def train(job: Job, corpora: dict[str, Corpus], use_gpu: bool, news: Any) -> None:
+def train(job: Job, corpora: dict[str, Examples], use_gpu: bool, news: Any) -> None:
     import ray.train
 
     # DeepSpeed calls these for every layer, and torch warns every time.
@@ -56,10 +57,11 @@ def train(job: Job, corpora: dict[str, Corpus], use_gpu: bool, news: Any) -> Non
     # On CPUs, bf16 is slower than fp32 unless the processor has instructions for it.
     precision = {} if use_gpu or "bf16" in job.sft else {"bf16": False}
     args = prepare_arguments(job.sft_config(**precision, disable_tqdm=True))
-    examples = {name: Examples(corpus) for name, corpus in corpora.items()}
-    sets = {f"{name}_dataset": each.dataset(ray.train.get_dataset_shard(name)) for name, each in examples.items()}
+    examples = {name: Counted(each, ray.train.get_dataset_shard(name)) for name, each in corpora.items()}
+    sets = {f"{name}_dataset": each.dataset for name, each in examples.items()}
     trainer = prepare_trainer(trl.SFTTrainer(job.model, args=args, callbacks=[Telling(news)], **sets))
     trainer.remove_callback(transformers.PrinterCallback)
+    examples["train"].empty = 0  # TRL has looked at the first row several times
     trainer.train(resume_from_checkpoint=job.resume or None)
     state, link = trainer.state, trainer.raysplit
     if "eval" in corpora and not any(

@@ -5,7 +5,10 @@ Ray is imported only when a caller has already shown that it is in use.
 
 import logging
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 def in_train_worker() -> bool:
@@ -31,42 +34,113 @@ def is_split(shard: Any) -> bool:
 
 def end_split(shard: Any) -> None:
     """Tells the splitter that this consumer has left. Once all have, Ray stops reading and frees their threads."""
-    shard._on_iteration_end(None)
+    if sys.modules["ray"].is_initialized():  # otherwise the call would start a new Ray
+        shard._on_iteration_end(None)
 
 
 def has_ray_checkpointing(shard: Any) -> bool:
     return getattr(shard, "_checkpointer", None) is not None
 
 
-def dataset_facts(shard: Any, timeout: float, footers: bool) -> tuple[str | None, int | None, bool]:
-    """The name of the data set behind a shard, its row count if metadata has it, and whether it is split equally."""
+class SourceFacts(NamedTuple):
+    """What `read_files` knows of its rows, and Ray's plan has no place for."""
 
-    def facts(dataset: Any, operator: Any, equal: bool) -> tuple[str | None, int | None, bool]:
-        rows = operator.infer_metadata().num_rows
-        return dataset.name, _rows_in_footers(dataset, operator) if rows is None and footers else rows, equal
+    rows: int
+    is_counted: bool  # and not estimated
+    is_shuffled: bool
 
+
+class DatasetFacts(NamedTuple):
+    name: str | None
+    rows: int | None  # where metadata has it
+    estimate: int | None
+    equal: bool  # the split gives every rank as many rows, and drops the rest
+    shuffled: bool
+    metadata: dict[bytes, bytes]  # of the source's schema, which Ray's blocks may have lost
+    reads: int  # so far; Ray's shuffles seed each read with this
+
+
+def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
+    """Of the data set behind a shard."""
+
+    def facts(dataset: Any) -> DatasetFacts:
+        top, equal = dataset._logical_plan.dag, False
+        if split:
+            top, equal = top.input_dependencies[0], top.equal
+        rows, estimate = top.infer_metadata().num_rows, None
+        if rows is None and (own := _own_facts(_counted_below(top))):
+            rows, estimate = (own.rows, None) if own.is_counted else (None, own.rows)
+        elif rows is None and footers:
+            rows = _rows_in_footers(dataset, _counted_below(top))
+        return DatasetFacts(
+            dataset.name, rows, estimate, equal, _shuffles(top), _metadata(top), reads_so_far(dataset.context)
+        )
+
+    split = is_split(shard)
+    return _where_it_runs(shard, lambda dataset, _: facts(dataset), timeout)
+
+
+def reads_so_far(context: Any) -> int:
+    return context._execution_idx
+
+
+def set_reads_so_far(shard: Any, reads: int, timeout: float) -> None:
+    """Makes the next read shuffle as that one did. No rank may be reading."""
+
+    def change(dataset: Any, executor: Any) -> None:
+        if executor is not None:
+            executor.shutdown(force=True)  # the read before counts itself as it ends
+        dataset.context._execution_idx = reads
+
+    _where_it_runs(shard, change, timeout)
+
+
+def _where_it_runs(shard: Any, function: Callable[[Any, Any], T], timeout: float) -> T:
+    """Calls `function` with the data set and its executor. Those of a split live in an actor."""
     if not is_split(shard):
-        dataset = getattr(shard, "_base_dataset", shard)
-        return facts(dataset, dataset._logical_plan.dag, False)
-
-    def look(coordinator: Any) -> tuple[str | None, int | None, bool]:
-        split = coordinator._base_dataset._logical_plan.dag
-        return facts(coordinator._base_dataset, split.input_dependencies[0], split.equal)
-
+        return function(getattr(shard, "_base_dataset", shard), None)
     import ray
 
-    return ray.get(shard._coord_actor.__ray_call__.remote(look), timeout=timeout)
+    call = shard._coord_actor.__ray_call__.remote(lambda actor: function(actor._base_dataset, actor._current_executor))
+    return ray.get(call, timeout=timeout)
+
+
+def _own_facts(operator: Any) -> SourceFacts | None:
+    return getattr(getattr(operator, "datasource", None), "raysplit_facts", None)
+
+
+def _metadata(operator: Any) -> dict[bytes, bytes]:
+    if type(operator).__name__ == "ReadFiles" or not operator.input_dependencies:
+        return getattr(operator.infer_schema(), "metadata", None) or {}
+    return {key: value for each in operator.input_dependencies for key, value in _metadata(each).items()}
+
+
+def _shuffles(operator: Any) -> bool:
+    own, source = _own_facts(operator), getattr(operator, "datasource", None)
+    return (
+        type(operator).__name__ in ("RandomShuffle", "RandomizeBlocks", "ShuffleBatches")
+        or getattr(operator, "shuffle", None) is True
+        or getattr(source, "_shuffle", None) is not None
+        or getattr(operator, "shuffle_config_factory", lambda: None)() is not None
+        or bool(own and own.is_shuffled)
+        or any(map(_shuffles, operator.input_dependencies))
+    )
+
+
+def _counted_below(operator: Any) -> Any:
+    """The lowest step that has as many rows as this one."""
+    reordering = "RandomizeBlocks", "RandomShuffle", "Repartition", "StreamingRepartition", "Sort"
+    while type(operator).__name__ in reordering or not getattr(operator, "can_modify_num_rows", True):
+        operator = operator.input_dependencies[0]
+    return operator
 
 
 def _rows_in_footers(dataset: Any, operator: Any) -> int | None:
     """`count()`, but only where Ray's own rule says that it can answer without reading any rows."""
     from ray.data._internal.logical.interfaces import LogicalPlan
-    from ray.data._internal.logical.operators import Count, RandomizeBlocks, RandomShuffle, Repartition, Sort
+    from ray.data._internal.logical.operators import Count
     from ray.data._internal.logical.rules.pushdown_count_files import PushdownCountFiles
 
-    reordering = RandomizeBlocks, RandomShuffle, Repartition, Sort
-    while isinstance(operator, reordering) or not getattr(operator, "can_modify_num_rows", True):
-        operator = operator.input_dependencies[0]
     counting = LogicalPlan(Count(input_dependencies=[operator]), dataset.context)
     if PushdownCountFiles().apply(counting) is counting:
         return None

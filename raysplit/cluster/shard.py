@@ -2,8 +2,8 @@
 
 import copy
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -21,6 +21,10 @@ RAY_CHECKPOINTING = (
 class ShardFacts:
     rows: int | None = None  # over all ranks, where metadata has it
     ordered: bool = True  # the same blocks come in the same order on every run
+    estimate: int | None = None  # of the rows, where `read_files` has not counted them
+    shuffled: bool = False  # by a step of its pipeline
+    reads: int = 0  # of the data set so far
+    metadata: Mapping[bytes, bytes] = field(default_factory=dict)  # of its source's schema
 
 
 def check_shard(shard: Any) -> None:
@@ -56,7 +60,7 @@ def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> S
     """Refuses a shard that is not one of `world` parts of a data set. `footers` takes seconds to count Parquet rows."""
     if not is_ray(shard):
         return ShardFacts()
-    name, rows, equal = compat.dataset_facts(shard, timeout, footers)
+    name, rows, estimate, equal, shuffled, metadata, reads = compat.dataset_facts(shard, timeout, footers)
     label = f'Dataset "{name}"' if name else "The data set"
     if not compat.is_split(shard) and world > 1:
         raise InputError(
@@ -69,7 +73,8 @@ def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> S
             "Start the process group before the stream (TorchTrainer does), with one rank for each split."
         )
     context = shard.get_context() if hasattr(shard, "get_context") else shard.context
-    return ShardFacts(rows - rows % world if rows and equal else rows, context.execution_options.preserve_order)
+    rows = rows - rows % world if rows and equal else rows
+    return ShardFacts(rows, context.execution_options.preserve_order, estimate, shuffled, reads, metadata)
 
 
 class Pass:

@@ -11,12 +11,19 @@ from raysplit.core.errors import InputError
 # Bookkeeping that travels with a row, in columns that users never see.
 KEY = "__raysplit_key"  # the row's entry in the ledger
 FIRST = "__raysplit_first"  # false on the later pieces of a row that was cut
+RECORD = "__raysplit_record"  # the whole row, as `read_files` found it in a JSON, CSV or text file
+FILE, AT = "__raysplit_file", "__raysplit_at"  # where `read_files` found it
 
 EMPTY = pa.table({})
 
 
 def visible(table: pa.Table) -> pa.Table:
-    return table.drop_columns([name for name in (KEY, FIRST) if name in table.column_names])
+    return table.drop_columns([name for name in (KEY, FIRST, RECORD, FILE, AT) if name in table.column_names])
+
+
+def without_places(table: pa.Table) -> pa.Table:
+    """A row stays the same row when its file is moved or sorted."""
+    return table.drop_columns([FILE, AT]) if FILE in table.column_names else table
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -31,9 +31,14 @@ def from_values(values: Sequence[Any]) -> pa.Array:
     return pa.StructArray.from_arrays(arrays, fields=list(TYPE), mask=arrays[0].is_null())
 
 
+def from_json(texts: Sequence[str]) -> pa.Array:
+    no_blobs = pa.LargeListArray.from_arrays(np.zeros(len(texts) + 1, np.int64), pa.array([], pa.large_binary()))
+    return pa.StructArray.from_arrays([pa.array(texts, TYPE[0].type), no_blobs], fields=list(TYPE))
+
+
 def to_values(array: pa.Array) -> list[Any]:
     texts, all_blobs = (field.to_pylist() for field in array.flatten())
-    return [_load(text, blobs) for text, blobs in zip(texts, all_blobs, strict=True)]
+    return [load(text, blobs) for text, blobs in zip(texts, all_blobs, strict=True)]
 
 
 def typed_array(values: Sequence[Any]) -> pa.Array:
@@ -43,10 +48,10 @@ def typed_array(values: Sequence[Any]) -> pa.Array:
     return pa.array(values)
 
 
-def _load(text: str | None, blobs: list[bytes]) -> Any:
+def load(text: str | None, blobs: list[bytes]) -> Any:
     if text is None:
         return None
-    if _TAG not in text:
+    if not blobs:
         return json.loads(text)
     return json.loads(text, object_hook=lambda found: _decode(found, blobs) if _TAG in found else found)
 
@@ -63,7 +68,7 @@ def _encode(value: Any, blobs: list[bytes]) -> Any:
     if isinstance(value, Mapping):
         if _TAG not in value and all(isinstance(key, str) for key in value):
             return {key: _encode(item, blobs) for key, item in value.items()}
-        return {_TAG: "pairs", "pairs": _encode(list(value.items()), blobs)}
+        return tagged("pairs", b"", pairs=_encode(list(value.items()), blobs))
     if isinstance(value, bytes | bytearray):
         return tagged("bytes", bytes(value))
     if isinstance(value, str | int | float):

@@ -21,10 +21,13 @@ _MOST_SCALE_ADDED = 18
 _MOST_FORMS = 512  # of a row, which has a form for each choice in each of its columns
 
 
-def recorded_keys(table: pa.Table, keys: np.ndarray, ledger: Ledger) -> np.ndarray:
-    """`keys`, but with its old key for each row that the ledger knows by one."""
+def recorded_keys(table: pa.Table, keys: np.ndarray, ledger: Ledger, recorded_as: pa.Table | None) -> np.ndarray:
+    """`keys`, but with its old key for each row that the ledger knows by one.
+
+    `recorded_as` are the rows that were hashed in their place, where the reader has changed its form of a row since.
+    """
     keys, settled = keys.copy(), np.zeros(len(keys), bool)
-    for old in _old_keys(table, ledger.id_column):
+    for old in _old_keys(table, ledger.id_column) if recorded_as is None else [fingerprint.fingerprints(recorded_as)]:
         found = ledger.find(old)[0] & ~settled
         keys[found], settled = old[found], settled | found
         if settled.all():

@@ -1,5 +1,6 @@
 """Logging that knows its rank."""
 
+import functools
 import logging
 import os
 import sys
@@ -36,5 +37,18 @@ class RankFilter(logging.Filter):
         return True
 
 
+def _is_in_a_job() -> bool:
+    """The driver has no rank to mark its records with."""
+    dist = sys.modules.get("torch.distributed")
+    return "RANK" in os.environ or (dist is not None and hasattr(dist, "is_initialized") and dist.is_initialized())
+
+
 logger = logging.getLogger("raysplit")
-logger.addFilter(RankFilter())
+_by_rank = RankFilter()
+logger.addFilter(lambda record: _by_rank.filter(record) if _is_in_a_job() else True)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For what would otherwise be said of every row. Each rank that meets it says it once."""
+    logger.warning("%s", message)

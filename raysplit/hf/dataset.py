@@ -2,20 +2,22 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from numbers import Integral
+from types import FrameType
 from typing import Any
 
 import datasets
 import torch.distributed as dist
 from datasets.features.features import require_decoding
+from datasets.iterable_dataset import ExamplesIterable
 
-from raysplit.core import convert
 from raysplit.core.convert import Row
 from raysplit.core.errors import InputError, RaysplitError, missing_column
-from raysplit.hf.features import Decoder, decode
-from raysplit.hf.recipe import Call, Recipe, examples_of
+from raysplit.files.features import Decoder, decode
+from raysplit.hf.recipe import Call, Recipe
 from raysplit.hf.source import BEFORE_THE_GROUP, Source
 from raysplit.stream.iterator import FORGOT_TO_PREPARE, refuse_length
 from raysplit.stream.options import DEFAULT_TIMEOUT_S
@@ -38,8 +40,8 @@ def as_dataset(
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError(BEFORE_THE_GROUP)
     source = Source(shard, num_rows, id_column, timeout)
-    if id_column is not None and id_column not in source.head.column_names:
-        raise missing_column(id_column, source.head.column_names, "Correct id_column.")
+    if id_column is not None and id_column not in source.names:
+        raise missing_column(id_column, source.names, "Correct id_column.")
     return StreamDataset(source, Recipe(Decoder.of_schema(source.head.schema)))
 
 
@@ -48,7 +50,7 @@ def _recorded(method: str) -> Callable[..., Any]:
         # By name, so that `batched` and the like can be read however they were passed.
         given = inspect.signature(getattr(datasets.IterableDataset, method)).bind(self, *arguments, **keywords)
         _, *named = given.arguments.items()
-        return StreamDataset(self.source, self.recipe.then(Call(method, dict(named))))
+        return StreamDataset(self.source, self.recipe.then(Call.of(method, **dict(named))))
 
     return record
 
@@ -64,7 +66,7 @@ class StreamDataset(datasets.IterableDataset):
     """Row-wise calls are recorded, and made on the rows as they arrive. Iterating gives the first row alone."""
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
-        super().__init__(examples_of([]))
+        super().__init__(ExamplesIterable(lambda: iter(()), {}))
         self.source, self.recipe = source, recipe
 
     map = _recorded("map")
@@ -110,27 +112,34 @@ class StreamDataset(datasets.IterableDataset):
 
     def head(self) -> Row:
         """The first row, as the recorded calls leave it."""
+        if self.source.failure is not None:
+            raise self.source.failure
         try:
             return self.recipe.preview(self.source.head)
         except KeyError as error:
-            if error.args and isinstance(error.args[0], str) and error.args[0] not in self.source.head.column_names:
-                fix = "Rename one in Ray Data, or name it in the trainer's settings, such as dataset_text_field."
-                raise missing_column(error.args[0], self.source.head.column_names, fix) from error
+            if error.args and isinstance(error.args[0], str) and error.args[0] not in self.source.names:
+                raise missing_column(error.args[0], self.source.names, "Correct the function that reads it.") from error
             raise
 
-    def _peek(self) -> Row:
-        """TRL peeks while the other ranks wait at a barrier, so errors are left for `prepare_trainer` to raise."""
+    def _peek(self, caller: FrameType) -> Row:
+        """TRL decides by the first row how to treat them all, so it sees a chat in the form that it will be given.
+
+        It peeks while the other ranks wait at a barrier, so errors are left for `prepare_trainer` to raise.
+        """
+        by_trl = caller.f_globals.get("__name__", "").startswith("trl.")
         try:
-            return self.head()
-        except Exception:
-            return {**convert.to_rows(self.source.head)[0], "input_ids": [0], "labels": [0]}
+            return StreamDataset(self.source, self.recipe.for_trl() if by_trl else self.recipe).head()
+        except Exception as error:
+            self.source.failure = error if by_trl else self.source.failure
+            stand_in = {"messages": [{"role": "user", "content": ""}], "input_ids": [0], "labels": [0]}
+            return stand_in if by_trl else dict.fromkeys(self.source.names)
 
     @property
     def column_names(self) -> list[str]:
-        return list(self._peek())
+        return list(self._peek(sys._getframe(1)))
 
     def __iter__(self) -> Iterator[Row]:
-        yield self._peek()
+        yield self._peek(sys._getframe(1))
         raise RaysplitError(f"Only a prepared trainer can read past a stream's first row. {FORGOT_TO_PREPARE}")
 
     def __len__(self) -> int:

@@ -14,9 +14,9 @@ from raysplit.core.convert import Row
 from raysplit.core.errors import InputError
 from raysplit.core.packing import Packing, Wrapping, token_counts
 from raysplit.core.units import Units
+from raysplit.files.features import Decoder
 from raysplit.hf.dataset import StreamDataset
-from raysplit.hf.features import Decoder
-from raysplit.hf.recipe import RecipeTransform
+from raysplit.hf.replay import RecipeTransform
 from raysplit.hf.source import BEFORE_THE_GROUP
 from raysplit.stream.collate import Collator, Cut
 from raysplit.stream.device import Placement
@@ -26,6 +26,10 @@ from raysplit.stream.options import Options
 
 def is_streamed(data: Any) -> bool:
     return isinstance(data, StreamDataset | Stream)
+
+
+def data_seed(args: Any) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
 
 
 def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool) -> Stream:
@@ -47,7 +51,8 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool) 
         batch_size=batch_size,
         drop_last=training and args.dataloader_drop_last,
         local_shuffle_buffer_size=recipe.shuffle_buffer if training else None,
-        local_shuffle_seed=args.seed if recipe.shuffle_seed is None else recipe.shuffle_seed,
+        # TRL passes `seed` to shuffle(), where Trainer's own sampler would prefer `data_seed`.
+        local_shuffle_seed=data_seed(args) if recipe.shuffle_seed in (None, args.seed) else recipe.shuffle_seed,
         transform=RecipeTransform(recipe, keep) if recipe.calls else None,
         packing=recipe.packing,
         id_column=source.id_column if training else None,
@@ -79,9 +84,9 @@ class RowCollator(Collator):
         return lambda start, stop: self._collate(self._rows(units.slice(start, stop)))
 
     def _rows(self, units: Units) -> list[Row]:
-        table = columns.visible(units.table)
         if self._packing is None:
-            return self._decoder.rows(table)
+            return self._decoder.rows(units.table)
+        table = columns.visible(units.table)
         lengths = token_counts(table)
         edges = columns.offsets_of(lengths)[units.bounds]
         packs = {

@@ -1,6 +1,6 @@
 """The `datasets` calls that were made on a stream, kept so that they can be made on each round of its rows."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,29 +8,34 @@ import datasets
 import pyarrow as pa
 from datasets.iterable_dataset import ExamplesIterable
 
-from raysplit.core import columns, convert, join, objects
 from raysplit.core.convert import Row
-from raysplit.core.errors import InputError
+from raysplit.core.errors import InputError, RaysplitError, missing_column
 from raysplit.core.packing import Packing, Wrapping
-from raysplit.core.stats import Stats
+from raysplit.files.features import Decoder
+from raysplit.files.rows import Place, places_of
 from raysplit.health.logs import logger
-from raysplit.hf.features import Decoder
-from raysplit.stream.transform import HELD_BY_ANOTHER, Transform
+from raysplit.hf import guards
+from raysplit.hf.chats import plain_chats
 
-_CALL, _NAMES = "__raysplit_call", "__raysplit_names"  # of a stored row: the call that it waits for, and its columns
+Placed = tuple[Row, Place | None]  # a row, and where in a file it came from
+
+_GUARDS: dict[str | None, Any] = {"tokenize_fn": guards.Tokenizing, "build_labels": guards.Labelling}
+_READ_CHATS = ("extract_prompt", "tokenize_fn")  # the first of TRL's functions that need chats in their plain form
 
 
 @dataclass(frozen=True)
 class Call:
-    method: str
+    method: str  # of `datasets.IterableDataset`; or "convert", whose function gives a whole new row, or None for none
     keywords: Mapping[str, Any]
+    trl_function: str | None = None  # the name of the function that is mapped, if it is one of TRL's
+    instead: Row | None = None  # what a peek sees if "convert" makes nothing of the first row
 
-    @property
-    def trl_function(self) -> str | None:
-        """The name of the function that is mapped, if it is one of TRL's."""
-        function = self.keywords.get("function")
-        module = getattr(function, "__module__", None) or ""
-        return getattr(function, "__name__", None) if module.startswith("trl.") else None
+    @staticmethod
+    def of(method: str, **keywords: Any) -> "Call":
+        function = keywords.get("function")
+        is_trls = (getattr(function, "__module__", None) or "").startswith("trl.")
+        name = getattr(function, "__name__", None) if is_trls else None
+        return Call(method, {**keywords, "function": _GUARDS[name](function)} if name in _GUARDS else keywords, name)
 
     @property
     def batch_size(self) -> int:
@@ -38,8 +43,43 @@ class Call:
         size = self.keywords.get("batch_size", 1000) if self.keywords.get("batched") else None
         return max(0, size or 0)
 
-    def apply(self, rows: list[Row]) -> list[Row]:
-        return list(getattr(iterable_of(rows), self.method)(**self.keywords))
+    def apply(self, rows: list[Placed]) -> list[Placed]:
+        """A call that takes rows one by one is always working on the last that it was given."""
+        current: Placed = ({}, None)
+
+        def given() -> Iterator[tuple[int, Row]]:
+            nonlocal current
+            for index, placed in enumerate(rows):
+                current = (placed[0], None) if self.keywords.get("batched") else placed
+                yield index, dict(placed[0])
+
+        if self.method == "convert":
+            made = (self.keywords["function"](row) for _, row in given())
+        else:
+            made = getattr(datasets.IterableDataset(ExamplesIterable(given, {})), self.method)(**self.keywords)
+        try:
+            return [(row, current[1]) for row in made if row is not None]
+        except Exception as error:
+            if (explained := self._explained(error, *current)) is error:
+                raise
+            raise explained from error
+
+    def _explained(self, error: Exception, row: Row, place: Place | None) -> Exception:
+        """A fault in the user's own function keeps its traceback. One in a row needs the row's place, and no more."""
+        where = f"{place}: " if place else ""
+        if isinstance(error, KeyError) and self.trl_function not in (None, "_func") and str(error.args[0]) not in row:
+            fix = "Rename one, or name it in the trainer's settings, such as dataset_text_field."
+            return InputError(f"{where}{missing_column(error.args[0], row, fix)}")
+        if isinstance(error, RaysplitError):
+            return InputError(f"{where}{error}")
+        if self.trl_function in (None, "_func"):
+            error.add_note(f"In the row at {place}." if place else f"In a row with the columns {list(row)}.")
+            return error
+        which = "this row" if place else f"the row {str(row)[:200]}"
+        return InputError(
+            f"{where}TRL or the chat template cannot use {which}: {type(error).__name__}: {error}. "
+            "Correct the row, or use a template that can render it."
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +89,7 @@ class Recipe:
     packing: Packing | None = None
     shuffle_buffer: int | None = None
     shuffle_seed: int | None = None
+    version_1_rows: Callable[[pa.Table], pa.Table] | None = None  # see `Transform.version_1_rows`
 
     def then(self, call: Call) -> "Recipe":
         if call.keywords.get("with_indices"):
@@ -66,99 +107,26 @@ class Recipe:
             )
         if self.packing and call.method != "select_columns":
             raise InputError(f"{call.method}() cannot follow packing on a stream. Call it before the rows are packed.")
-        return replace(self, calls=(*self.calls, call))
+        before = self.for_trl() if call.trl_function in _READ_CHATS else self
+        return replace(self, calls=(*before.calls, call))
+
+    def for_trl(self) -> "Recipe":
+        """With chats in their plain form. The user's own functions come earlier, and get them as they were written."""
+        if any(call.trl_function in (*_READ_CHATS, "_func", "add_eos") for call in self.calls):
+            return self
+        return replace(self, calls=(*self.calls, Call("convert", {"function": plain_chats})))
+
+    def find(self, trl_function: str) -> Call | None:
+        return next((call for call in self.calls if call.trl_function == trl_function), None)
+
+    def rows(self, table: pa.Table) -> list[Placed]:
+        return list(zip(self.decoder.rows(table), places_of(table), strict=True))
 
     def preview(self, head: pa.Table) -> Row:
         """What the calls make of one row. Filters are left out, so that there is always something to look at."""
-        (row,) = self.decoder.rows(head)
+        rows = self.rows(head)
         for call in self.calls:
             if call.method != "filter":
                 whole = {name: value for name, value in call.keywords.items() if name != "drop_last_batch"}
-                row = next(iter(replace(call, keywords=whole).apply([row])), row)
-        return row
-
-
-class RecipeTransform(Transform):
-    """Makes a recipe's calls. Rows wait in front of a batched call until they fill its batch."""
-
-    def __init__(self, recipe: Recipe, keep: Container[str | None] | None) -> None:
-        """Columns outside `keep` are left behind, so that they are neither moved between ranks nor checkpointed."""
-        self._recipe, self._keep = recipe, keep
-        self._waiting: dict[int, list[Row]] = {i: [] for i, call in enumerate(recipe.calls) if call.batch_size}
-        self._stored: dict[int, list[pa.Table]] = {index: [] for index in self._waiting}  # their first rows, as Arrow
-
-    def start(self, held: pa.Table) -> Transform:
-        started = RecipeTransform(self._recipe, self._keep)
-        for row in convert.to_rows(held):
-            if (index := row.pop(_CALL)) not in started._waiting:
-                raise InputError(HELD_BY_ANOTHER)
-            started._waiting[index].append({name: row[name] for name in row.pop(_NAMES)})
-        return started
-
-    @property
-    def holding(self) -> int:  # type: ignore[override]
-        return sum(map(len, self._waiting.values()))
-
-    def apply(self, rows: pa.Table, stats: Stats) -> pa.Table:
-        return self._run(self._recipe.decoder.rows(rows), stats, flush=False)
-
-    def flush(self, stats: Stats) -> pa.Table:
-        return self._run([], stats, flush=True)
-
-    def held(self) -> pa.Table:
-        for index, rows in self._waiting.items():
-            if new := rows[sum(table.num_rows for table in self._stored[index]) :]:
-                made = {_CALL: pa.array([index] * len(new)), _NAMES: convert.to_array([list(row) for row in new])}
-                for name, values in _columns(new).items():
-                    with columns.naming(name, "It waits for a batched call, so a checkpoint has to hold it."):
-                        made[name] = objects.from_values(values)
-                self._stored[index].append(pa.table(made))
-        return join.concat([table for tables in self._stored.values() for table in tables])
-
-    def _run(self, rows: list[Row], stats: Stats, flush: bool) -> pa.Table:
-        for index, call in enumerate(self._recipe.calls):
-            if call.batch_size:
-                rows = self._full_batches(index, call, rows, stats, flush)
-            if rows:
-                rows = _counted(call, rows, stats)
-        made = _columns(rows)
-        kept = {name: values for name, values in made.items() if self._keep is None or name in self._keep}
-        return convert.to_table(kept or made, as_lists=True)
-
-    def _full_batches(self, index: int, call: Call, rows: list[Row], stats: Stats, flush: bool) -> list[Row]:
-        rows = self._waiting[index] + rows
-        ready = len(rows) - len(rows) % call.batch_size
-        if flush and call.keywords.get("drop_last_batch"):
-            stats.dropped += len(rows) - ready
-        if ready := len(rows) if flush else ready:
-            self._stored[index] = []
-        self._waiting[index] = rows[ready:]
-        return rows[:ready]
-
-
-def _counted(call: Call, rows: list[Row], stats: Stats) -> list[Row]:
-    before = _tokens(rows)
-    made = call.apply(rows)
-    if call.trl_function == "truncate":
-        stats.truncated += before - _tokens(made)
-    elif call.method == "filter":
-        stats.dropped += len(rows) - len(made)
-        stats.dropped_tokens += before - _tokens(made)
-    return made
-
-
-def _columns(rows: list[Row]) -> dict[str, list[Any]]:
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: [row.get(name) for row in rows] for name in names}
-
-
-def iterable_of(rows: list[Row]) -> datasets.IterableDataset:
-    return datasets.IterableDataset(examples_of(rows))
-
-
-def examples_of(rows: list[Row]) -> ExamplesIterable:
-    return ExamplesIterable(lambda: ((index, dict(row)) for index, row in enumerate(rows)), {})
-
-
-def _tokens(rows: list[Row]) -> int:
-    return sum(len(ids) for row in rows if isinstance(ids := row.get("input_ids"), list))
+                rows = replace(call, keywords=whole).apply(rows)[:1] or [(call.instead or rows[0][0], None)]
+        return rows[0][0]

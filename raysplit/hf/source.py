@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from raysplit.cluster.shard import check_shard, describe
+from raysplit.core import columns
 from raysplit.core.errors import InputError, RaysplitError
 from raysplit.core.units import Units
+from raysplit.files.rows import expanded
 from raysplit.stream.comm import shared_comm
 from raysplit.stream.reader import Reader
 from raysplit.stream.rounds import POLL_S, no_data
@@ -23,6 +25,7 @@ _LABEL = "the first row of as_dataset()"
 
 class Source:
     def __init__(self, shard: Any, num_rows: int | None, id_column: str | None, timeout: float) -> None:
+        self.failure: Exception | None = None  # what went wrong while TRL was looking at the first row
         check_shard(shard)
         self.shard, self.num_rows, self.id_column, self.timeout = shard, num_rows, id_column, timeout
         self.comm = shared_comm(timeout)
@@ -30,7 +33,9 @@ class Source:
             self.facts = describe(shard, self.comm.world, timeout)
         self._reader: Reader | None = Reader(shard)
         try:
-            self.head = self._fetch_head(self._reader)
+            head = self._fetch_head(self._reader)
+            self.head = head.replace_schema_metadata({**self.facts.metadata, **(head.schema.metadata or {})})
+            self.names: list[str] = columns.visible(expanded(self.head)).column_names
         except BaseException:
             self._reader.close()
             raise

@@ -11,6 +11,7 @@ from raysplit.health.logs import current_rank, logger
 from raysplit.hf.arguments import check_batch_sizes
 from raysplit.hf.dataset import StreamDataset
 from raysplit.hf.loader import is_streamed
+from raysplit.hf.settings import warnings
 from raysplit.zero.config import read_config
 
 _TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
@@ -47,6 +48,10 @@ def check_trainer(trainer: Trainer) -> None:
         _check_data(data)
     if any(map(is_streamed, sets)):
         _check_kind(trainer)
+    if isinstance(trainer.train_dataset, StreamDataset):
+        _check_completions(trainer.args, trainer.train_dataset)
+    for warning in warnings(trainer) if current_rank() == 0 else ():
+        logger.warning("%s", warning)
     if trainer.is_deepspeed_enabled:
         _check_deepspeed(trainer)
     elif trainer.args.deepspeed:
@@ -63,6 +68,16 @@ def _check_data(data: Any) -> None:
         raise InputError(
             "The trainer was given Ray's own shard or iterator, whose ranks do not keep in step. "
             "Pass raysplit.as_dataset(shard) or raysplit.iter_torch_batches(shard, ...) instead."
+        )
+
+
+def _check_completions(args: Any, data: StreamDataset) -> None:
+    labelling = data.recipe.find("build_labels")
+    masks = labelling.keywords["fn_kwargs"]["mask_columns"] if labelling else ["completion_mask"]
+    if getattr(args, "completion_only_loss", None) and "completion_mask" not in masks:
+        raise InputError(
+            "completion_only_loss is set, but the rows have no completion, so it would do nothing. Give them prompt "
+            "and completion, or a completion_mask. For the answers in a chat, use assistant_only_loss."
         )
 
 

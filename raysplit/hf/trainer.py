@@ -72,6 +72,8 @@ class Prepared(Checkpoints, Evaluation):
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         if is_streamed(self.train_dataset) != isinstance(self, Training):
             raise InputError("train_dataset was replaced by another kind. Set it before calling prepare_trainer.")
+        if resume_from_checkpoint is None:
+            resume_from_checkpoint = self.args.resume_from_checkpoint
         with self._watched(), self.resuming(resume_from_checkpoint) as folder:
             try:
                 output = super().train(folder, *arguments, **keywords)

@@ -9,7 +9,9 @@ import torch
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState
 
 from raysplit.cluster.shard import describe
+from raysplit.core.errors import InputError
 from raysplit.core.stats import Stats
+from raysplit.health.logs import logger
 from raysplit.health.pulse import pulse
 from raysplit.hf import schedule
 from raysplit.hf.dataset import StreamDataset
@@ -18,9 +20,15 @@ from raysplit.hf.loader import model_inputs, open_stream
 from raysplit.hf.loss import Weighting
 from raysplit.hf.probe import check_packing
 from raysplit.hf.progress import Progress, Shape
+from raysplit.hf.settings import order_warning
 from raysplit.stream.iterator import Stream
 from raysplit.stream.state import Position
 
+NO_LOSS_FIX = (
+    "Every label is -100: max_length may cut each row before its answer starts, or the masks may be empty. "
+    "`raysplit plan --show 3` shows which tokens have loss."
+)
+_PATIENCE = 50  # updates without any loss, from the start, after which a run is stopped
 _ENDLESS = 10**12  # the updates that Trainer is told an epoch has, so that it never ends one by counting
 
 
@@ -39,8 +47,13 @@ class Training(Weighting):
         stream: Stream = dataloader
         link, options, (comm, facts) = self.raysplit, stream.options, stream.connect()
         given = self.train_dataset.source.num_rows if isinstance(self.train_dataset, StreamDataset) else None
-        counted = facts.rows or (None if given or args.max_steps > 0 else self._rows_in_footers(stream))
-        self._rows = counted or given
+        counted = facts.rows or (
+            None if given or facts.estimate or args.max_steps > 0 else self._rows_in_footers(stream)
+        )
+        self._rows = counted or given or facts.estimate
+        if comm.rank == 0 and (warning := order_warning(args, stream, facts)):
+            logger.warning("%s", warning)
+        self._had_loss = False
         self._shape = shape = Shape(
             comm.world,
             args.per_device_train_batch_size,
@@ -77,8 +90,9 @@ class Training(Weighting):
         stream, progress = self._run
         if checkpoint is not None:
             self._restore(self.raysplit.saved)
+            self._had_loss = True
         if stream.position.finished:
-            stream.seek(Position(stream.epoch + 1, usage=stream.position.usage))
+            stream.seek(stream.position.next_epoch(stream.position.usage))
         if self.args.max_steps > 0:
             return (epochs if self.state.global_step >= max_steps else stream.epoch), 0
         self.state.max_steps = progress.total or max_steps
@@ -94,7 +108,7 @@ class Training(Weighting):
         if saved and saved["stream"] and not self.args.ignore_data_skip:
             stream.load_state_dict(saved["stream"])
         else:
-            stream.seek(Position(int(self.state.epoch or 0)))
+            stream.seek(Position(int(self.state.epoch or 0), first_read=0))
             progress.epoch, progress.fraction = stream.epoch, 0.0
             progress.epoch_start, progress.epoch_units = progress.updates, 0
 
@@ -138,6 +152,10 @@ class Training(Weighting):
         assert stream.current is not None
         left = stream.current.units_left(self._rows)
         progress.advance(self._shape, len(steps), sum(step.total for step in steps), steps[-1].is_last, left)
+        self._had_loss |= sum(totals) > 0
+        ends = steps[-1].is_last or progress.finished or progress.updates in (_PATIENCE, self.args.max_steps)
+        if ends and not self._had_loss:
+            raise InputError(f"No token has had loss in {progress.updates} updates. {NO_LOSS_FIX}")
         return batches, None
 
     def _count(self, stream: Stream) -> Stats:

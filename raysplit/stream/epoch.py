@@ -1,6 +1,7 @@
 """One pass over the data: rounds in, batches out, and the account of what has been yielded."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, replace
@@ -76,6 +77,7 @@ class Epoch:
     def run(self, collator: Collator, placement: Placement) -> Generator[Any, None, None]:
         worker = Worker("raysplit-collate", collator.threads) if collator.threads else None
         pulse.loops += 1
+        is_finalizing = sys.is_finalizing
         try:
             while not self._round.is_last:
                 self._commit()
@@ -88,11 +90,12 @@ class Epoch:
                 if len(self._round.sizes):
                     yield from self._steps(collator, placement, worker)
         finally:
-            pulse.helper = None
-            pulse.loops -= 1
-            self._reader.close()
-            if worker:
-                worker.stop()
+            if not is_finalizing():  # by then the modules that this needs may have been emptied
+                pulse.helper = None
+                pulse.loops -= 1
+                self._reader.close()
+                if worker:
+                    worker.stop()
 
     def _steps(self, collator: Collator, placement: Placement, worker: Worker | None) -> Generator[Any, None, None]:
         this, stats, packing = self._round, self.stats, self._options.packing
@@ -187,7 +190,9 @@ class Epoch:
         if self.step is None:
             return self._start
         if self.step.is_last:
-            return Position(self._start.epoch, self._index, finished=True, usage=self.usage)
+            return Position(
+                self._start.epoch, self._index, finished=True, usage=self.usage, first_read=self._start.first_read
+            )
         self._commit()
         label, timeout = f"state_dict() after batch {self.step.index} of {self._label}", self._options.timeout
         with self._comm.together(label, timeout):

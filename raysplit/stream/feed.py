@@ -13,8 +13,9 @@ from raysplit.core.packing import Packer, token_counts
 from raysplit.core.shuffle import RowQueue, ShuffleBuffer
 from raysplit.core.stats import Stats
 from raysplit.core.units import NO_UNITS, Units
+from raysplit.files.rows import expanded
 from raysplit.stream.options import Options
-from raysplit.stream.reader import ROUND_BYTES, Reader
+from raysplit.stream.reader import ROUND_BYTES, Cursor
 
 _FIRST_ROWS = 8  # rounds start small and grow, so that the first step comes early
 _MOST_ROWS = 8192
@@ -46,6 +47,12 @@ class FeedResult:
     pull_limit: int  # the count of rows pulled that this rank can go up to in the next round
 
 
+def shuffling(options: Options, epoch: int, rank: int) -> np.random.Generator:
+    """A shuffle buffer with no seed differs from run to run, as Ray's does. The order of packs alone never does."""
+    is_free = options.local_shuffle_buffer_size is not None and options.local_shuffle_seed is None
+    return np.random.default_rng(None if is_free else [options.local_shuffle_seed or 0, epoch, rank])
+
+
 class Feed:
     """Pulling and using are sized apart. Rows that are skipped, or that fill the shuffle buffer, are cheap to pull in
     bulk, and say nothing of how large the transform will make the others.
@@ -53,7 +60,7 @@ class Feed:
 
     def __init__(
         self,
-        reader: Reader,
+        reader: Cursor,
         options: Options,
         ledger: Ledger | None,
         unfinished: Unfinished,
@@ -129,11 +136,16 @@ class Feed:
     def _sort_out(self, table: pa.Table) -> tuple[pa.Table, pa.Table, np.ndarray]:
         if self._ledger is None:
             return table, EMPTY, _NO_KEYS
-        keys = self._ledger.keys(table)
+        id_column = self._ledger.id_column
+        own = columns.without_places(table if id_column is None else expanded(table, only=id_column))
+        if id_column is not None and id_column not in own.column_names:
+            own = columns.visible(expanded(table))  # for the error, which lists the columns
+        keys = self._ledger.keys(own)
         if not self._ledger.earlier:
             return table.append_column(KEY, pa.array(keys)), EMPTY, _NO_KEYS
         if self._version_1_keys:
-            keys = version1.recorded_keys(table, keys, self._ledger)
+            recorded_as = self._transform.version_1_rows(table) if self._transform else None
+            keys = version1.recorded_keys(own, keys, self._ledger, recorded_as)
         recorded, tickets = self._ledger.find(keys)
         table = table.append_column(KEY, pa.array(keys))
         if len(tickets) in (0, table.num_rows):
@@ -149,7 +161,8 @@ class Feed:
             if not table.num_rows:
                 break
             used.append(table)
-            table = columns.visible(table) if self._options.derived else table
+            table = table if self._transform and self._transform.takes_records else expanded(table)
+            table = columns.visible(table) if self._packer and not self._transform else table
             made.append(self._transform.apply(table, stats) if self._transform else table)
             rows, size = rows - table.num_rows, size - made[-1].nbytes
         return used, made

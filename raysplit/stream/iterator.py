@@ -5,10 +5,12 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from raysplit.cluster import compat
 from raysplit.cluster.shard import ShardFacts, check_shard, describe
 from raysplit.core.errors import InputError, RaysplitError
 from raysplit.core.packing import Packing
@@ -109,6 +111,7 @@ class Stream:
         self._position = Position()
         self._batches: weakref.ref[Generator[Any, None, None]] | None = None
         self._under_way = False
+        self._moved = False  # to a stored position, since the last read began
 
     @property
     def epoch(self) -> int:
@@ -157,16 +160,33 @@ class Stream:
         comm, facts = self.connect()
         self._check_agreement(comm)
         self.current = None
+        if self._position.first_read is None:
+            self._position = replace(self._position, first_read=facts.reads - self.epoch)
         if not self._position.finished:
+            self._restore_order(comm, facts)
             reader = self.reader if self.reader and not self.reader.closed else Reader(self.shard)
             self.current = Epoch(reader, self.options, comm, self._position, self.name, facts.ordered)
             self.reader, self._under_way = None, True
             yield from self.current.run(self.collator, self.placement)
         self._advance()
 
+    def _restore_order(self, comm: Comm, facts: ShardFacts) -> None:
+        """Ray seeds its shuffles by counting reads. A restarted job would get its first epoch's order again."""
+        moved, self._moved = self._moved, False
+        reads = (self._position.first_read or 0) + self.epoch
+        if not (moved and facts.shuffled) or (self.reader and reads == facts.reads):
+            return
+        label, timeout = f"restoring the order of {self.name}", self.options.timeout
+        if self.reader:
+            self.reader.close()
+        comm.gather(label, timeout)
+        with comm.together(label, timeout):
+            if comm.rank == 0:
+                compat.set_reads_so_far(self.shard, reads, timeout)
+
     def _advance(self) -> None:
         usage = self.current.usage if self.current else self._position.usage
-        self._position, self._under_way = Position(self._position.epoch + 1, usage=usage), False
+        self._position, self._under_way = self._position.next_epoch(usage), False
 
     def _check_agreement(self, comm: Comm) -> None:
         mine = {
@@ -197,6 +217,7 @@ class Stream:
     def seek(self, position: Position) -> None:
         self.close()
         self._position, self.current, self._under_way = position, None, False
+        self._moved = position.first_read is not None
 
     @property
     def position(self) -> Position:

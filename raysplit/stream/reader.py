@@ -1,7 +1,7 @@
 """One epoch's read of a shard, on a thread of its own."""
 
-import sys
 import weakref
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -19,42 +19,21 @@ ROUND_BYTES = 8 << 20
 _latest: weakref.WeakKeyDictionary[Any, "weakref.ref[Reader]"] = weakref.WeakKeyDictionary()
 
 
-class Reader:
-    """Call `peek` and `take` through `worker`: they block for as long as the source does."""
+class Cursor:
+    """Takes rows from the front of a series of blocks."""
 
-    def __init__(self, shard: Any) -> None:
-        self._closing_before: Future[None] | None = None
-        if compat.is_split(shard):  # Ray serves a split to one reader at a time
-            if shard in _latest and (earlier := _latest[shard]()) is not None:
-                self._closing_before = earlier.close()
-            _latest[shard] = weakref.ref(self)
-        self.worker = Worker("raysplit-feed")
+    def __init__(self, blocks: Iterator[pa.Table]) -> None:
         self.exhausted = False
-        self._pass = Pass(shard)
-        self._tables: Any = self._pass.tables()
+        self._blocks = blocks
         self._block = columns.EMPTY  # the part of the current block that is still as it was read
         self._piece_rows = 1
         self._rest = columns.EMPTY  # the canonical rows before that
-        self._closing: Future[None] | None = None
-        weakref.finalize(self, self.worker.stop)
-
-    @property
-    def closed(self) -> bool:
-        return self._closing is not None
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise RaysplitError("A newer iter() has taken over this shard. Read a shard with one loop at a time.")
 
     def peek(self, whole_blocks: bool = False) -> pa.Table:
         """The next rows, in their canonical form. There are none only at the end of the shard."""
-        if self._closing_before is not None:
-            wait([self._closing_before], timeout=2)
-            self._closing_before = None
         while not self._rest.num_rows and not self.exhausted:
-            self.check_open()
             if not self._block.num_rows:
-                block = next(self._tables, None)
+                block = self._next_block()
                 self._block, self.exhausted = columns.EMPTY if block is None else block, block is None
                 # A piece at a time, because a dictionary column can be far larger once it is written out.
                 self._piece_rows = max(1, int(ROUND_BYTES / max(1, row_bytes(self._block))))
@@ -74,10 +53,44 @@ class Reader:
             rows, size = rows - part.num_rows, size - part.nbytes
         return parts
 
+    def _next_block(self) -> pa.Table | None:
+        return next(self._blocks, None)
+
+
+class Reader(Cursor):
+    """Call `peek` and `take` through `worker`: they block for as long as the source does."""
+
+    def __init__(self, shard: Any) -> None:
+        self._closing_before: Future[None] | None = None
+        if compat.is_split(shard):  # Ray serves a split to one reader at a time
+            if shard in _latest and (earlier := _latest[shard]()) is not None:
+                self._closing_before = earlier.close()
+            _latest[shard] = weakref.ref(self)
+        self.worker = Worker("raysplit-feed")
+        self._pass = Pass(shard)
+        self._tables: Any = self._pass.tables()
+        super().__init__(self._tables)
+        self._closing: Future[None] | None = None
+        weakref.finalize(self, self.worker.stop)
+
+    @property
+    def closed(self) -> bool:
+        return self._closing is not None
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RaysplitError("A newer iter() has taken over this shard. Read a shard with one loop at a time.")
+
+    def _next_block(self) -> pa.Table | None:
+        if self._closing_before is not None:
+            wait([self._closing_before], timeout=2)
+            self._closing_before = None
+        self.check_open()
+        return super()._next_block()
+
     def close(self) -> Future[None]:
         if self._closing is None:
             self._closing = self.worker.submit(self._tables.close)
             self.worker.stop()
-            if not sys.is_finalizing():  # by then Ray has shut down, and the splitter has gone with it
-                self._pass.leave()
+            self._pass.leave()
         return self._closing

@@ -16,7 +16,7 @@ from raysplit.core.stats import Stats
 from raysplit.core.units import NO_UNITS, Units
 from raysplit.health.pulse import pulse
 from raysplit.stream.comm import Comm
-from raysplit.stream.feed import Feed, FeedResult, Unfinished
+from raysplit.stream.feed import Feed, FeedResult, Unfinished, shuffling
 from raysplit.stream.options import Options
 from raysplit.stream.reader import Reader
 
@@ -69,12 +69,7 @@ class Rounds:
         self._reader, self._options, self._comm, self._ledger, self._stats = reader, options, comm, ledger, stats
         self._label, self._ordered = label, ordered
         self.pool, self.unfinished = pool, unfinished
-        rng = np.random.default_rng(
-            None
-            if options.local_shuffle_buffer_size is not None and options.local_shuffle_seed is None
-            else [options.local_shuffle_seed or 0, epoch, comm.rank]
-        )
-        self._feed = Feed(reader, options, ledger, unfinished, rng, version_1_keys)
+        self._feed = Feed(reader, options, ledger, unfinished, shuffling(options, epoch, comm.rank), version_1_keys)
         self._mine = Header(0, 0, 0, 0, 0, self._feed.first_pull_limit, 0, 0, 0, 0)
         self._target = self._feed.first_pull_limit
         self._job: Future[FeedResult] | None = None

@@ -48,6 +48,10 @@ class Position:
     carries: Sequence[Buffer] = ()  # by rank: packs that were still being filled
     held: Sequence[Buffer] = ()  # by rank: rows that the transform was holding back
     usage: Usage = Usage()
+    first_read: int | None = None  # how often Ray had read the data set before epoch 0; None if that is not known yet
+
+    def next_epoch(self, usage: Usage) -> "Position":
+        return Position(self.epoch + 1, usage=usage, first_read=self.first_read)
 
 
 def share_of(parts: Sequence[Buffer], rank: int, world: int) -> Units:
@@ -71,6 +75,7 @@ def encode(position: Position, settings: dict[str, Any]) -> dict[str, Any]:
         "name": "",
         "rows_used": position.usage.rows,
         "units_made": position.usage.units,
+        "first_read": position.first_read,
         "version_1_keys": position.version_1_keys,
         "record": stored(position.record),
         "held": list(map(stored, position.held)),
@@ -113,6 +118,7 @@ def decode(state: Any, settings: dict[str, Any]) -> Position:
         step=header["step"],
         finished=header["finished"],
         usage=Usage(source["rows_used"], source["units_made"]),
+        first_read=source["first_read"],
         version_1_keys=source["version_1_keys"],
         record=read(source["record"]),
         held=list(map(read, source["held"])),
@@ -141,7 +147,8 @@ def _checked(state: Any) -> tuple[dict[str, Any], np.ndarray]:
 
 def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
     (record, *parts), (rows, units) = header["sizes"], header["tally"]
-    source = {"name": "", "rows_used": rows, "units_made": units, "version_1_keys": True, "record": record, "held": []}
+    source = {"name": "", "rows_used": rows, "units_made": units, "record": record}
+    source |= {"first_read": 0, "version_1_keys": True, "held": []}
     return {**header, "sources": [source], "pools": parts[: len(parts) // 2], "carries": parts[len(parts) // 2 :]}
 
 

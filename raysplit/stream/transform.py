@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raysplit.core import convert
+from raysplit.core import columns, convert
 from raysplit.core.columns import EMPTY
 from raysplit.core.errors import InputError
 from raysplit.core.stats import Stats
@@ -20,6 +20,7 @@ class Transform:
     """Turns rows into any number of others. It may hold some back until more have come."""
 
     holding = 0  # rows
+    takes_records = False  # it reads rows as `read_files` sends them, and need not be given their columns
 
     def start(self, held: pa.Table) -> "Transform":
         """The transform for one epoch. `held` is what `held()` gave before a resume."""
@@ -29,6 +30,10 @@ class Transform:
 
     def apply(self, rows: pa.Table, stats: Stats) -> pa.Table:
         raise NotImplementedError
+
+    def version_1_rows(self, rows: pa.Table) -> pa.Table | None:
+        """What a ledger of state version 1 recorded for these rows, if it was not the rows themselves."""
+        return None
 
     def flush(self, stats: Stats) -> pa.Table:
         """No more rows will come."""
@@ -47,4 +52,4 @@ class ColumnTransform(Transform):
         self._function = function
 
     def apply(self, rows: pa.Table, stats: Stats) -> pa.Table:
-        return convert.to_table(self._function(convert.to_columns(rows)))
+        return convert.to_table(self._function(convert.to_columns(columns.visible(rows))))

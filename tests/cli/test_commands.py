@@ -3,12 +3,20 @@
 import re
 
 import pytest
+import torch
 import yaml
 
 import raysplit
 from raysplit.cli import doctor
+from raysplit.cli.data.corpus import Corpus, Reading
 from raysplit.cli.main import main
+from raysplit.hf.replay import RecipeTransform
+from raysplit.stream.collate import TensorCollator
+from raysplit.stream.device import Placement
+from raysplit.stream.iterator import Stream
+from raysplit.stream.options import Options
 from tests.helpers.commands import ANSWERS, CONFIGS, planned
+from tests.helpers.places import SAMPLES
 
 
 def test_plan_counts_what_the_rows_hold_and_draws_it(settings, capsys, tmp_path):
@@ -18,7 +26,8 @@ def test_plan_counts_what_the_rows_hold_and_draws_it(settings, capsys, tmp_path)
     assert report["truncated_tokens"] == sum(max(0, length - 64) for length in lengths)
     assert (report["lengths"]["min"], report["lengths"]["max"]) == (min(lengths), max(lengths))
     assert report["deepspeed"]["train_batch_size"] == 16
-    assert report["per_worker"]["drift"] > 0 and report["per_worker"]["lost_tokens"] > 0
+    alone = planned(capsys, *settings, "--shuffle_dataset", "false")["per_worker"]
+    assert alone["drift"] > 0 and alone["lost_tokens"] > 0
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -46,6 +55,27 @@ def test_mistakes_are_named_before_any_model_loads(settings, tmp_path, capsys, n
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(config))
     assert main([name, str(tmp_path / "job.yaml"), *settings, "--model", str(tmp_path / "none"), *flags]) == 1
     assert words in capsys.readouterr().err
+
+
+def test_plan_follows_as_many_workers_as_it_says_with_no_thread_for_each(settings, capsys):
+    report = planned(capsys, *settings, "--workers", 1024)
+    assert (report["steps"], report["filler_batches"]) == (1, 1024 - 600)
+
+
+def test_a_checkpoint_of_state_version_1_resumes_on_the_rows_that_are_left(tmp_path):
+    for name, sample in torch.load(SAMPLES / "command_states_v1.pt", weights_only=True).items():
+        (tmp_path / name).write_bytes(sample["file"].numpy().tobytes())
+        corpus = Corpus.open([str(tmp_path / name)], Reading(templates=sample["templates"], seed=0))
+        tables = list(corpus.blocks())
+        stream = Stream(
+            tables,
+            Options(batch_size=4, transform=RecipeTransform(corpus.examples.recipe(tables[0]), None)),
+            TensorCollator(None, None),
+            Placement(),
+        )
+        stream.load_state_dict(sample["state"])
+        rest = sum(stream.step.size for _ in stream)
+        assert (sample["yielded"] + rest, stream.stats.missing) == (90, 0) and stream.stats.skipped > 0, name
 
 
 def test_the_version(capsys):

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raysplit.cli.data.corpus import COLUMN, Corpus
-from raysplit.cli.data.formats import MAX_NESTING, MAX_ROW_SIZE
+from raysplit.cli.data.corpus import Corpus, Reading
+from raysplit.files.delimited import Dialect
+from raysplit.files.limits import MAX_NESTING, MAX_ROW_SIZE
 
 TEXTS = ["007", "NA", "1.50", "a, b; c", 'say "hi"', "two\nlines", "{braces} {0}", "中文 é 🙂", "=SUM(A1)", " padded "]
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -48,6 +49,10 @@ SAVED = {
     "semicolons.csv": table(";"),
     "title.csv": "Training rows, March\n\n" + table(),
     "padded title.csv": "Training rows;\n;\n" + table(";"),
+    "prose title.csv": "Training rows, March\n" + table(),
+    "title that names a column.csv": "text\n" + table(),
+    "two-cell title.csv": "Exported,March\n\n" + table(),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "hint.csv": "sep=;\n" + table(";"),
     "spaced.csv": "id, text\n" + "".join(f'{n}, "' + text.replace('"', '""') + '"\n' for n, text in enumerate(TEXTS)),
     "ROWS.CSV": table(),
@@ -69,8 +74,11 @@ def write(path, content):
 
 
 def examples(place, **keywords):
-    blocks = Corpus.open([str(place)], **keywords).blocks()
-    return [json.loads(each or "null") for block in blocks for each in block[COLUMN].to_pylist()]
+    """None for a row with no text."""
+    corpus = Corpus.open([str(place)], Reading(**keywords))
+    return [
+        next(iter(corpus.examples_in(block.slice(n, 1))), None) for block in corpus.blocks() for n in range(len(block))
+    ]
 
 
 def texts(place, **keywords):
@@ -81,7 +89,7 @@ def texts(place, **keywords):
 def test_the_same_rows_read_the_same_however_they_were_saved(tmp_path, name):
     path = write(tmp_path / "my data" / name, SAVED[name])
     assert texts(path) == TEXTS
-    assert texts(path, template="{id}\\n{{{text}}}") == [f"{row['id']}\n{{{row['text']}}}" for row in ROWS]
+    assert texts(path, templates={"text": "{id}\\n{{{text}}}"}) == [f"{row['id']}\n{{{row['text']}}}" for row in ROWS]
 
 
 def test_plain_text_has_a_row_on_each_line(tmp_path):
@@ -129,6 +137,15 @@ def nested(depth):
         ("a.csv", "Text,TEXT\na,b\n", "either could be 'text'"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3 has 3 cells, and the header has 2"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2 has a quote that is not closed"),
+        ("a.csv", "id,type,content\n1,text,Hi\n2,image,A cat\n", r"The columns are \['id', 'type', 'content'\]"),
+        ("a.csv", ",type,content\n0,text,Hi\n", r"The columns are \['', 'type', 'content'\]"),
+        ("a.csv", "kind,content\n\ntext,Hi\n\nimage,Oh\n", r"The columns are \['kind', 'content'\].*--header_line"),
+        ("a.csv", "kind\ntext\nimage\n", r"The columns are \['kind'\]"),
+        ("a.tsv", 'id\ttext\n1\t"So\n2\tOn\n3\t12"\n', "line 2 opens a quote.*--quoting false"),
+        ("a.json", '[{"text": "a"},\n{"text": b}]', "line 2 is not valid JSON"),
+        ("a.json", '[{"text": "a"},', "is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n' * 101 + nested(1), r"line 102: The row has \['messages'\], and the first rows"),
+        ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "line 1: The row's labels does not have one entry"),
         ("a.csv", "id,text\n", "is empty. It has no rows"),
         ("a.jsonl", "", "is empty"),
         ("a.csv", "", "is empty. It has no rows"),
@@ -164,3 +181,29 @@ def test_a_missing_file_and_a_folder_of_mixed_formats(tmp_path):
     write(tmp_path / "a.jsonl", LINES), write(tmp_path / "LICENSE.txt", "MIT")
     with pytest.raises(ValueError, match="several formats.*Choose with a glob"):
         examples(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "dialect", "expected"),
+    [
+        ("a.csv", 'text\none\n"A list:\ntext, image\nend"\n', {}, ["one", "A list:\ntext, image\nend"]),
+        ("a.csv", "text\na; b\ntext; c\n", {}, ["a; b", "text; c"]),
+        ("a.tsv", 'id\ttext\n1\t"Go," he said.\n2\tNo.\n', {}, ['"Go," he said.', "No."]),
+        ("a.tsv", 'id\ttext\n1\t"So\n2\t12"\n', {"quoting": False}, ['"So', '12"']),
+        ("a.tsv", 'id\ttext\n1\t"So\n2\t12"\n', {"quoting": True}, ["So\n2\t12"]),
+        ("a.csv", "id|text\n1|a, b\n", {"separator": "|"}, ["a, b"]),
+        ("a.csv", "Notes\ntext\none\n", {"header_line": 2}, ["one"]),
+        ("a.json", '{\n  "text": "one"\n}', {}, ["one"]),
+    ],
+)
+def test_tables_that_need_a_second_look_or_a_flag(tmp_path, name, content, dialect, expected):
+    assert texts(write(tmp_path / name, content), dialect=Dialect(**dialect)) == expected
+
+
+@pytest.mark.parametrize("names", ["{}.jsonl", "data/{}-00000-of-00001.jsonl", "{}/part.jsonl", "gsm_{}.jsonl"])
+def test_a_folder_with_splits_gives_one_of_them_and_says_so(tmp_path, caplog, names):
+    for split in ("train", "validation", "test"):
+        write(tmp_path / names.format(split), json.dumps({"text": split}))
+    assert texts(tmp_path) == texts(tmp_path / "**/*.jsonl") == ["train"]
+    assert texts(tmp_path, split="validation") == ["validation"] and "only train is read. Left out: " in caplog.text
+    assert texts(tmp_path / names.format("test")) == ["test"]

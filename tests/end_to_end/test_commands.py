@@ -31,7 +31,9 @@ def test_train_takes_the_steps_that_plan_said_and_resumes(cluster, settings, cap
     first = command("train", *job, cwd=tmp_path).stdout
     assert re.search(rf"all +{report['steps']} +600 +{report['trained_tokens']:,} ", first), first
     assert "1 rows with empty text were skipped" in first and "The evaluation loss is" in first
-    second = command("train", *job[:-2], "--resume", "--num_train_epochs", 2, cwd=tmp_path).stdout
+    second = command(
+        "train", *job[:-2], "--resume_from_checkpoint", "true", "--num_train_epochs", 2, cwd=tmp_path
+    ).stdout
     assert re.search(r"all +\d+ +600 ", second) and "(2.00 epochs)" in second
 
 
@@ -44,3 +46,15 @@ def test_doctor_runs_a_job_and_its_exit_status_says_whether_it_passed(cluster, t
     assert report["ok"] and found["preflight"] == "world size: torch 2, Ray 2, accelerate 2, DeepSpeed 2"
     run = subprocess.run([sys.executable, "-m", "raysplit", *words, "999"], capture_output=True, text=True, timeout=99)
     assert run.returncode == 1 and not json.loads(run.stdout)["ok"]
+
+
+def test_a_row_that_the_template_cannot_render_is_named_in_a_few_lines(cluster, models, tmp_path):
+    import ray
+
+    chat = [{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "High."}]
+    late = [chat[0], {"role": "assistant", "tool_calls": [{"function": {"name": "look_up", "arguments": "{}"}}]}]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"messages": each}) + "\n" for each in [chat] * 40 + [late]))
+    words = ["--model", models / "llama", "--data", "a.jsonl", "--address", ray.get_runtime_context().gcs_address]
+    said = command("train", *words, cwd=tmp_path, status=1).stderr
+    assert said.count("a.jsonl, line 41: The chat template cannot render the call") == 1, said
+    assert "Traceback" not in said and len(said.splitlines()) < 15, said

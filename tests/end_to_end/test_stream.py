@@ -18,6 +18,7 @@ from ray.data.collate_fn import ArrowBatchCollateFn, NumpyBatchCollateFn, Pandas
 import raysplit
 from raysplit.cluster.shard import describe
 from tests.helpers.jobs import run_cases
+from tests.helpers.shuffles import check_shuffled, sorted_by_topic
 from tests.helpers.threads import each, new_comms
 
 pytestmark = pytest.mark.cluster
@@ -89,6 +90,23 @@ def resumed():
     return seen
 
 
+def restarted(name):
+    """Three epochs of one job. Then a job that starts anew, as after a failure, resumes in the second of them."""
+
+    def opened(copy):
+        return raysplit.iter_torch_batches(ray.train.get_dataset_shard(f"{name} {copy}"), batch_size=500, timeout=90)
+
+    def order(stream):
+        return [value for batch in stream if not stream.step.is_filler for value in batch["n"].tolist()]
+
+    first, second = opened("first"), opened("second")
+    orders = [order(first)]
+    state = first.state_dict()
+    orders += [order(first), order(first)]
+    second.load_state_dict(state)
+    return orders, [order(second), order(second)]
+
+
 def starved(folder):
     """The workers hold every CPU, so Ray Data's map step never starts."""
 
@@ -147,21 +165,29 @@ def results(cluster, tmp_path_factory):
         "shuffled": ray.data.range(101, override_num_blocks=9).randomize_block_order(),
         "whole": ray.data.range(10),
     }
+    folder = tmp_path_factory.mktemp("stream")
+    topics, seed = sorted_by_topic(folder / "topics.jsonl"), ray.data.RandomSeedConfig(3)
+    for copy in ("first", "second"):
+        datasets[f"files {copy}"] = raysplit.read_files(topics, shuffle=True, seed=3)
+        datasets[f"ray {copy}"] = ray.data.from_arrow(pa.table({"n": range(900)})).random_shuffle(seed=seed)
     cases = {name: functools.partial(epochs, data, **arguments) for name, (data, arguments, _) in SHAPES.items()}
     cases |= {
         "odd": odd_rows,
         "break": break_and_start_again,
         "seeded": lambda: [epochs("prime", **SEEDED) for _ in range(2)],
         "resumed": resumed,
+        "files": lambda: restarted("files"),
+        "ray": lambda: restarted("ray"),
         "not_split": lambda: epochs("whole"),
         "transform": lambda: failing("transform"),
         "collate_fn": lambda: failing("collate_fn"),
     }
     config = raysplit.DataConfig(
         datasets_to_split=[name for name in datasets if name != "whole"],
-        execution_options={"prime": ray.data.ExecutionOptions(preserve_order=True)},
+        execution_options={
+            name: ray.data.ExecutionOptions(preserve_order=True) for name in datasets if name == "prime" or " " in name
+        },
     )
-    folder = tmp_path_factory.mktemp("stream")
     results = run_cases(cases, folder, 3, lambda: starved(folder), datasets=datasets, dataset_config=config)
     results.stalled_at = float((folder / "stalled").read_text())
     return results
@@ -196,6 +222,26 @@ def test_a_seed_repeats_a_run_and_each_epoch_differs(results):
 
 def test_resume_holds_when_ray_reads_in_another_order(results):
     assert sorted(sum(results["resumed"], [])) == list(range(101))
+
+
+def test_read_files_shuffles_a_sorted_file_whole(results):
+    steps = (np.array_split(orders[0], 40) for orders, _ in results["files"])
+    check_shuffled([int(value) for step in zip(*steps, strict=True) for batch in step for value in batch])
+
+
+@pytest.mark.parametrize("shuffle", ["files", "ray"])
+def test_each_epoch_has_its_own_order_and_a_restarted_job_goes_on_with_it(results, shuffle):
+    for orders, after_the_restart in results[shuffle]:
+        assert orders[0] != orders[1] != orders[2] and after_the_restart == orders[1:]
+
+
+def test_a_trainer_is_told_the_rows_of_files_and_whether_anything_shuffles_them(cluster, tmp_path):
+    pq.write_table(ids(0, 30), path := tmp_path / "a.parquet")
+    sets = [raysplit.read_files(path), raysplit.read_files(path, shuffle=True), ray.data.range(30).random_shuffle()]
+    facts = [describe(each.iterator(), 1, 60) for each in sets]
+    assert [(each.rows, each.shuffled) for each in facts] == [(30, False), (30, True), (30, True)]
+    for shuffle in ("files", None):
+        assert describe(ray.data.read_parquet(str(path), shuffle=shuffle).iterator(), 1, 60).shuffled == bool(shuffle)
 
 
 def test_a_data_set_that_is_not_split_is_refused(results):

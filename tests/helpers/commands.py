@@ -17,9 +17,9 @@ def planned(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
-def command(*words, cwd):
+def command(*words, cwd, status=0):
     run = subprocess.run(
         [sys.executable, "-m", "raysplit", *map(str, words)], cwd=cwd, capture_output=True, text=True, timeout=300
     )
-    assert run.returncode == 0, run.stderr[-3000:]
+    assert run.returncode == status, run.stderr[-3000:]
     return run

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import raysplit
 from tests.helpers import replay, tiny
 from tests.helpers.trainers import RECIPES, TEXTS, Kit, encode, masked, outcome
 
@@ -34,7 +35,16 @@ def streamed(name, kit, engine="ddp"):
 
 
 def all_masked(kit):
-    return outcome(masked(kit, lambda text: False))
+    trainer = masked(kit, lambda text: False)
+    before = tiny.weights(trainer.model)
+    with pytest.raises(raysplit.RaysplitError, match="No token has had loss in 1 updates"):
+        trainer.train()
+    return tiny.distance(before, tiny.weights(trainer.model)), trainer.evaluate()["eval_loss"]
+
+
+def masked_at_first(kit):
+    texts = [*tiny.texts(60, longest=30), "the one row that has labels, at the end"]
+    return outcome(masked(replace(kit, texts=texts, settings={"num_train_epochs": 1}), lambda text: text == texts[-1]))
 
 
 @pytest.fixture(scope="module")
@@ -97,11 +107,14 @@ def test_the_reference_itself_equals_plain_torch(reference, models):
     assert tiny.distance(tiny.weights(model), reference("causal")["weights"]) < 1e-5
 
 
-def test_labels_masked_on_every_rank_give_no_nan_and_no_change(ranks, kit):
-    for got in ranks(all_masked, kit):
-        assert got["moved"] == 0
-        assert [update["loss"] for update in got["updates"]] == [0, 0]
-        assert got["eval"]["eval_loss"] == 0
+def test_an_update_with_labels_masked_on_every_rank_gives_no_nan_and_no_change(ranks, kit):
+    for got in ranks(masked_at_first, kit):
+        assert [(update["loss"], update["grad_norm"]) for update in got["updates"][:3]] == [(0, 0)] * 3
+        assert 0 < got["moved"] < 1 and got["eval"]["eval_loss"] == 0
+
+
+def test_a_run_in_which_no_token_has_loss_stops_on_every_rank(ranks, kit):
+    assert ranks(all_masked, kit) == [(0, 0)] * 3
 
 
 def test_logs_count_real_rows_and_hold_the_streams_stats(ranks, kit):

@@ -1,1 +1,1 @@
-"""Reading users' files."""
+"""From the rows of users' files to TRL's examples."""

@@ -1,118 +1,172 @@
-"""Users' files as blocks of examples, read here or by Ray Data.
-
-A block has one column, each example as JSON, so that files need not agree on Arrow's types. A row with no text is
-an empty string: it travels to a worker, which counts it.
-"""
+"""Users' files, with the layout that makes training examples of their rows."""
 
 import itertools
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pyarrow as pa
 
-from raysplit.cli.data.files import File, find_files
-from raysplit.cli.data.formats import MAX_ROW_SIZE, NO_ROW, Records, too_big
-from raysplit.cli.data.layout import Layout, candidates
+from raysplit.cli.data import layout as layouts
+from raysplit.cli.data.layout import Layout
+from raysplit.cli.data.version1 import as_recorded
+from raysplit.core import objects
+from raysplit.core.canonical import canonical
+from raysplit.core.columns import RECORD
+from raysplit.core.convert import Row
 from raysplit.core.errors import InputError, missing_column
+from raysplit.core.shuffle import RowQueue
+from raysplit.files import parquet
+from raysplit.files.delimited import Dialect
+from raysplit.files.features import Decoder
+from raysplit.files.find import File, find_files
+from raysplit.files.pieces import FileSet
+from raysplit.files.records import Records
+from raysplit.files.rows import records_of, with_places
+from raysplit.health.logs import logger, warn_once
+from raysplit.hf import chats, guards
+from raysplit.hf.recipe import Call, Recipe
 
-COLUMN = "example"
-BLOCK_ROWS = 256
-_SAMPLE_CHARACTERS = 8 << 20
+_SAMPLE_BYTES = 2 << 20
 _ROWS_TO_NAME_COLUMNS = 100  # JSON rows may leave keys out
 _FILES_CHECKED_EARLY = 64
+_USE_DPO = "For preference data, use TRL's DPOTrainer. "
+_CHANGE_THE_MEANING = (*guards.MEDIA, "chosen", "rejected", "label", "labels", "kto_tag")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How the user wants the files read."""
+
+    templates: Mapping[str, str] = field(default_factory=dict)
+    text_column: str | None = None
+    dialect: Dialect = Dialect()
+    drop_columns: Sequence[str] = ()
+    split: str = "train"
+    seed: int | None = None  # of the shuffle, if there is one
+    as_chat: bool = False  # the model has a chat template
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Makes an example of each row. It is small, so that workers can have it."""
+
+    layout: Layout
+    reading: Reading
+    first: Row | None = None  # the first example that has text
+
+    def recipe(self, head: pa.Table) -> Recipe:
+        decoder = replace(Decoder.of_schema(head.schema), numbers_as_text=bool(self.layout.templates))
+        # Pictures that no example will use are not decoded.
+        used = {name: each for name, each in decoder.features.items() if not self.layout.unused([name])}
+        call = Call("convert", {"function": self.of_row}, instead=self.first)
+        recorded = partial(as_recorded, self.layout if self.layout.is_chosen else None)
+        return Recipe(replace(decoder, features=used), (call,), version_1_rows=recorded)
+
+    def of_row(self, row: Row) -> Row | None:
+        example = self.layout.example(row, self.reading.as_chat)
+        unused = [name for name in self.layout.unused(row) if name not in self.reading.drop_columns]
+        if example is None and not self.layout.is_chosen:
+            filled = [name for name in unused if layouts.has_text(row[name])]
+            if other := next((each for each in layouts.FOR_SFT if each.fits(filled)), None):
+                raise InputError(
+                    f"The row has {list(other.columns)}, and the first rows have {list(self.layout.columns)}. "
+                    "Give all rows one layout."
+                )
+        for name in unused:
+            if layouts.plain(name) in _CHANGE_THE_MEANING and example and guards.is_given(row[name]):
+                self._check_left_out(name, example)
+        return example
+
+    def _check_left_out(self, name: str, example: Row) -> None:
+        """An error where the example would not mean what the row does, and otherwise a warning."""
+        kind, turns = layouts.plain(name), chats.turns_of(example)
+        if kind in ("chosen", "rejected"):
+            is_sound = not turns or turns[-1]["role"] == "assistant"
+        else:
+            is_sound = kind not in guards.MEDIA and "text" in example
+        if not (is_sound or self.layout.is_chosen):
+            fix = _USE_DPO if kind in ("chosen", "rejected") else ""
+            raise InputError(
+                f"The row has {name!r}, which SFT on {list(self.layout.columns)} would leave out. "
+                f"{fix}To train without it, pass --drop_columns {name}."
+            )
+        warn_once(f"Column {name!r} is left out of training. If that is meant, pass --drop_columns {name}.")
 
 
 @dataclass(frozen=True)
 class Corpus:
-    files: Sequence[File]
-    layout: Layout
-    rows: int = 0  # counted if the sample reached the end, and otherwise estimated from it
-    first: str = ""  # the first example that has text
+    files: FileSet
+    examples: Examples
 
     @staticmethod
-    def open(places: Sequence[str], template: str | None = None, text_column: str | None = None) -> "Corpus":
+    def open(places: Sequence[str], reading: Reading) -> "Corpus":
         """Reads a sample, so that most faults show before a cluster starts."""
-        files, layouts = find_files(places), candidates(template, text_column)
-        found = [_choose_layout(file, layouts) for file in files[:_FILES_CHECKED_EARLY]]
-        layout = next(filter(None, found), layouts[0])
+        files, tried = find_files(places, reading.split), layouts.candidates(reading.templates, reading.text_column)
+        found = [_choose_layout(reading.dialect, tried, file) for file in files[:_FILES_CHECKED_EARLY]]
+        layout, names = next(filter(None, found), (tried[0], []))
         for file, other in zip(files, found, strict=False):
-            if other not in (None, layout):
-                _choose_layout(file, [layout])
-        rows, first = Corpus(files, layout)._sample()
-        if not first:
-            cause = f"All {rows} rows have empty text" if rows else "It has no rows"
+            if other and other[0] != layout:
+                _choose_layout(reading.dialect, [layout], file)
+        if layout == layouts.TEXT and layouts.ALPACA.fits(names):
+            logger.warning(
+                "The rows have text beside Alpaca's columns, and the whole text is trained on. For the loss on the "
+                'output alone, pass --prompt "{instruction}\\n{input}\\n" --completion "{output}".'
+            )
+        dialect, check = (
+            replace(reading.dialect, has_columns=layout.fits),
+            partial(_choose_layout, reading.dialect, [layout]),
+        )
+        corpus = Corpus(FileSet(files, dialect, reading.seed, check=check), Examples(layout, reading))
+        first, size = None, 0
+        for table in corpus.files.in_file_order():
+            examples = corpus.examples_in(table)
+            first, size = first or next(iter(examples), None), size + table.nbytes
+            if first and size > _SAMPLE_BYTES:
+                break
+        if first is None:
+            cause = f"All {corpus.files.rows} rows have empty text" if corpus.files.rows else "It has no rows"
             raise InputError(f"The data set {', '.join(places)} is empty. {cause}. Check the path and the columns.")
-        return Corpus(files, layout, rows, first)
+        return replace(corpus, examples=replace(corpus.examples, first=first))
 
-    def _sample(self) -> tuple[int, str]:
-        rows = characters = done = 0
-        first = ""
-        for file in self.files:
-            records = self._records(file)
-            for example in self._examples(file, records):
-                rows, characters, first = rows + 1, characters + len(example) + 16, first or example
-                if first and characters > _SAMPLE_CHARACTERS and (share := records.share_read()):
-                    return round(rows * sum(each.size for each in self.files) / (done + share * file.size)), first
-            done += file.size
-        return rows, first
+    def examples_in(self, table: pa.Table) -> list[Row]:
+        recipe = self.examples.recipe(table)
+        return [row for row, _ in recipe.calls[0].apply(recipe.rows(canonical(table)))]
 
-    def _records(self, file: File) -> Records:
-        return Records(file, self.layout.fits, numbers_as_text=bool(self.layout.parts))
-
-    def _examples(self, file: File, records: Records) -> Iterator[str]:
-        for place, record in records:
-            if NO_ROW in record.values():
-                continue
-            where = f"{file.path}, {place}"
-            example = self.layout.example(record, where)
-            text = json.dumps(example, ensure_ascii=False, default=str) if example else ""
-            if len(text) > MAX_ROW_SIZE:
-                raise too_big(where)
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise InputError(
-                    f"{where} has half of a \\u surrogate pair, which is no character. Remove it."
-                ) from error
-            yield text
-
-    def read(self, file: File) -> Iterator[str]:
-        _choose_layout(file, [self.layout])
-        return self._examples(file, self._records(file))
-
-    def blocks(self, files: Sequence[File] | None = None) -> Iterator[pa.Table]:
-        examples = itertools.chain.from_iterable(map(self.read, self.files if files is None else files))
-        while block := list(itertools.islice(examples, BLOCK_ROWS)):
-            yield pa.table({COLUMN: pa.array(block, pa.large_string())})
-
-    def to_ray(self) -> Any:
-        """A data set that gives the same blocks as `blocks()`, in the same order."""
-        import ray.data
-
-        def read(batch: dict[str, Any]) -> Iterator[pa.Table]:
-            yield from self.blocks([self.files[index] for index in batch["id"]])
-
-        dataset = ray.data.range(len(self.files), override_num_blocks=len(self.files))
-        dataset.context.target_max_block_size = 4 << 20  # Ray holds a task's output back until it has this much
-        dataset = dataset.map_batches(read, batch_size=None)
-        return dataset.repartition(target_num_rows_per_block=BLOCK_ROWS, strict=True)
+    def blocks(self, epoch: int = 0) -> Iterator[pa.Table]:
+        """The blocks that Ray Data would give."""
+        queue, size = RowQueue(whole=False), self.files.block_rows
+        for table in self.files.tables(epoch):
+            queue.add(canonical(table))
+            while len(queue) >= size:
+                yield queue.take(size, drain=True)
+        if len(queue):
+            yield queue.take(size, drain=True)
 
 
-def _choose_layout(file: File, layouts: Sequence[Layout]) -> Layout | None:
-    """None for a file with nothing in it."""
-    records = iter(Records(file, lambda names: any(layout.fits(names) for layout in layouts)))
-    found: dict[str, None] = {}
-    for _, record in itertools.islice(records, _ROWS_TO_NAME_COLUMNS):
-        found |= dict.fromkeys(record)
-        if NO_ROW in record.values():
-            break
-    if layout := next((layout for layout in layouts if layout.fits(found)), None):
-        return layout
+def _choose_layout(dialect: Dialect, tried: Sequence[Layout], file: File) -> tuple[Layout, list[str]] | None:
+    """The first that fits, and the file's columns. None for a file with nothing in it."""
+    found = _columns(file, replace(dialect, has_columns=lambda names: any(each.fits(names) for each in tried)))
+    if layout := next((layout for layout in tried if layout.fits(found)), None):
+        return layout, found
     if not found:
         return None
-    wanted = layouts[0].columns if len(layouts) == 1 else ["text"]
-    name = next(name for name in wanted if not Layout((name,)).fits(found))
+    name = next(name for name in (tried[0].columns if len(tried) == 1 else ["text"]) if not Layout((name,)).fits(found))
     fix = 'Name the columns with --text, as in --text "{question}\\n{answer}".'
-    raise InputError(f"{file.path}: {missing_column(name, list(found), fix)}")
+    if Layout(("chosen", "rejected")).fits(found):
+        fix = _USE_DPO + fix
+    if file.format == "CSV":
+        fix += " If those are not its columns, pass --separator or --header_line."
+    raise InputError(f"{file.name}: {missing_column(name, found, fix)}")
+
+
+def _columns(file: File, dialect: Dialect) -> list[str]:
+    if file.format == "Parquet":
+        return parquet.read_footer(file).schema.names
+    records = Records(file, dialect)
+    first = list(itertools.islice(records, 0 if file.format == "CSV" else _ROWS_TO_NAME_COLUMNS))
+    if file.format == "CSV" or not first:
+        return records.header()
+    numbers, texts = zip(*first, strict=True)
+    table = with_places(pa.table({RECORD: objects.from_json(texts)}), file.name, records.unit, numbers)
+    return list(dict.fromkeys(name for row in records_of(table) for name in row or ()))

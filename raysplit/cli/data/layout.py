@@ -5,115 +5,164 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raysplit.cli.data.formats import MAX_NESTING, too_deep
+from raysplit.core.convert import Row
 from raysplit.core.errors import InputError
+from raysplit.hf import chats, guards
 
-_EXTRAS = ("tools", "chat_template_kwargs", "labels")  # TRL reads these where they are present
+_CHAT_EXTRAS = ("tools", "chat_template_kwargs", "system")
+_TOKEN_EXTRAS = ("labels", *guards.MASKS, "attention_mask")
 
 
 @dataclass(frozen=True)
-class Layout:
-    """`columns` go to TRL as they are, unless `parts` join them into one text."""
-
-    columns: tuple[str, ...]
-    parts: tuple[tuple[str, str | None], ...] = ()  # literal text, and the column after it
+class Template:
+    parts: tuple[tuple[str, str | None], ...]  # literal text, and the column after it
 
     @staticmethod
-    def of_template(template: str) -> "Layout":
+    def parse(template: str, flag: str) -> "Template":
         fix = "Write a column as {name}, and a brace itself as {{ or }}."
         try:
             pieces = list(string.Formatter().parse(template.replace("\\n", "\n").replace("\\t", "\t")))
         except ValueError as error:
-            raise InputError(f"The text template {template!r} cannot be read: {error}. {fix}") from error
+            raise InputError(f"The {flag} template {template!r} cannot be read: {error}. {fix}") from error
         if not any(name for _, name, _, _ in pieces) or any(name == "" or spec or how for _, name, spec, how in pieces):
-            raise InputError(f"The text template {template!r} must name columns, with no format options. {fix}")
-        names = dict.fromkeys(name for _, name, _, _ in pieces if name)
-        return Layout(tuple(names), tuple((literal, name) for literal, name, _, _ in pieces))
+            raise InputError(f"The {flag} template {template!r} must name columns, with no format options. {fix}")
+        return Template(tuple((literal, name) for literal, name, _, _ in pieces))
+
+    def fill(self, values: Row) -> str:
+        return "".join(literal + (as_text(values[name], name) if name else "") for literal, name in self.parts)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`columns` must be there. They go to TRL with any `extras`, unless `templates` make texts of them."""
+
+    columns: tuple[str, ...]
+    extras: tuple[str, ...] = ()
+    templates: tuple[tuple[str, Template], ...] = ()  # by the column that each makes
+    is_chosen: bool = False  # by the user, and not found by trying
+
+    @staticmethod
+    def of_templates(**given: str) -> "Layout":
+        templates = {name: Template.parse(template, name) for name, template in given.items()}
+        names = dict.fromkeys(name for template in templates.values() for _, name in template.parts if name)
+        return Layout(tuple(names), templates=tuple(templates.items()), is_chosen=True)
 
     def fits(self, found: Iterable[str]) -> bool:
-        return set(map(_plain, self.columns)) <= set(map(_plain, found))
+        return set(map(plain, self.columns)) <= set(map(plain, found))
 
-    def example(self, record: Mapping[str, Any], place: str) -> dict[str, Any] | None:
-        """None if the record has no text."""
-        values = {name: _look_up(record, name, place) for name in self.columns}
-        _check_nesting(list(values.values()), place)
-        if not any(map(_has_text, values.values())):
+    def unused(self, found: Iterable[str]) -> list[str]:
+        return [name for name in found if plain(name) not in map(plain, (*self.columns, *self.extras))]
+
+    def example(self, record: Row, as_chat: bool) -> Row | None:
+        """None if the record has no text. With `as_chat`, an instruction becomes a turn for the chat template."""
+        values = {name: look_up(record, name) for name in self.columns}
+        if not any(map(has_text, values.values())):
             return None
-        if self.parts:
-            texts = {name: _as_text(value, name, place) for name, value in values.items()}
-            return {"text": "".join(literal + (texts[name] if name else "") for literal, name in self.parts)}
-        if any(isinstance(value, list) for value in values.values()):
-            values = {name: _as_list(value, name, place) for name, value in values.items()}
-        elif self.columns == ("prompt", "completion"):
-            values = {name: _as_text(value, name, place) for name, value in values.items()}
-        else:
-            _as_list(values[self.columns[0]], self.columns[0], place)
-        extras = {name: record[name] for name in _EXTRAS if isinstance(record.get(name), list | dict | str)}
-        if "input_ids" not in values:
-            extras.pop("labels", None)
-        _check_nesting(list(extras.values()), place)
-        return values | extras
+        if self.templates:
+            return {name: template.fill(values) for name, template in self.templates}
+        extras = {name: value for name in self.extras if guards.is_given(value := look_up(record, name))}
+        if "instruction" in values:
+            return _from_alpaca(values | extras, as_chat)
+        if "input_ids" in values:
+            return _from_tokens(values | extras)
+        if not any(isinstance(value, list | dict) for value in values.values()) and len(values) > 1:
+            return {name: as_text(value, name) for name, value in (values | extras).items() if name not in _CHAT_EXTRAS}
+        return _from_chats(values | extras)
 
 
-def candidates(template: str | None, text_column: str | None) -> Sequence[Layout]:
-    """In the order in which they are tried."""
-    if template is not None:
-        return [Layout.of_template(template)]
-    text = Layout((text_column or "text",), (("", text_column or "text"),))
+TEXT = Layout(("text",), templates=(("text", Template((("", "text"),))),))
+ALPACA = Layout(("instruction", "output"), ("input", "system", "history"))
+# In the order in which they are tried. As in TRL, tokens come before any text.
+FOR_SFT = (
+    Layout(("input_ids",), _TOKEN_EXTRAS),
+    Layout(("prompt", "completion"), _CHAT_EXTRAS),
+    Layout(("messages",), _CHAT_EXTRAS),
+    Layout(("conversations",), _CHAT_EXTRAS),
+    TEXT,
+    ALPACA,
+)
+
+
+def candidates(templates: Mapping[str, str], text_column: str | None) -> Sequence[Layout]:
+    if set(templates) not in (set(), {"text"}, {"prompt", "completion"}):
+        raise InputError("Give either --text, or both --prompt and --completion.")
+    if templates:
+        return [Layout.of_templates(**templates)]
     if text_column is not None:
-        return [text]
-    return [
-        Layout(("prompt", "completion")),
-        Layout(("messages",)),
-        Layout(("conversations",)),
-        text,
-        Layout(("input_ids",)),
-    ]
+        return [Layout((text_column,), templates=(("text", Template((("", text_column),))),), is_chosen=True)]
+    return FOR_SFT
 
 
-def _plain(name: str) -> str:
+def _from_chats(values: Row) -> Row:
+    for name in values.keys() - _CHAT_EXTRAS:
+        is_answer = name in ("prompt", "completion", "chosen", "rejected")
+        if is_answer and isinstance(values[name], str) and (name != "prompt" or "chosen" not in values):
+            values[name] = [{"role": "user" if name == "prompt" else "assistant", "content": values[name]}]
+        elif not (chats.is_chat(values[name]) or is_answer and (chats.is_turn(values[name]) or name == "prompt")):
+            raise InputError(
+                f'The row must have a list of {{"role": ..., "content": ...}} objects in column {name!r}. '
+                "Save it so, as JSON or Parquet."
+            )
+    example = chats.plain_chats(values)
+    first = "messages" if "messages" in example else "prompt"
+    if first in example:
+        example[first] = chats.with_system(example[first], example.get("system"))
+    return {name: value for name, value in example.items() if name != "system"}
+
+
+def _from_alpaca(values: Row, as_chat: bool) -> Row:
+    history = values.pop("history", [])
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise InputError("The row's history must be a list of [question, answer] pairs.")
+    texts = {name: as_text(value, name) for name, value in values.items()}
+    question = "\n\n".join(filter(str.strip, (texts["instruction"], texts.get("input", ""))))
+    earlier = [as_text(text, "history") for pair in history for text in pair]
+    if not as_chat:
+        prompt = filter(None, (texts.get("system"), *earlier, question))
+        return {"prompt": "".join(f"{text}\n\n" for text in prompt), "completion": texts["output"]}
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate([*earlier, question])]
+    answer = [{"role": "assistant", "content": texts["output"]}]
+    return {"prompt": chats.with_system(turns, texts.get("system")), "completion": answer}
+
+
+def _from_tokens(values: Row) -> Row:
+    for name, value in values.items():
+        if not isinstance(value, list) or not set(map(type, value)) <= {int, bool}:
+            raise InputError(
+                f"The row must have a list of token ids in column {name!r}. Save it so, as JSON or Parquet."
+            )
+        if len(value) != len(values["input_ids"]):
+            raise InputError(f"The row's {name} does not have one entry for each of its input_ids. Give it one.")
+    return values
+
+
+def plain(name: str) -> str:
     return name.strip().casefold()
 
 
-def _look_up(record: Mapping[str, Any], name: str, place: str) -> Any:
+def look_up(record: Row, name: str) -> Any:
     if name in record:
         return record[name]
-    near = [key for key in record if _plain(key) == _plain(name)]
+    near = [key for key in record if plain(key) == plain(name)]
     if len(near) > 1:
         raise InputError(
-            f"{place} has the columns {near[0]!r} and {near[1]!r}, and either could be {name!r}. Rename one."
+            f"The row has the columns {near[0]!r} and {near[1]!r}, and either could be {name!r}. Rename one."
         )
     return record[near[0]] if near else None
 
 
-def _has_text(value: Any) -> bool:
+def has_text(value: Any) -> bool:
     if isinstance(value, list):
-        return any(map(_has_text, value))
+        return any(map(has_text, value))
     if isinstance(value, dict):
-        return any(_has_text(item) for key, item in value.items() if key not in ("role", "from"))
+        return any(has_text(item) for key, item in value.items() if key not in ("role", "from"))
     return value is not None and value == value and bool(str(value).strip())  # NaN is how pandas saves a blank
 
 
-def _as_text(value: Any, name: str, place: str) -> str:
-    if isinstance(value, list | dict | bytes):
+def as_text(value: Any, name: str) -> str:
+    if isinstance(value, list | dict | bytes) or hasattr(value, "__array_interface__"):
         raise InputError(
-            f"{place} has a {type(value).__name__} in column {name!r}, where text is needed. "
+            f"The row has a {type(value).__name__} in column {name!r}, where text is needed. "
             'Name a column of text, or put chats in a column "messages".'
         )
     return "" if value is None or value != value else str(value).replace("\r\n", "\n")
-
-
-def _as_list(value: Any, name: str, place: str) -> list[Any]:
-    kind, wanted = (int, "token ids") if name == "input_ids" else (dict, '{"role": ..., "content": ...} objects')
-    if not isinstance(value, list) or not all(isinstance(item, kind) for item in value):
-        raise InputError(f"{place} must have a list of {wanted} in column {name!r}. Save it so, as JSON or Parquet.")
-    return value
-
-
-def _check_nesting(level: list[Any], place: str) -> None:
-    for _ in range(MAX_NESTING + 1):
-        nested = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, list | dict)]
-        if not nested:
-            return
-        level = [item for items in nested for item in items]
-    raise too_deep(place)

@@ -1,4 +1,4 @@
-"""Finding the files that `--data` names, and opening them."""
+"""Finding the files that a path, a folder, a glob or a URI names, and opening them."""
 
 import bz2
 import contextlib
@@ -8,6 +8,7 @@ import gzip
 import lzma
 import os
 import re
+import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -18,6 +19,7 @@ import pyarrow.fs
 
 from raysplit.cluster import compat
 from raysplit.core.errors import InputError
+from raysplit.health.logs import logger
 
 FORMATS = {
     ".parquet": "Parquet",
@@ -36,6 +38,11 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".zst": functools.partial(pa.CompressedInputStream, compression="zstd"),
     ".lz4": functools.partial(pa.CompressedInputStream, compression="lz4"),
 }
+_SPLITS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
 _KNOWN = f"{', '.join(FORMATS)}, or one of those followed by {', '.join(_DECOMPRESSORS)}"
 
 
@@ -44,6 +51,7 @@ class File:
     filesystem: Any
     path: str
     size: int
+    name: str  # the full path or the URI, by which any node finds it again
 
     @property
     def compression(self) -> str | None:
@@ -65,9 +73,39 @@ class File:
             yield (_DECOMPRESSORS[self.compression](raw) if self.compression else raw), raw
 
 
-def find_files(places: Sequence[str]) -> list[File]:
-    """Each place is a file, a folder, a glob or a URI. A file that several name is read once."""
-    return list({file.path: file for place in places for file in _find(place)}.values())
+def find_files(places: Sequence[str], split: str | None = None) -> list[File]:
+    """A file that several places name is read once. Of a folder or a glob with several splits, `split` is taken."""
+    if split not in (None, *_SPLITS):
+        raise InputError(f"split must be one of {list(_SPLITS)}, or None for every file, not {split!r}.")
+    files = list({file.path: file for place in places for file in _of_split(place, _find(place), split)}.values())
+    by_split = _by_split(files)
+    if split == "train" and "train" in by_split and (others := by_split.get("validation") or by_split.get("test")):
+        logger.warning("%s is trained on, because it was named. If it is for evaluation, leave it out.", others[0].name)
+    return files
+
+
+def _by_split(files: list[File]) -> dict[str | None, list[File]]:
+    """A split shows in a word of a file's name or of its folders', below the folder that all the files share."""
+    shared = len(os.path.commonprefix([file.path for file in files]).rpartition("/")[0])
+    found: dict[str | None, list[File]] = {}
+    for file in files:
+        words = reversed(re.findall("[a-z]+", file.path[shared:].lower()))
+        split = next((name for word in words for name, names in _SPLITS.items() if word in names), None)
+        found.setdefault(split, []).append(file)
+    return found
+
+
+def _of_split(place: str, files: list[File], split: str | None) -> list[File]:
+    by_split = _by_split(files)
+    if split is None or len(by_split.keys() - {None}) < 2:
+        return files
+    chosen = "test" if split == "validation" and split not in by_split else split
+    if chosen not in by_split:
+        raise InputError(f"{place} holds several splits, and none is {split}. Name the files to read.")
+    left = [os.path.basename(file.path) for name, group in by_split.items() if name != chosen for file in group]
+    listed = ", ".join(left[:4]) + (f" and {len(left) - 4} more" if len(left) > 4 else "")
+    logger.warning("%s holds several splits, so only %s is read. Left out: %s.", place, chosen, listed)
+    return by_split[chosen]
 
 
 def _find(place: str) -> list[File]:
@@ -78,7 +116,7 @@ def _find(place: str) -> list[File]:
             filesystem, path = pa.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(place))
         found = filesystem.get_file_info(path)
         if found.type == pa.fs.FileType.File:
-            file = File(filesystem, path, found.size)
+            file = File(filesystem, path, found.size, _name(place, path))
             if file.format is None:
                 raise InputError(f"The format of {place} cannot be told from its name. End it in {_KNOWN}.")
             return [file]
@@ -88,7 +126,10 @@ def _find(place: str) -> list[File]:
         raise
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"{place} cannot be read: {error}") from error
-    files = [File(filesystem, each.path, each.size) for each in sorted(listed, key=lambda each: each.path)]
+    files = [
+        File(filesystem, each.path, each.size, _name(place, each.path))
+        for each in sorted(listed, key=lambda each: each.path)
+    ]
     files = [file for file in files if file.format]
     if not files and not is_folder and not listed:
         raise InputError(f"There is no file at {place}. Check the path; a relative one starts from {os.getcwd()}.")
@@ -101,6 +142,14 @@ def _find(place: str) -> list[File]:
             f'Choose with a glob, such as "{place.rstrip("/")}/*{files[0].extension}".'
         )
     return files
+
+
+def _name(place: str, path: str) -> str:
+    """A URI keeps its scheme and its options, such as an endpoint, and loses any password."""
+    uri = urllib.parse.urlsplit(place)
+    if "://" not in place or uri.scheme == "file":
+        return path
+    return f"{uri.scheme}://{path}" + (f"?{uri.query}" if "=" in uri.query else "")
 
 
 def _below(filesystem: Any, folder: str, recursive: bool = True) -> list[Any]:

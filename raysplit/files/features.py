@@ -1,44 +1,83 @@
-"""Columns that `datasets` stores encoded, such as images, audio and JSON. They are decoded as rows become Python."""
+"""Tables as Python rows. What `datasets` stores encoded, such as images, audio and JSON, is decoded on the way."""
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import datasets
 import pyarrow as pa
-from datasets.features.features import decode_nested_example, encode_nested_example, require_decoding
 
 from raysplit.core import columns, convert
-from raysplit.core.convert import Row
+from raysplit.core.convert import Row, is_special
 from raysplit.core.errors import InputError
+from raysplit.files.rows import records_of
+from raysplit.health.logs import warn_once
+
+CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
+_MAY_BE_PADDED = {*CHAT_COLUMNS, "tools", "chat_template_kwargs"}
 
 
 @dataclass(frozen=True)
 class Decoder:
     features: Mapping[str, Any] = field(default_factory=dict)  # by column; only those that need decoding
+    numbers_as_text: bool = False  # in JSON files, so that a template gets 1.50 as it was typed
 
     @staticmethod
     def of_schema(schema: pa.Schema) -> "Decoder":
         """`datasets` describes its columns in the schema's metadata. Steps in Ray Data may have changed them since."""
+        import datasets
+
         info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
         described = datasets.Features.from_dict(info.get("features") or {})
         found = {each.name: _feature(each.type, described.get(each.name)) for each in schema}
         return Decoder({name: feature for name, feature in found.items() if feature is not None})
 
     def casting(self, name: str, feature: Any) -> "Decoder":
-        return Decoder({**self.features, name: feature})
+        return replace(self, features={**self.features, name: feature})
 
     def rows(self, table: pa.Table) -> list[Row]:
-        rows = convert.to_rows(table)
-        for name in self.features.keys() & table.column_names:
+        records, own = records_of(table, self.numbers_as_text), columns.visible(table)
+        rows = convert.to_rows(own) if None in records else []
+        for name in _MAY_BE_PADDED.intersection(own.column_names) if rows else ():
             for row in rows:
-                row[name] = decode(name, self.features[name], row[name])
+                row[name] = _unpadded(own.schema.field(name).type, row[name])
+        if any(record is not None for record in records):
+            rows = [rows[index] if record is None else record for index, record in enumerate(records)]
+        for name, feature in self.features.items():
+            for row in rows:
+                if name in row:
+                    row[name] = decode(name, feature, row[name])
         return rows
+
+
+class _Unpadded(dict):
+    """Code that reads a key which was only padding still gets None."""
+
+    def __missing__(self, key: str) -> None:
+        return None
+
+
+def _unpadded(kind: pa.DataType, value: Any) -> Any:
+    """An Arrow struct gives each dict the keys of all the others, as nulls. A chat template would render those."""
+    if value is not None and columns.is_list(kind) and columns.holds(kind, pa.types.is_struct):
+        return [_unpadded(kind.value_type, item) for item in value]
+    if not isinstance(value, dict) or not pa.types.is_struct(kind) or is_special(kind) or "bytes" in value:
+        return value
+    if all(item is not None for item in value.values()):
+        return {key: _unpadded(kind.field(key).type, item) for key, item in value.items()}
+    warn_once(
+        "Chats or tools came as Arrow structs, which pad each object with the keys of the others, so null values in "
+        "them are dropped. Arrow may also have turned 2 into 2.0. raysplit.read_files reads JSON files as they are."
+    )
+    present = {key: item for key, item in value.items() if item is not None}
+    return _Unpadded(_unpadded(kind, present))
 
 
 def _feature(kind: pa.DataType, described: Any) -> Any:
     """What decodes values of this type, or None. Structs name only the fields that need it."""
+    import datasets
+    from datasets.features.features import require_decoding
+
     if isinstance(kind, pa.JsonType):
         return described if isinstance(described, datasets.Json) else datasets.Json()
     if isinstance(described, datasets.Json):
@@ -63,6 +102,9 @@ def decode(name: str, feature: Any, value: Any) -> Any:
 
 
 def _decode(feature: Any, value: Any) -> Any:
+    import datasets
+    from datasets.features.features import decode_nested_example, encode_nested_example
+
     if value is None:
         return None
     if isinstance(feature, dict):

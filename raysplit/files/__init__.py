@@ -1,0 +1,1 @@
+"""Reading users' files, and turning what was read into Python rows."""

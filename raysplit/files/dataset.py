@@ -1,0 +1,93 @@
+"""`read_files`: users' files as a Ray data set."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import ray.data
+from ray.data.block import BlockMetadata
+
+from raysplit.cluster import compat
+from raysplit.core.errors import InputError
+from raysplit.files.delimited import Dialect
+from raysplit.files.find import find_files
+from raysplit.files.pieces import WINDOW, FileSet
+
+_WINDOWS_AT_ONCE = 4  # each takes a few times its size in memory
+
+
+def read_files(
+    places: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    shuffle: bool = False,
+    seed: int | None = None,
+    split: str | None = "train",
+    separator: str | None = None,
+    quoting: bool | None = None,
+    header_line: int | None = None,
+    shuffle_window: int = WINDOW,
+) -> ray.data.Dataset:
+    """Reads Parquet, JSON, CSV, TSV and text files, as the command line does. Call it on the driver.
+
+    `as_dataset` and `iter_torch_batches` give the rows back with their own columns, exactly as the files have them.
+
+    Args:
+        places: Files, folders, globs or URIs.
+        shuffle: Shuffles across all files, anew in each epoch.
+        seed: Makes the shuffle repeatable.
+        split: What to read of a folder or a glob with several splits: "train", "validation", "test", or None for all.
+        separator: Between the cells of CSV and TSV. By default it is worked out, as are the next two.
+        quoting: False if double quotes are plain text.
+        header_line: The line that names the columns, from 1.
+        shuffle_window: Bytes that are shuffled at once. Larger data is read in pieces, in a random order.
+    """
+    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        raise InputError(f"seed must be a whole number of at least 0, not {seed!r}.")
+    if seed is not None and not shuffle:
+        raise InputError("seed does nothing without shuffle=True. Add that, or leave seed out.")
+    if not isinstance(shuffle_window, Integral) or shuffle_window < 1024:
+        raise InputError(f"shuffle_window must be a number of bytes, at least 1024, not {shuffle_window!r}.")
+    names = [os.fspath(each) for each in ([places] if isinstance(places, str | os.PathLike) else places)]
+    seed = secrets.randbits(63) if shuffle and seed is None else seed
+    files = FileSet(find_files(names, split), Dialect(separator, quoting, header_line), seed, shuffle_window)
+    if not files.rows:
+        raise InputError(f"The data set {', '.join(names)} is empty. It has no rows. Check the path.")
+    return to_ray(files)
+
+
+def to_ray(files: FileSet) -> ray.data.Dataset:
+    """Its blocks are `files.tables(epoch)`, cut every `files.block_rows` rows."""
+    tasks = len(files.tasks(0))
+    limit = {} if files.seed is None else {"compute": ray.data.TaskPoolStrategy(size=min(tasks, _WINDOWS_AT_ONCE))}
+    dataset = ray.data.read_datasource(_Files(files), override_num_blocks=tasks, **limit)
+    dataset.context.target_max_block_size = 4 << 20  # Ray holds a task's output back until it has this much
+    return dataset.repartition(target_num_rows_per_block=files.block_rows, strict=True)
+
+
+class _Files(ray.data.Datasource):
+    def __init__(self, files: FileSet) -> None:
+        super().__init__()
+        self._files = files
+        self.raysplit_facts = compat.SourceFacts(files.rows, files.is_counted, files.seed is not None)
+
+    def get_name(self) -> str:
+        return "Files"
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None  # with a size, Ray would cut the tasks' output to a number of blocks of its own choosing
+
+    def get_read_tasks(self, parallelism: int, per_task_row_limit: Any = None, data_context: Any = None) -> list[Any]:
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        tasks = self._files.tasks(compat.reads_so_far(data_context) if data_context else 0)
+        return [ray.data.ReadTask(_named(task), unknown, per_task_row_limit=per_task_row_limit) for task in tasks]
+
+
+def _named(task: Any) -> Any:
+    """Ray asks a read function for its name."""
+
+    def read_files() -> Any:
+        yield from task()
+
+    return read_files

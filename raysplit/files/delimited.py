@@ -1,0 +1,155 @@
+"""CSV and TSV: finding the separator and the header, and reading the rows under it."""
+
+import csv
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from raysplit.core.errors import InputError
+from raysplit.files.limits import MAX_ROW_SIZE, too_big
+from raysplit.health.logs import logger
+
+_MOST_TITLE_LINES = 50
+_SAMPLE_LINES = 200
+
+IsHeader = Callable[[Sequence[str]], bool]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user has said of the files. What is None is worked out for each."""
+
+    separator: str | None = None
+    quoting: bool | None = None
+    header_line: int | None = None
+    has_columns: IsHeader | None = None  # whether these cells name the columns that are wanted
+
+    def __post_init__(self) -> None:
+        if self.separator is not None and (not isinstance(self.separator, str) or len(self.separator) != 1):
+            raise InputError(f'separator must be one character, such as "," or "\\t", not {self.separator!r}.')
+        if not isinstance(self.quoting, bool | None):
+            raise InputError(f"quoting must be true or false, not {self.quoting!r}.")
+        if self.header_line is not None and (type(self.header_line) is not int or self.header_line < 1):
+            raise InputError(f"header_line must be a whole number of at least 1, not {self.header_line!r}.")
+
+
+class Line(NamedTuple):
+    above: int  # lines before it
+    separator: str
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def spaced(self) -> bool:
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
+
+def read_rows(name: str, lines: Iterator[str], tabs_first: bool, dialect: Dialect) -> Iterator[tuple[int, Any]]:
+    """The header's names, and then each row as a dict. Each comes with the number of its line."""
+    csv.field_size_limit(MAX_ROW_SIZE)
+    skipped = sum(1 for _ in itertools.islice(lines, (dialect.header_line or 1) - 1))
+    top = list(itertools.islice(lines, _SAMPLE_LINES))
+    if not any(map(str.strip, top)):
+        return
+    found = _find_header(name, top, dialect.separator or ("\t,;" if tabs_first else ",;\t"), dialect)
+    quoting = _uses_quotes(top[found.above :], found) if dialect.quoting is None else dialect.quoting
+    # Where the header has a space after each separator, so do the rows, and it is no part of their text.
+    rest, above = itertools.chain(top[found.above :], lines), skipped + found.above
+    reader = _reader(rest, found.separator, quoting, skipinitialspace=found.spaced, strict=True)
+    number = above + 1
+    try:
+        header = next(reader)
+        for column, count in Counter(header).items():
+            others = [other for other in header if other != column]
+            is_wanted = dialect.has_columns(header) > dialect.has_columns(others) if dialect.has_columns else column
+            if count > 1 and is_wanted:
+                raise InputError(f"{name} has two columns named {column!r}. Rename one.")
+        yield number, header
+        while True:
+            number = above + reader.line_num + 1
+            if (cells := next(reader, None)) is None:
+                return
+            if not cells or (len(cells) == 1 and cells[0].isspace()):  # a blank line
+                continue
+            if any(map(str.strip, header[len(cells) :])) or any(cells[len(header) :]):
+                raise InputError(
+                    f"{name}, line {number} has {len(cells)} cells, and the header has {len(header)}. Put double "
+                    f"quotes round cells that hold {found.separator!r} or a line break, or name another --separator."
+                )
+            if dialect.quoting is None and _is_several_rows(cells, found.separator):
+                raise InputError(
+                    f"{name}, line {number} opens a quote that ends on a later line, and each of those lines could be "
+                    "a row by itself. Pass --quoting false if quotes are plain text here, or else --quoting true."
+                )
+            yield number, dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_big(f"{name}, line {number}") from error
+        raise InputError(
+            f"{name}, line {number} has a quote that is not closed or not doubled ({error}). Put double quotes round "
+            'the cell and write "" for each one inside it, or pass --quoting false if quotes are plain text here.'
+        ) from error
+
+
+def _reader(lines: Any, separator: str, quoting: bool, **settings: Any) -> Any:
+    return csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE, **settings)
+
+
+def _uses_quotes(top: list[str], header: Line) -> bool:
+    """Most TSV has no quoting. It shows where quotes cannot be read as such, and every line is a row without them."""
+    if header.separator != "\t" or any(line.count("\t") != len(header.cells) - 1 for line in top if line.strip()):
+        return True
+    try:
+        list(_reader(top, "\t", quoting=True, strict=True))
+    except csv.Error as error:
+        return "end of data" in str(error) and len(top) + header.above == _SAMPLE_LINES
+    return True
+
+
+def _is_several_rows(cells: list[str], separator: str) -> bool:
+    if separator != "\t" or len(cells) == 1 or "\n" not in (text := "\t".join(cells)):
+        return False
+    return all(line.count("\t") == len(cells) - 1 for line in text.split("\n") if line)
+
+
+def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -> Line:
+    """The first line that names the wanted columns. Failing that, the first that starts a table."""
+    tables = [list(_parsed(top, separator, dialect.quoting is not False)) for separator in separators]
+    wanted = dialect.has_columns or (lambda cells: "text" in cells)
+    named, starts = [], []
+    for table in tables:
+        for index, line in enumerate(table[: 1 if dialect.header_line else _MOST_TITLE_LINES + 1]):
+            below = table[index + 1 : index + 2]
+            if not any(_is_row_above(each, line, below) for each in table[:index]):
+                named += [line] * wanted(line.cells)
+                starts += [line] * (line.filled > 1 and all(len(each.cells) == len(line.cells) for each in below))
+    ranked = sorted(named or starts or tables[0][:1], key=lambda line: (line.above, -line.filled))
+    # A title can be the name of a column, and then the header is the line under it, with more names.
+    under = next((line.above for line in tables[0] if line.above > ranked[0].above), None)
+    wider = [line for line in ranked if line.above == under and line.filled > ranked[0].filled == 1 and line in starts]
+    header = (wider or ranked)[0]
+    if not named and not dialect.has_columns and any(map(str.strip, top[: header.above])):
+        logger.warning("%s: line %d is taken for the header. If it is not, set header_line.", name, header.above + 1)
+    return header
+
+
+def _parsed(top: list[str], separator: str, quoting: bool) -> Iterator[Line]:
+    reader, above = _reader(top, separator, quoting), 0
+    for cells in reader:
+        if (line := Line(above, separator, cells)).filled:
+            yield line
+        above = reader.line_num
+
+
+def _is_row_above(upper: Line, line: Line, below: list[Line]) -> bool:
+    """Whether `upper` is a whole row of the table that `line` is in. Then `line` is not its header."""
+    if len(upper.cells) != len(line.cells) or upper.filled < min(2, line.filled):
+        return False
+    is_prose = upper.spaced and not line.spaced
+    stands_apart = line.above > upper.above + 1 and all(each.above == line.above + 1 for each in below)
+    return not is_prose and (not stands_apart or any(cell.strip().isdigit() for cell in line.cells))

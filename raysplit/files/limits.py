@@ -1,0 +1,31 @@
+"""How large a row may be, and the errors for one that is not."""
+
+from typing import Any
+
+from raysplit.core.errors import InputError
+
+MAX_ROW_SIZE = 16 << 20  # characters
+MAX_NESTING = 32
+MAX_WHOLE_FILE = 512 << 20  # for Parquet inside an archive, which cannot be read piece by piece
+
+
+def too_big(place: str) -> InputError:
+    return InputError(
+        f"{place} is over the limit of {MAX_ROW_SIZE:,} characters for a row. "
+        "Split it, or look for a missing line break or an unclosed quote."
+    )
+
+
+def too_deep(place: str) -> InputError:
+    return InputError(
+        f"{place} has lists or objects nested more than {MAX_NESTING} deep, which is the limit. Flatten it."
+    )
+
+
+def is_too_deep(level: list[Any]) -> bool:
+    for _ in range(MAX_NESTING + 1):
+        nested = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, list | dict)]
+        if not nested:
+            return False
+        level = [item for items in nested for item in items]
+    return True

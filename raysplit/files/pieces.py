@@ -1,0 +1,180 @@
+"""Cutting files into pieces, dealing the pieces to read tasks, and what one task gives.
+
+To shuffle, the pieces of all files are put in a random order, and each task reads a window's worth of them and gives
+their rows in a random order. Data that fits one window is so shuffled whole. The order depends on the seed and the
+epoch, and not on the cluster, so `raysplit plan` can tell what a run will do.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raysplit.core import columns, join, objects
+from raysplit.core.canonical import canonical
+from raysplit.files import parquet, records
+from raysplit.files.delimited import Dialect
+from raysplit.files.find import File
+from raysplit.files.rows import with_places
+
+WINDOW = 128 << 20
+_TASK_BYTES = 16 << 20  # without a shuffle
+_PIECES_IN_A_WINDOW = 512
+_MOST_PIECES = 1 << 20
+_SIDE_BY_SIDE = 8  # pieces that a task reads at once
+_COMPRESSION = 4  # a guess at how much a compressed file grows
+_TABLE_CHARACTERS = 1 << 20
+_SAMPLE_CHARACTERS = 8 << 20
+_WHOLE = -1
+
+
+class Piece(NamedTuple):
+    file: File
+    start: int  # a byte, or a row group
+    stop: int  # `_WHOLE` for a file that can only be read from its start
+    size: int  # in bytes, uncompressed
+
+
+@dataclass(frozen=True)
+class PieceReader:
+    dialect: Dialect
+    as_records: bool  # for Parquet
+    check: Callable[[File], object] | None  # of each file, by the task that reads its start
+
+    def tables(self, piece: Piece) -> Iterator[pa.Table]:
+        file = piece.file
+        if self.check and not piece.start:
+            self.check(file)
+        if file.format == "Parquet":
+            yield from parquet.read_groups(file, piece.start, piece.stop, self.as_records)
+            return
+        whole = records.Records(file, self.dialect) if piece.stop == _WHOLE else None
+        found = iter(whole or records.read_range(file, piece.start, piece.stop))
+        while batch := _take(found, _TABLE_CHARACTERS):
+            numbers, texts = zip(*batch, strict=True)
+            table = pa.table({columns.RECORD: objects.from_json(texts)})
+            yield with_places(table, file.name, whole.unit if whole else "byte", numbers)
+
+    def in_order(self, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
+        for piece in pieces:
+            yield from self.tables(piece)
+
+    def shuffled(self, pieces: Sequence[Piece], window: int, seed: Sequence[int]) -> Iterator[pa.Table]:
+        rng, large = np.random.default_rng(seed), window // _SIDE_BY_SIDE
+        with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
+            small = pool.map(lambda piece: list(self.tables(piece)), (each for each in pieces if each.size <= large))
+            held = [canonical(table) for tables in small for table in tables]
+        # A piece that may not fit passes through the window, in turns with the others of its kind.
+        readers, size = deque(self.tables(each) for each in pieces if each.size > large), 0
+        while readers:
+            if (table := next(reader := readers.popleft(), None)) is not None:
+                readers.append(reader)
+                held.append(canonical(table))
+                size += columns.without_places(held[-1]).nbytes
+            if size > 2 * window:
+                yield from _in_random_order(held, rng)
+                size = 0
+        yield from _in_random_order(held, rng)
+
+
+def _in_random_order(held: list[pa.Table], rng: np.random.Generator) -> Iterator[pa.Table]:
+    """Empties `held`."""
+    table = join.concat(held).combine_chunks()
+    held.clear()
+    order, step = rng.permutation(table.num_rows), max(1, 4 * _TABLE_CHARACTERS * len(table) // max(1, table.nbytes))
+    for start in range(0, len(order), step):
+        yield table.take(order[start : start + step])
+
+
+def _take(found: Iterator[tuple[int, str]], characters: int) -> list[tuple[int, str]]:
+    batch = []
+    while characters > 0 and (record := next(found, None)):
+        batch.append(record)
+        characters -= len(record[1]) + 16
+    return batch
+
+
+class FileSet:
+    def __init__(
+        self,
+        files: Sequence[File],
+        dialect: Dialect,
+        seed: int | None = None,
+        window: int = WINDOW,
+        check: Callable[[File], object] | None = None,
+    ) -> None:
+        """With no `seed`, rows keep the order of the files."""
+        self.files, self.seed, self._window = files, seed, window
+        with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
+            columnar = [file for file in files if file.format == "Parquet"]
+            footers = dict(zip((file.path for file in columnar), pool.map(parquet.read_footer, columnar), strict=True))
+            total = sum(file.size for file in files)
+            size = _TASK_BYTES if seed is None else max(window // _PIECES_IN_A_WINDOW, total // _MOST_PIECES, 1)
+            cut = pool.map(lambda file: _cut(file, footers.get(file.path), size), files)
+            self._pieces = list(itertools.chain.from_iterable(cut))
+        schemas = [footer.schema for footer in footers.values()]
+        alike = len(schemas) == len(files) and all(schema == schemas[0] for schema in schemas)
+        self._reader = PieceReader(dialect, not alike, check)
+        self.size = sum(piece.size for piece in self._pieces)
+        rows, self.is_counted = _count([file for file in files if file.path not in footers], dialect)
+        self.rows = rows + sum(sum(footer.rows) for footer in footers.values())  # an estimate unless `is_counted`
+
+    @property
+    def block_rows(self) -> int:
+        """Small data comes in small blocks, so that every rank gets some. Ray has a cost for each block."""
+        return max(1, min(max(256, self.rows // 1024), (8 << 20) * self.rows // max(1, self.size)))
+
+    def tasks(self, epoch: int) -> list[Callable[[], Iterator[pa.Table]]]:
+        """As many in every epoch."""
+        pieces, order, limit = self._pieces, np.arange(len(self._pieces)), _TASK_BYTES
+        most = limit
+        if self.seed is not None:
+            order = np.random.default_rng([self.seed, epoch]).permutation(order)
+            limit, most = self._window, self._window // _SIDE_BY_SIDE
+        ends = np.cumsum([0, *(min(pieces[index].size, most) for index in order)])
+        count = max(1, -(-int(ends[-1]) // limit))
+        groups = np.split(order, np.searchsorted(ends[:-1], np.arange(1, count) * ends[-1] / count))
+        chosen = [[pieces[index] for index in group] for group in groups]
+        if self.seed is None:
+            return [partial(self._reader.in_order, group) for group in chosen]
+        return [partial(self._reader.shuffled, group, limit, [self.seed, epoch, n]) for n, group in enumerate(chosen)]
+
+    def in_file_order(self) -> Iterator[pa.Table]:
+        return self._reader.in_order(self._pieces)
+
+    def tables(self, epoch: int = 0) -> Iterator[pa.Table]:
+        """What the tasks give, one after another."""
+        for task in self.tasks(epoch):
+            yield from task()
+
+
+def _cut(file: File, footer: parquet.Footer | None, size: int) -> list[Piece]:
+    if footer is not None:
+        ends, count = columns.offsets_of(footer.sizes), len(footer.sizes)
+        starts = [0][:count] if file.compression else np.unique(ends[:-1] // size, return_index=True)[1].tolist()
+        return [Piece(file, a, b, int(ends[b] - ends[a])) for a, b in itertools.pairwise([*starts, count])]
+    if file.size > size and file.format != "CSV" and not file.compression:
+        with records.reading(file), file.open() as (stream, _):
+            start = stream.read(1 << 20).decode("utf-8-sig", "replace")
+        if "\n" in start and (file.format == "text" or records.has_a_row_on_each_line(start)):
+            edges = itertools.pairwise([*range(0, file.size, size), file.size])
+            return [Piece(file, a, b, b - a) for a, b in edges]
+    return [Piece(file, 0, _WHOLE, file.size * (_COMPRESSION if file.compression else 1))]
+
+
+def _count(files: Sequence[File], dialect: Dialect) -> tuple[int, bool]:
+    """The rows, and whether the sample reached their end. If not, they are estimated from it."""
+    rows = characters = done = 0
+    for file in files:
+        for _, text in (found := records.Records(file, dialect)):
+            rows, characters = rows + 1, characters + len(text) + 16
+            if characters > _SAMPLE_CHARACTERS:
+                return round(rows * sum(each.size for each in files) / (done + found.share_read() * file.size)), False
+        done += file.size
+    return rows, True

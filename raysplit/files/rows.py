@@ -1,0 +1,110 @@
+"""The form in which rows travel from `read_files` to a stream, and the way back to their own columns.
+
+A row of a JSON, CSV or text file travels whole, as JSON text in one column. In columns of its own it would gain the
+keys of its neighbours and their types. Parquet rows keep their columns. Every row also says where it came from.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raysplit.core import columns, convert, objects
+from raysplit.core.columns import AT, FILE, RECORD
+from raysplit.core.convert import Row
+from raysplit.core.errors import InputError
+from raysplit.files.find import find_files
+from raysplit.files.limits import MAX_NESTING, is_too_deep, too_deep
+
+NOT_JSON = "{} is not valid JSON: {}. The file must hold one object on each line, or one array of objects."
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_AS_TYPED = json.JSONDecoder(parse_float=str, parse_int=str)
+
+
+class Place(NamedTuple):
+    file: str
+    unit: str  # "line", "row" or "item"; or "byte", where the lines before it have not been counted
+    number: int
+
+    def __str__(self) -> str:
+        if self.unit == "byte":
+            try:
+                return str(Place(self.file, "line", self._line()))
+            except (InputError, OSError):
+                pass
+        return f"{self.file}, {self.unit} {self.number}"
+
+    def _line(self) -> int:
+        lines, left = 1, self.number
+        with find_files([self.file])[0].open() as (stream, _):
+            while left and (data := stream.read(min(left, 1 << 24))):
+                lines, left = lines + data.count(b"\n"), left - len(data)
+        return lines
+
+
+def with_places(table: pa.Table, file: str, unit: str, numbers: Sequence[int] | np.ndarray) -> pa.Table:
+    names = pa.DictionaryArray.from_arrays(np.zeros(table.num_rows, np.int32), [f"{unit} {file}"])
+    return table.append_column(FILE, names).append_column(AT, pa.array(numbers, pa.int64()))
+
+
+def places_of(table: pa.Table) -> list[Place | None]:
+    if FILE not in table.column_names:
+        return [None] * table.num_rows
+    pairs = zip(table[FILE].to_pylist(), table[AT].to_pylist(), strict=True)
+    return [file and Place(file.partition(" ")[2], file.partition(" ")[0], number) for file, number in pairs]
+
+
+def records_of(table: pa.Table, numbers_as_text: bool = False) -> list[Row | None]:
+    """The rows that travel whole, and None for the others. `numbers_as_text` keeps a number as it was typed."""
+    if RECORD not in table.column_names:
+        return [None] * table.num_rows
+    texts, blobs = (field.to_pylist() for field in columns.whole(table[RECORD]).flatten())
+    found = zip(texts, blobs, places_of(table), strict=True)
+    return [text and _parsed(text, own, place, numbers_as_text) for text, own, place in found]
+
+
+def _parsed(text: str, blobs: list[bytes], place: Place | None, numbers_as_text: bool) -> Any:
+    try:
+        row = _AS_TYPED.decode(text) if numbers_as_text and not blobs else objects.load(text, blobs)
+        if not blobs and _SURROGATE.search(text):
+            json.dumps(row, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place} has half of a \\u surrogate pair, which is no character. Remove it.") from error
+    except ValueError as error:
+        raise InputError(NOT_JSON.format(place, getattr(error, "msg", error))) from error
+    except RecursionError as error:
+        raise too_deep(str(place)) from error
+    if not isinstance(row, dict):
+        raise InputError(f'{place} is not an object. Write each row as {{"text": "..."}}.')
+    if text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(list(row.values())):
+        raise too_deep(str(place))
+    return row
+
+
+def expanded(table: pa.Table, only: str | None = None) -> pa.Table:
+    """The table with its rows' own columns, or the `only` one, beside the hidden ones."""
+    if FILE not in table.column_names:
+        return table
+    found: dict[str, Any] = {}
+    for field in table.schema:
+        if only in (None, field.name) and columns.holds(field.type, lambda kind: isinstance(kind, pa.JsonType)):
+            found[field.name] = [_from_json(field.type, each) for each in convert.to_values(table[field.name])]
+    records = records_of(table)
+    for name in dict.fromkeys(name for record in records for name in record or () if only in (None, name)):
+        own = found.get(name) or (convert.to_values(table[name]) if name in table.column_names else [None] * len(table))
+        found[name] = [
+            value if record is None else record.get(name) for record, value in zip(records, own, strict=True)
+        ]
+    made = convert.to_table(found)
+    return pa.table({name: each[name] for each in (table, made) for name in each.column_names})
+
+
+def _from_json(kind: pa.DataType, value: Any) -> Any:
+    if value is None or isinstance(kind, pa.JsonType):
+        return value and json.loads(value)
+    if columns.is_list(kind):
+        return [_from_json(kind.value_type, item) for item in value]
+    return {each.name: _from_json(each.type, value[each.name]) for each in kind} if pa.types.is_struct(kind) else value
