@@ -2,7 +2,7 @@ PYTHON ?= python3
 # DeepSpeed looks for ninja on the PATH when it compiles an operator.
 RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo test quick soak lint bench
+.PHONY: demo test quick soak gpu-test lint bench
 
 demo: .venv/ready
 	$(RUN) raysplit demo
@@ -15,6 +15,10 @@ quick: .venv/ready
 
 soak: .venv/ready
 	$(RUN) pytest -m soak
+
+# With the machine's own Python and torch. It needs pytest, accelerate, datasets and raysplit's small dependencies.
+gpu-test:
+	REQUIRE_GPU=1 timeout 480 $(PYTHON) -m pytest -c /dev/null --rootdir . --noconftest tests/gpu
 
 lint: .venv/ready
 	$(RUN) ruff check .

@@ -6,7 +6,7 @@ import sys
 
 from raysplit.cli import launch
 
-SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger", "values", "files")
+SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger", "values", "files", "uploads")
 
 
 def main():

@@ -50,17 +50,17 @@ def seconds(action, clock=time.perf_counter):
 
 def on_workers(function, workers, datasets=None, ordered=False):
     """What `function` returns on each rank of a Ray Train job."""
-    news = launch.start_news()
+    progress = launch.start_progress_actor()
     config = raysplit.DataConfig(execution_options=ray.data.ExecutionOptions(preserve_order=ordered))
     with tempfile.TemporaryDirectory() as folder:
         launch.fit(
-            lambda: ray.get(news.tell.remote({dist.get_rank(): function()})),
-            launch.choose_workers(workers, use_cpu=True),
+            lambda: ray.get(progress.tell.remote({dist.get_rank(): function()})),
+            launch.choose_workers(workers, use_gpu=False),
             {"storage_path": folder},
             datasets=datasets,
             dataset_config=config,
         )
-    return [value for _, value in sorted(ray.get(news.tell.remote({})).items())]
+    return [value for _, value in sorted(ray.get(progress.tell.remote({})).items())]
 
 
 def stream(name, **arguments):

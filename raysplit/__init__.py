@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from raysplit.zero.config import deepspeed_config
 
 if "ray" in sys.modules:  # this may be a worker, which may build its arguments before it uses any name above
-    importlib.import_module("raysplit.hf.cpu")
+    importlib.import_module("raysplit.hf.defaults")
 
 
 def __getattr__(name: str) -> Any:

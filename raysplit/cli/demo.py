@@ -51,8 +51,7 @@ def run(flags: argparse.Namespace) -> int:
         data = Path(folder, "rows.jsonl")
         data.write_text("".join(json.dumps({"text": text}) + "\n" for text in countdowns(_ROWS)))
         workers = 1 if torch.cuda.device_count() == 1 else 2
-        train(Job(model=flags.model, data=[str(data)], workers=workers, storage_path=folder, sft=settings))
-    return 0
+        return train(Job(model=flags.model, data=[str(data)], workers=workers, storage_path=folder, sft=settings))
 
 
 def countdowns(count: int) -> list[str]:

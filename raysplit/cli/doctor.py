@@ -17,6 +17,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from raysplit.cli import launch, tables
+from raysplit.cluster import storage
 from raysplit.core.errors import InputError, RaysplitError, name_ranks
 
 _TIMEOUT_S = 180
@@ -34,7 +35,7 @@ def run(flags: argparse.Namespace) -> int:
     if flags.workers is not None and flags.workers < 1:
         raise InputError(f"workers must be a whole number of at least 1, not {flags.workers}.")
     with contextlib.redirect_stdout(sys.stderr):
-        checks = examine(flags.address, flags.workers)
+        checks = examine(launch.cluster_address(flags.address), flags.workers, flags.use_gpu, flags.storage_path)
     ok = all(check.ok for check in checks)
     if flags.json:
         print(json.dumps({"ok": ok, "checks": list(map(asdict, checks))}, indent=2))
@@ -45,16 +46,16 @@ def run(flags: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-def examine(address: str | None, asked: int | None) -> list[Check]:
+def examine(address: str | None, asked: int | None, use_gpu: bool | None, storage_path: str | None) -> list[Check]:
     checks = []
     try:
         with launch.cluster(address, asked):
-            workers = launch.choose_workers(asked)
-            checks.append(Check("cluster", True, f"{workers.count} {'GPU' if workers.use_gpu else 'CPU'} workers"))
+            workers = launch.choose_workers(asked, use_gpu)
+            checks.append(Check("cluster", True, f"{workers.count} {workers.kind} workers"))
             spare = f"{workers.spare_cpus:g} left for Ray Data"
             checks.append(Check("CPUs", workers.spare_cpus >= 1, spare, _error_of(workers.check)))
             if workers.spare_cpus >= 0:
-                checks += _on_workers(workers)
+                checks += _on_workers(workers, storage_path)
     except RaysplitError as error:
         fix = "Check the address and the worker count with `ray status`, and that raysplit is installed on every node."
         checks.append(Check("cluster", False, str(error), fix))
@@ -69,16 +70,24 @@ def _error_of(action: Any) -> str | None:
     return None
 
 
-def _on_workers(workers: launch.Workers) -> list[Check]:
+def _check(name: str, found: str, action: Any) -> Check:
+    problem = _error_of(action)
+    return Check(
+        name, not problem, problem.partition(". ")[0] if problem else found, problem and problem.partition(". ")[2]
+    )
+
+
+def _on_workers(workers: launch.Workers, storage_path: str | None) -> list[Check]:
     import ray
 
     needed = "GPU" if workers.use_gpu else "CPU"
     if (free := ray.available_resources().get(needed, 0)) < workers.count:
         return [Check("resources", False, f"{free:g} {needed}s are free", "Wait for other jobs, or use fewer workers.")]
-    news = launch.start_news()
+    progress = launch.start_progress_actor()
     with tempfile.TemporaryDirectory(prefix="raysplit-doctor-") as folder:
-        launch.fit(functools.partial(_examine_worker, news), workers, {"storage_path": folder})
-    found = ray.get(news.tell.remote({}), timeout=_TIMEOUT_S)
+        place = storage_path if storage.is_uri(storage_path) else os.path.abspath(storage_path or folder)
+        launch.fit(functools.partial(_examine_worker, progress, bool(storage_path)), workers, {"storage_path": place})
+    found = ray.get(progress.tell.remote({}), timeout=_TIMEOUT_S)
     by_rank = [found[rank] for rank in range(workers.count)]
     checks = []
     for same in zip(*by_rank, strict=True):
@@ -91,11 +100,12 @@ def _on_workers(workers: launch.Workers) -> list[Check]:
     return checks
 
 
-def _examine_worker(news: Any) -> None:
+def _examine_worker(progress: Any, with_storage: bool) -> None:
     import ray.train.torch
     from accelerate import PartialState
 
     from raysplit.health.preflight import preflight, versions, world_sizes
+    from raysplit.stream.comm import shared_comm
     from raysplit.zero.comm import start_deepspeed
 
     device, has_deepspeed = ray.train.torch.get_device(), importlib.util.find_spec("deepspeed") is not None
@@ -106,10 +116,15 @@ def _examine_worker(news: Any) -> None:
     sizes = ", ".join(f"{name} {size}" for name, size in world_sizes().items())
     checks = [
         Check("preflight", not problem, problem or f"world size: {sizes}", problem and problem.splitlines()[-1]),
+        _check(
+            "network", "raysplit's own group connects", lambda: shared_comm(_TIMEOUT_S).gather("doctor", _TIMEOUT_S)
+        ),
         check_versions(versions()),
         check_compiler(has_deepspeed),
     ]
-    ray.get(news.tell.remote({ray.train.get_context().get_world_rank(): checks}), timeout=_TIMEOUT_S)
+    if with_storage:
+        checks.append(_check("storage", "every worker can read and write it", storage.check_run_storage))
+    ray.get(progress.tell.remote({ray.train.get_context().get_world_rank(): checks}), timeout=_TIMEOUT_S)
 
 
 def check_versions(installed: Mapping[str, str | None]) -> Check:

@@ -10,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from xxhash import xxh3_64_hexdigest
 
 from raysplit.cli.data.corpus import Corpus, Reading
 from raysplit.cli.data.layout import ALPACA
+from raysplit.cluster.storage import is_uri
 from raysplit.core.errors import InputError
 from raysplit.files.delimited import Dialect
+from raysplit.health.watchdog import STARTUP_TIMEOUT_S, TIMEOUT_S
+from raysplit.stream.options import DEFAULT_TIMEOUT_S
 from raysplit.zero.config import read_config
 
 _LISTS = ("data", "eval_data", "drop_columns")
@@ -37,6 +41,9 @@ class Job:
     resume: bool | str | None = None
     max_failures: int = 0
     storage_path: str | None = None
+    use_gpu: bool = False
+    timeout_s: float = TIMEOUT_S
+    startup_timeout_s: float = STARTUP_TIMEOUT_S
     sft: dict[str, Any] = field(default_factory=dict)  # the fields of SFTConfig that were given
 
     def __post_init__(self) -> None:
@@ -48,6 +55,20 @@ class Job:
             value = getattr(self, name)
             if not all(isinstance(each, str | None) for each in (value if name in _LISTS and value else [value])):
                 raise InputError(f"{name} must be text, not {value!r}. In YAML, put it in double quotes.")
+        for name in ("timeout_s", "startup_timeout_s"):
+            if not isinstance(value := getattr(self, name), int | float) or not 0 < value < 1e8:
+                raise InputError(f"{name} must be a number of seconds above 0, not {value!r}.")
+
+    @property
+    def collective_timeout_s(self) -> float:
+        """Above the watchdog's limits, so that it is the watchdog that names a stall."""
+        return max(DEFAULT_TIMEOUT_S, self.timeout_s + 300, self.startup_timeout_s + 300)
+
+    @property
+    def workers_folder(self) -> str:
+        """What `Trainer` has for its output_dir. For a URI, each node writes to a temporary folder first."""
+        output = self.sft["output_dir"]
+        return f"/tmp/raysplit-output-{xxh3_64_hexdigest(output.encode())}" if is_uri(output) else output
 
     def corpus(self, places: list[str], training: bool = True) -> Corpus:
         seed = self.sft.get("seed", 42) if self.sft.get("data_seed") is None else self.sft["data_seed"]
@@ -74,13 +95,26 @@ class Job:
         import trl
 
         try:
-            return trl.SFTConfig(**{**self.sft, "dataset_text_field": "text", **overrides})
+            return trl.SFTConfig(
+                **{**self.sft, "dataset_text_field": "text", "output_dir": self.workers_folder, **overrides}
+            )
         except (ValueError, TypeError) as error:
             raise InputError(f"SFTConfig refuses these settings: {error}") from error
 
     def driver_config(self) -> Any:
         """The settings without what needs the workers' devices."""
-        return self.sft_config(use_cpu=True, deepspeed=None, bf16=False, fp16=False, tf32=None, report_to="none")
+        return self.sft_config(
+            use_cpu=True,
+            deepspeed=None,
+            bf16=False,
+            fp16=False,
+            tf32=None,
+            report_to="none",
+            ddp_backend=None,
+            bf16_full_eval=False,
+            fp16_full_eval=False,
+            enable_jit_checkpoint=False,
+        )
 
 
 _OWN = [each.name for each in fields(Job) if each.name != "sft"]

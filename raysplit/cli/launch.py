@@ -1,19 +1,21 @@
 """Getting a cluster for a command, and running a Ray Train job on it without the noise."""
 
 import contextlib
+import json
 import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raysplit.cluster import compat
+from raysplit.cluster import compat, storage
 from raysplit.cluster.local import local_cluster
 from raysplit.core.errors import InputError, RaysplitError
 
 _AGREEING_S = 30
+_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 # Notices and progress bars go. Warnings and errors stay.
 _QUIET = {
@@ -31,19 +33,33 @@ class Workers:
     count: int
     use_gpu: bool
     spare_cpus: float  # for Ray Data
+    missing: int = 0  # that the cluster has no room for yet
+
+    @property
+    def kind(self) -> str:
+        return "GPU" if self.use_gpu else "CPU"
 
     def check(self) -> None:
-        if self.spare_cpus < 1:
+        if self.spare_cpus < 1 and not self.missing:
             raise InputError(
                 f"{self.count} workers would leave Ray Data no CPU to read with, and wait for ever. "
                 "Add CPUs to the cluster, or use fewer workers."
             )
 
 
+def cluster_address(given: str | None) -> str | None:
+    """Under `ray job submit`, the job's own cluster."""
+    return given or (os.environ.get("RAY_ADDRESS", "auto") if _JOB_CONFIG in os.environ else None)
+
+
 @contextlib.contextmanager
 def cluster(address: str | None, workers: int | None) -> Iterator[None]:
+    # Ray refuses a driver that sets what its job has set already.
+    jobs_own = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env", {})
     variables = {name: os.environ.setdefault(name, value) for name, value in _QUIET.items()}
-    runtime_env = {"env_vars": variables, "worker_process_setup_hook": f"{__name__}.quieten"}
+    variables = {name: value for name, value in variables.items() if name not in (jobs_own.get("env_vars") or {})}
+    hook = {} if "worker_process_setup_hook" in jobs_own else {"worker_process_setup_hook": f"{__name__}.quieten"}
+    runtime_env = {"env_vars": variables, **hook}
     if address is None:
         cores = os.cpu_count() or 1
         variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(1, cores // (workers or 2))))
@@ -55,8 +71,10 @@ def cluster(address: str | None, workers: int | None) -> Iterator[None]:
 
     try:
         ray.init(address, runtime_env=runtime_env, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except ConnectionError as error:
         raise InputError(f"No Ray cluster answers at {address}: {error}") from error
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"Ray could not join the cluster at {address}: {error}") from error
     try:
         quieten()
         yield
@@ -71,15 +89,22 @@ def quieten() -> None:
     logging.disable(logging.INFO)  # Ray sets its loggers' own levels again as its libraries load
 
 
-def choose_workers(asked: int | None, use_cpu: bool = False) -> Workers:
+def choose_workers(asked: int | None, use_gpu: bool | None = None, may_grow: bool = False) -> Workers:
+    """With `use_gpu` None, by what the cluster has now. One that `may_grow` is asked for more than it has."""
     import ray
 
-    resources = ray.cluster_resources()
-    gpus = 0 if use_cpu else int(resources.get("GPU", 0))
-    count = asked or gpus or 2
-    if 0 < gpus < count:
-        raise InputError(f"{count} workers need a GPU each, and there are {gpus}. Use --workers {gpus} or --use_cpu.")
-    return Workers(count, gpus > 0, resources.get("CPU", 0) - (0 if gpus else count))
+    return workers_for(ray.cluster_resources(), asked, use_gpu, may_grow)
+
+
+def workers_for(resources: Mapping[str, float], asked: int | None, use_gpu: bool | None, may_grow: bool) -> Workers:
+    gpus, cpus = int(resources.get("GPU", 0)), resources.get("CPU", 0)
+    use_gpu = gpus > 0 if use_gpu is None else use_gpu
+    count = asked or (max(1, gpus) if use_gpu else 2)
+    missing = max(0, count - (gpus if use_gpu else int(cpus)))
+    if missing and use_gpu and not may_grow:
+        fewer = f"--workers {gpus} or " if gpus else ""
+        raise InputError(f"{count} workers need a GPU each, and there are {gpus}. Use {fewer}--use_cpu.")
+    return Workers(count, use_gpu, cpus - (0 if use_gpu else count), missing if may_grow else 0)
 
 
 def fit(function: Callable[[], None], workers: Workers, run: dict[str, Any], **trainer_arguments: Any) -> None:
@@ -89,6 +114,7 @@ def fit(function: Callable[[], None], workers: Workers, run: dict[str, Any], **t
     scaling = ScalingConfig(num_workers=workers.count, use_gpu=workers.use_gpu)
     # A new name each time: under an old one, Ray would resume that run.
     run_config = RunConfig(name=f"run-{uuid.uuid4().hex[:8]}", **run)
+    storage.check_from_driver(run["storage_path"])
     try:
         # Ray would pass a config to a function that seems to take one.
         TorchTrainer(lambda: function(), scaling_config=scaling, run_config=run_config, **trainer_arguments).fit()
@@ -98,25 +124,28 @@ def fit(function: Callable[[], None], workers: Workers, run: dict[str, Any], **t
         raise RaysplitError(str(explained[0] if explained else error)) from error
 
 
-class News:
-    """An actor that keeps the latest of what the workers tell it."""
+class ProgressActor:
+    """Keeps the latest of what the workers and the driver tell each other."""
 
     def __init__(self) -> None:
         self._latest: dict[Any, Any] = {}
 
-    def tell(self, news: dict[Any, Any]) -> dict[Any, Any]:
-        self._latest |= news
+    def tell(self, progress: dict[Any, Any]) -> dict[Any, Any]:
+        self._latest |= progress
         return self._latest
 
 
-def start_news() -> Any:
+def start_progress_actor() -> Any:
+    """On the driver's node: any other may be lost while the job goes on."""
     import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    return ray.remote(num_cpus=0)(News).remote()
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(num_cpus=0, scheduling_strategy=here)(ProgressActor).remote()
 
 
 @contextlib.contextmanager
-def telling_input_errors(news: Any) -> Iterator[None]:
+def telling_input_errors(progress: Any) -> Iterator[None]:
     """On a worker. An error that every rank has is left for the driver to print, once.
 
     If it ended the workers, Ray would log a traceback for each, and start them again to meet the same error.
@@ -129,8 +158,8 @@ def telling_input_errors(news: Any) -> Iterator[None]:
         context, deadline = ray.train.get_context(), time.monotonic() + _AGREEING_S
         mine = {("failed", context.get_world_rank()): True}
         everyone = {("failed", rank) for rank in range(context.get_world_size())}
-        while not everyone <= ray.get(news.tell.remote(mine), timeout=_AGREEING_S).keys():
+        while not everyone <= ray.get(progress.tell.remote(mine), timeout=_AGREEING_S).keys():
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
-        ray.get(news.tell.remote({"error": str(error)}), timeout=_AGREEING_S)
+        ray.get(progress.tell.remote({"error": str(error)}), timeout=_AGREEING_S)

@@ -26,8 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RaysplitError as error:
         print(f"raysplit {flags.command}: error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as interrupt:
+        return getattr(interrupt, "status", 130)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,12 +60,17 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--workers", type=int, help="default: one for each GPU, or 2 on CPUs")
     for each in (train, doctor):
         each.add_argument("--address", help="a running Ray cluster; without it, one starts on this machine")
+        each.add_argument("--use_gpu", nargs="?", const=True, type=_yes_or_no, help="also if the cluster has none yet")
+        each.add_argument("--storage_path", help="where Ray keeps checkpoints (default: ray in output_dir)")
     for each in (plan, doctor):
         each.add_argument("--json", action="store_true", help="print only JSON")
     train.add_argument("--eval_data", nargs="+", help="files to evaluate on")
     train.add_argument("--resume", nargs="?", const=True, help="from this checkpoint, or the latest in output_dir")
     train.add_argument("--max_failures", type=int, help="how often to restart from the last checkpoint (default: 0)")
-    train.add_argument("--storage_path", help="where Ray keeps checkpoints (default: ray in output_dir)")
+    train.add_argument("--timeout_s", type=float, help="the watchdog's limit without progress (default: 600)")
+    train.add_argument(
+        "--startup_timeout_s", type=float, help="the same for the first update and saves (default: 1500)"
+    )
     plan.add_argument("--plot", metavar="FILE.png", help="draw the lengths and the steps by rank")
     plan.add_argument("--show", type=int, default=0, metavar="N", help="print N rows as the model will see them")
     return parser

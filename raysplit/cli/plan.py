@@ -58,7 +58,7 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     from raysplit.cli.simulate import simulate
     from raysplit.cli.worker import Counted
     from raysplit.hf.loader import open_stream
-    from raysplit.hf.training import NO_LOSS_FIX
+    from raysplit.hf.run import NO_LOSS_FIX
 
     examples = Counted(corpus.examples, [next(corpus.files.in_file_order())])
     trainer = _weightless_trainer(job, examples.dataset)

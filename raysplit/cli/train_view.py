@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,20 +11,37 @@ from raysplit.cli import launch, tables
 from raysplit.core.stats import Stats
 
 
-@contextlib.contextmanager
-def progress_bar() -> Iterator[tuple[Any, dict[str, Any]]]:
-    import ray
+class Progress:
+    """The driver's end of the progress actor. Inside `with`, a thread keeps `latest` up to date and draws it."""
 
-    news, done = launch.start_news(), threading.Event()
-    latest: dict[str, Any] = {}
+    def __init__(self) -> None:
+        self.actor = launch.start_progress_actor()
+        self.latest: dict[Any, Any] = {}
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._draw, name="raysplit-progress", daemon=True)
 
-    def draw() -> None:
+    def __enter__(self) -> "Progress":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join(30)
+
+    def ask_to_stop(self) -> bool:
+        """False if training has not begun, so that there is nothing to save."""
+        self.actor.tell.remote({"stop": True})
+        return "step" in self.latest
+
+    def _draw(self) -> None:
+        import ray
+
         with contextlib.ExitStack() as stack:
-            bar, last = None, False
+            bar, last, latest = None, False, self.latest
             while not last:
-                last = done.wait(0.5)
+                last = self._done.wait(0.5)
                 before = dict(latest)
-                latest.update(ray.get(news.tell.remote({}), timeout=600))
+                latest.update(ray.get(self.actor.tell.remote({}), timeout=600))
                 if "step" in latest and latest != before:
                     if bar is None:
                         bar = stack.enter_context(
@@ -34,14 +50,6 @@ def progress_bar() -> Iterator[tuple[Any, dict[str, Any]]]:
                     bar.total = latest["steps"]
                     bar.set_postfix({name: latest[name] for name in ("loss", "eval_loss") if name in latest}, False)
                     bar.update(latest["step"] - bar.n)
-
-    thread = threading.Thread(target=draw, name="raysplit-progress", daemon=True)
-    thread.start()
-    try:
-        yield news, latest
-    finally:
-        done.set()
-        thread.join(30)
 
 
 def print_summary(by_rank: list[Stats], history: list[dict[str, Any]], empty: int, epoch: float) -> None:

@@ -6,7 +6,7 @@ Ray is imported only when a caller has already shown that it is in use.
 import logging
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -22,9 +22,8 @@ def in_train_worker() -> bool:
 def fail_train_worker(error: BaseException) -> None:
     """Ends this Ray Train worker with `error`, from any thread, even if its training thread never returns."""
     from ray.train.v2._internal.exceptions import UserExceptionWithTraceback
-    from ray.train.v2._internal.execution.context import get_train_context
 
-    runner = get_train_context().execution_context.training_thread_runner
+    runner = _train_context().execution_context.training_thread_runner
     runner.get_exception_queue().put(UserExceptionWithTraceback(error, f"{type(error).__name__}: {error}"))
 
 
@@ -198,3 +197,37 @@ def to_arrow(values: Any) -> Any:
     from ray.data.block import BlockAccessor
 
     return BlockAccessor.batch_to_arrow_block({"values": values})["values"]
+
+
+def check_storage_marker(storage: Any) -> None:
+    """Raises unless this node sees the file that the driver left in the run's folder."""
+    storage._check_validation_file()
+
+
+def _train_context() -> Any:
+    from ray.train.v2._internal.execution.context import get_train_context
+
+    return get_train_context()
+
+
+def is_being_preempted() -> bool:
+    """Ray's public call asks all workers, which takes milliseconds. This reads what Ray has told this one."""
+    return _train_context().preemption_context.preemption_info is not None
+
+
+class Preempted(BaseException):
+    """Unwinds a training function whose node is about to be taken."""
+
+
+def leave_train_worker() -> NoReturn:
+    """Ends the training function as if it had returned, which during a pre-emption makes Ray restart the workers.
+
+    An error would count against `max_failures`. A real return would run the rest of the script on a half-trained model.
+    """
+    _train_context().execution_context.training_thread_runner.get_exception_queue().put(None)
+    raise Preempted
+
+
+def relaxes_collectives() -> bool:
+    failures = _train_context().train_run_context.run_config.failure_config
+    return getattr(failures, "relax_collectives_on_preemption", False)

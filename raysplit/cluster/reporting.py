@@ -1,7 +1,9 @@
 """Reporting metrics and checkpoints to Ray Train, and getting back the checkpoint of a failed attempt."""
 
 import itertools
+import shutil
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,8 @@ from typing import Any
 from raysplit.cluster import compat
 
 FOLDER = "checkpoint"  # where Ray's own callback puts a Trainer's files
+
+_STAGING = ".raysplit-upload-"
 
 _calls = itertools.count()
 _inherited: Any = None
@@ -49,16 +53,49 @@ def assign_files(holdings: Sequence[Mapping[str, int]]) -> list[list[str]]:
     return assigned
 
 
-def report(metrics: dict[str, Any], folder: Path | None, files: Sequence[str]) -> None:
-    """Collective. Ray joins the ranks' files into one checkpoint, which counts once all have been uploaded."""
-    import ray.train
+class Uploads:
+    """Reports to Ray Train, which uploads checkpoints in the background. One counts once all its files are up."""
 
-    if folder is None or not files:
-        ray.train.report(metrics)
-        return
-    with tempfile.TemporaryDirectory(prefix="raysplit-upload-") as staging:
-        for name in files:
-            link = Path(staging, FOLDER, name)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to((folder / name).absolute())
-        ray.train.report(metrics, checkpoint=ray.train.Checkpoint.from_directory(staging))
+    def __init__(self) -> None:
+        self._in_flight: Path | None = None
+
+    def report(self, metrics: dict[str, Any], folder: Path | None = None, files: Sequence[str] = ()) -> None:
+        """Collective. Ray joins the ranks' files into one checkpoint."""
+        import ray.train
+
+        checkpoint = None
+        if folder is not None and files:
+            self._in_flight = _staged(folder, files)
+            checkpoint = ray.train.Checkpoint.from_directory(self._in_flight)
+        # Also with no files: a report of the other kind would wait for the uploads before it.
+        mode = ray.train.CheckpointUploadMode.ASYNC
+        ray.train.report(metrics, checkpoint, checkpoint_upload_mode=mode, delete_local_checkpoint_after_upload=True)
+
+    def wait(self) -> None:
+        """For this rank's upload, after which Ray removes the staged files. It has no deadline of its own."""
+        while self._in_flight is not None and self._in_flight.exists():
+            time.sleep(0.01)
+
+    def wait_until_counted(self, timeout: float) -> None:
+        """Until Ray's controller knows of every report, so that a restart would begin from the last."""
+        import ray.train
+
+        ray.train.get_all_reported_checkpoints(ray.train.CheckpointConsistencyMode.COMMITTED, timeout_s=timeout)
+
+
+def _staged(folder: Path, files: Sequence[str]) -> Path:
+    """Hard links, which cost nothing, and keep the files even if the checkpoint's folder is rotated away."""
+    staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder.parent)).absolute()
+    for name in files:
+        (staged := staging / FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            staged.hardlink_to(folder / name)
+        except OSError:  # a bucket that is mounted as a folder has no links
+            shutil.copyfile(folder / name, staged)
+    return staging
+
+
+def remove_stale_uploads(output_dir: Path) -> None:
+    """A worker that was killed leaves its staged files."""
+    for staging in output_dir.glob(f"{_STAGING}*"):
+        shutil.rmtree(staging, ignore_errors=True)

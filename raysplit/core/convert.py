@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raysplit.core import canonical, columns, objects, tensors
 from raysplit.core.errors import InputError
@@ -58,6 +59,8 @@ def to_rows(table: pa.Table) -> list[Row]:
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """A column as Ray's numpy format has it: tensors keep their shape, and ragged rows are objects."""
     array = columns.whole(column)
+    if pa.types.is_fixed_size_list(array.type) and array.null_count:
+        array = columns.lists_like(array, array.flatten())  # the values under a null row would count as nulls
     if array.type == tensors.TYPE:
         dense = tensors.to_dense(array)
         return _objects(tensors.to_rows(array)) if dense is None else dense
@@ -75,7 +78,7 @@ def _numpy_would_round(array: pa.Array) -> bool:
     """Integers beside a null become floats. In a struct or a map even small ones would, and times lose their type."""
     kind = array.type
     if columns.is_list(kind):
-        return _numpy_would_round(array.flatten())
+        return (pa.types.is_fixed_size_list(kind) and array.null_count > 0) or _numpy_would_round(array.flatten())
     if pa.types.is_integer(kind) and array.null_count:
         values = array.drop_null().to_numpy()
         return bool((values > 2**53).any() or (values < -(2**53)).any())
@@ -158,9 +161,12 @@ def _from_values(values: list[Any], as_lists: bool) -> pa.Array:
 
 
 def _is_exact(array: pa.Array, values: list[Any]) -> bool:
-    kind = array.type
-    while columns.is_list(kind):
-        kind = kind.value_type
+    leaves = array
+    while columns.is_list(leaves.type):
+        leaves = columns.whole(leaves).flatten()
+    kind = leaves.type
+    if pa.types.is_float64(kind) and leaves is not array and (pc.max(pc.abs(leaves)).as_py() or 0) >= 2**53:
+        return False  # an array of large integers may have been rounded to join one of floats
     if columns.is_number(kind) or pa.types.is_large_string(kind) or pa.types.is_null(kind):
         return True
     if pa.types.is_struct(kind):

@@ -1,7 +1,7 @@
 """Packing documents of tokens into rows of one length."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from raysplit.core.stats import Stats
 from raysplit.core.units import NO_UNITS, Units
 
 IGNORE_INDEX = -100
+LENGTH_ARGUMENTS = ("max_length_q", "max_length_k")  # of a flattened batch; they are plain numbers
 Overflow = Literal["split", "truncate", "error"]
 
 # Packs that are less full than this wait for the next round's documents, up to this many of them.
@@ -29,6 +30,8 @@ class Packing:
         overflow: What becomes of a longer document: "split" into pieces, "truncate" (counted) or "error".
         pad_token_id: What fills the end of a pack.
         columns: The per-token columns to keep. By default, every column that holds lists of numbers.
+        flatten: Joins a batch's packs into one row with no padding, and says where its documents start in the forms
+            that flash attention and hybrid models read.
     """
 
     max_length: int
@@ -36,6 +39,7 @@ class Packing:
     overflow: Overflow = "split"
     pad_token_id: int = 0
     columns: tuple[str, ...] | None = None
+    flatten: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_length, int) or self.max_length < 1:
@@ -177,3 +181,13 @@ def pad_packs(packs: Units, packing: Packing) -> dict[str, np.ndarray]:
     batch = {name: padded(name, packing.pad_token_id if name == "input_ids" else 0) for name in names}
     batch["labels"] = np.where(real & (positions > 0), batch.get("labels", batch["input_ids"]), IGNORE_INDEX)
     return {**batch, "position_ids": positions}
+
+
+def flatten_packs(packs: Units) -> dict[str, Any]:
+    """All documents in one row, with what transformers' `DataCollatorWithFlattening` would give beside it."""
+    lengths = token_counts(packs.table)
+    one = Units(packs.table, np.array([0, len(lengths)]))
+    batch: dict[str, Any] = pad_packs(one, Packing(int(lengths.sum())))
+    batch["seq_idx"] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[None]
+    batch |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), columns.offsets_of(lengths).astype(np.int32))
+    return batch | dict.fromkeys(LENGTH_ARGUMENTS, int(lengths.max()))

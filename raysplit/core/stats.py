@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 
 @dataclass
@@ -28,6 +29,10 @@ class Stats:
     def fill(self) -> float | None:
         """The share of the packs that tokens took up, or None without packing."""
         return self.tokens / self.capacity if self.capacity else None
+
+    def state(self) -> dict[str, Any]:
+        """Checkpoints hold these by name, so a field that is renamed needs a migration."""
+        return asdict(self)
 
     def add(self, other: Stats) -> None:
         vars(self).update(vars(Stats.total([self, other])))

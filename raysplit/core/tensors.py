@@ -119,9 +119,14 @@ def to_lists(array: pa.Array, nested: bool = False) -> pa.Array:
     return columns.spread(pa.LargeListArray.from_arrays(edges, lists), columns.present_in(array))
 
 
+def _are_vectors(layouts: list[Layout]) -> bool:
+    """Of types that one Arrow list can hold without rounding."""
+    return all(len(each.shape) == 1 for each in layouts) and len({each.dtype.kind for each in layouts}) <= 1
+
+
 def number_lists(column: pa.Array | pa.ChunkedArray) -> pa.Array | None:
     """The column as plain lists if each row is a list or a vector of numbers, otherwise None."""
     array = columns.whole(column)
-    if array.type == TYPE and all(len(layout.shape) == 1 for layout in layouts_of(array)):
+    if array.type == TYPE and _are_vectors(layouts_of(array)):
         array = to_lists(array)
     return array if columns.is_list(array.type) and columns.is_number(array.type.value_type) else None

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from raysplit.core.errors import RaysplitError, name_ranks
-from raysplit.health.pulse import pulse
+from raysplit.health.pulse import Pulse
 
 _watchdogs = itertools.count()
 
@@ -20,33 +20,37 @@ def job_store(prefix: str) -> Any:
     return dist.PrefixStore(f"raysplit/{prefix}", dist.group.WORLD.get_group_store())
 
 
+def store_address(store: Any) -> tuple[str, int] | None:
+    """The host and the port that a store lives at, as this rank was told them."""
+    server = getattr(store, "_underlying_non_prefix_store", store)
+    return (server.host, server.port) if isinstance(server, dist.TCPStore) else None
+
+
 def watchdog_store() -> Any:
     """A new prefix for each watchdog, over a second connection, because calls on one connection wait for each other."""
     store = job_store("watchdog")
-    if isinstance(server := store._underlying_non_prefix_store, dist.TCPStore):
+    if address := store_address(store):
         with _needing_rank_0(dist.get_rank(), "the watchdog"):  # clone() would silently redial a store that has gone
-            socket.create_connection((server.host, server.port)).close()
+            socket.create_connection(address).close()
     return dist.PrefixStore(str(next(_watchdogs)), store.clone())
 
 
-def meet(store: Any, rank: int, world: int, label: str, timeout: float, message: str = "") -> list[str]:
+def meet(
+    store: Any, rank: int, world: int, label: str, timeout: float, message: str = "", pulse: Pulse | None = None
+) -> list[str]:
     """Waits for every rank, and returns their messages. Use each store prefix once."""
     keys = [str(other) for other in range(world)]
     deadline, pause = time.monotonic() + timeout, 0.001
-    pulse.meeting = True
-    try:
-        with _needing_rank_0(rank, label):
-            store.set(keys[rank], message)
-            while not ((met := store.check(keys)) or store.check(["outcome"]) or time.monotonic() > deadline):
-                time.sleep(pause)
-                pause = min(0.2, pause * 1.5)
-            absent = [] if met else [int(key) for key in keys if not store.check([key])]
-            # The first rank to stop waiting decides for all, so that one that comes late does not go on alone.
-            outcome = store.compare_set("outcome", "", absence(absent, label, timeout) if absent else "met").decode()
-            messages = [value.decode() for value in store.multi_get(keys)] if outcome == "met" else None
-            _part(store, rank, world - len(absent))
-    finally:
-        pulse.meeting = False
+    with (pulse or Pulse()).in_meeting(), _needing_rank_0(rank, label):
+        store.set(keys[rank], message)
+        while not ((met := store.check(keys)) or store.check(["outcome"]) or time.monotonic() > deadline):
+            time.sleep(pause)
+            pause = min(0.2, pause * 1.5)
+        absent = [] if met else [int(key) for key in keys if not store.check([key])]
+        # The first rank to stop waiting decides for all, so that one that comes late does not go on alone.
+        outcome = store.compare_set("outcome", "", absence(absent, label, timeout) if absent else "met").decode()
+        messages = [value.decode() for value in store.multi_get(keys)] if outcome == "met" else None
+        _part(store, rank, world - len(absent))
     if messages is None:
         raise RaysplitError(outcome)
     return messages

@@ -17,6 +17,7 @@ from raysplit.cluster import compat
 from raysplit.core.errors import InputError, RaysplitError
 from raysplit.health.agreement import differences
 from raysplit.health.meeting import job_store, meet
+from raysplit.health.pulse import process_pulse
 
 LIBRARIES = ("raysplit", "ray", "torch", "transformers", "trl", "accelerate", "datasets", "deepspeed")
 
@@ -32,7 +33,9 @@ def preflight(settings: Mapping[str, Any], device: torch.device, timeout: float)
     everyone: list[Any] = [[facts, f"{place} on {socket.gethostname()}" if device.type != "cpu" else None]]
     if dist.is_initialized():
         store, message = job_store(f"preflight/{next(_ordinals)}"), json.dumps(everyone[0])
-        posts = meet(store, dist.get_rank(), dist.get_world_size(), "the preflight check", timeout, message)
+        posts = meet(
+            store, dist.get_rank(), dist.get_world_size(), "the preflight check", timeout, message, process_pulse()
+        )
         everyone = list(map(json.loads, posts))
     if problem := find_problem([facts for facts, _ in everyone], [place for _, place in everyone]):
         raise InputError(problem)

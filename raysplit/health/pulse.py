@@ -1,16 +1,20 @@
 """What the training thread is doing. It writes here, and the watchdog's thread reads."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import psutil
+
 
 @dataclass
 class Pulse:
     last: float = field(default_factory=time.monotonic)
-    started: bool = False  # the first batch has been seen
+    started: bool = False  # the first step, in which a model may compile, has ended
+    first_update: bool = False  # a trainer is in its first update, which may have several steps
     step: int = 0
     phase: str = "starting"
     patient: bool = False  # the phase may be as slow as start-up
@@ -19,9 +23,10 @@ class Pulse:
     meeting: bool = False  # inside one of raysplit's own collectives
     news: threading.Event = field(default_factory=threading.Event)  # wakes the watchdog, before a crash can hide it
 
-    def beat(self, step: int | None = None) -> None:
+    def beat(self, step: int | None = None, begins: bool = False) -> None:
+        """Progress. With `begins`, a step begins here, and the one before it has ended if there was one."""
         self.last = time.monotonic()
-        self.started = True
+        self.started = self.started or not (self.first_update or (begins and self.phase == "starting"))
         if step is not None:
             self.step = step
         if self.phase == "starting":
@@ -47,8 +52,39 @@ class Pulse:
             self.stir()
             self.enter(*before)
 
+    @contextlib.contextmanager
+    def in_meeting(self) -> Iterator[None]:
+        self.meeting = True
+        try:
+            yield
+        finally:
+            self.meeting = False
+
     def restart(self) -> None:
         vars(self).update(vars(Pulse(loops=self.loops)))
 
 
-pulse = Pulse()
+@functools.cache
+def process_pulse() -> Pulse:
+    """The one that this process's watchdog reads. Only entry points ask for it, and they pass it on."""
+    return Pulse()
+
+
+class BytesMoved:
+    """Tells a large download, upload or load from a stall, by what this process reads and writes."""
+
+    def __init__(self) -> None:
+        self._mark = self._total()
+
+    def grew(self) -> bool:
+        """By at least a megabyte, since it last did. Logs and heartbeats come to far less."""
+        if (total := self._total()) - self._mark < 1 << 20:
+            return False
+        self._mark = total
+        return True
+
+    @staticmethod
+    def _total() -> int:
+        if not hasattr(process := psutil.Process(), "io_counters"):  # macOS
+            return 0
+        return sum(process.io_counters()[2:])

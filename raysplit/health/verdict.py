@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raysplit.core.errors import name_ranks
-from raysplit.health.sighting import Sighting
+from raysplit.health.status import RankStatus
 
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -42,7 +42,7 @@ class Verdict:
         return f"rank {first} {self.finding}" + (f", like {name_ranks(rest)}" if rest else "")
 
 
-def judge(ranks: Sequence[Sighting], free_cpus: float | None = None) -> Verdict:
+def judge(ranks: Sequence[RankStatus], free_cpus: float | None = None) -> Verdict:
     def doing(*kinds: str) -> list[int]:
         return [each.rank for each in ranks if each.doing in kinds]
 
@@ -66,6 +66,12 @@ def judge(ranks: Sequence[Sighting], free_cpus: float | None = None) -> Verdict:
         return Verdict(busy, "is stuck in its own code", f"Its line does not return. {_SLOW}")
     if hungry := doing("data"):
         return _hunger(hungry, len(ranks), free_cpus)
+    if not busy and any(each.in_zero for each in present) and len({each.stack for each in present}) > 1:
+        cause = (
+            "ZeRO gathers each module's weights from all ranks as it runs. Make every rank run the same modules in the "
+            "same order, whatever its rows hold, or use DDP."
+        )
+        return Verdict([], "the ranks ran different modules under ZeRO", cause)
     if len(behind := [each.rank for each in present if each.collectives == fewest]) < len(present):
         return Verdict(behind, "skipped a collective", f"The others are in one that it passed by. {_EVERY_RANK}")
     (usual, count), *_ = Counter((each.line, each.step) for each in present).most_common(1)
@@ -101,7 +107,7 @@ def _hunger(hungry: list[int], world: int, free_cpus: float | None) -> Verdict:
     return Verdict(hungry, "is waiting for Ray Data", cause)
 
 
-def report(verdict: Verdict, ranks: Sequence[Sighting], stacks_file: str) -> str:
+def report(verdict: Verdict, ranks: Sequence[RankStatus], stacks_file: str) -> str:
     lines = [f"raysplit: {verdict.headline}"]
     if verdict.culprits and (first := ranks[verdict.culprits[0]]).doing != "absent":
         stale = " (at its last heartbeat)" if first.doing in ("dead", "silent") else ""

@@ -17,9 +17,9 @@ import torch.distributed as dist
 from raysplit.cluster import compat
 from raysplit.core.errors import InputError, RaysplitError
 from raysplit.health import crash, verdict
-from raysplit.health.board import Board
-from raysplit.health.pulse import pulse
-from raysplit.health.sighting import Sighting, look
+from raysplit.health.heartbeats import HeartbeatStore
+from raysplit.health.pulse import BytesMoved, Pulse, process_pulse
+from raysplit.health.status import RankStatus, look
 
 # Both are below the 1,800 s that Ray Train and Trainer give a collective.
 TIMEOUT_S = 600.0
@@ -37,8 +37,9 @@ def watchdog(timeout_s: float = TIMEOUT_S, startup_timeout_s: float = STARTUP_TI
     Inside another watchdog it does nothing, and the outer one's limits hold.
 
     Args:
-        timeout_s: How long the whole job may go without progress, from the first batch on.
-        startup_timeout_s: The same before the first batch, and in slow phases such as saving.
+        timeout_s: How long the whole job may go without progress, once its first update has ended.
+        startup_timeout_s: The same before that, and in slow phases such as saving. There, bytes that are read or
+            written count as progress.
     """
     global _active
     if not (timeout_s > 0 and startup_timeout_s > 0):
@@ -46,7 +47,7 @@ def watchdog(timeout_s: float = TIMEOUT_S, startup_timeout_s: float = STARTUP_TI
     if _active is not None:
         yield _active
         return
-    _active = dog = Watchdog(timeout_s, startup_timeout_s)
+    _active = dog = Watchdog(timeout_s, startup_timeout_s, process_pulse())
     raised = True
     try:
         yield dog
@@ -63,61 +64,65 @@ def watchdog(timeout_s: float = TIMEOUT_S, startup_timeout_s: float = STARTUP_TI
 
 
 class Watchdog:
-    def __init__(self, timeout_s: float, startup_timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, startup_timeout_s: float, pulse: Pulse) -> None:
+        self._pulse, self._bytes = pulse, BytesMoved()
         self._timeout_s, self._startup_s = timeout_s, startup_timeout_s
         self._tick_s = min(1.0, timeout_s / 10, startup_timeout_s / 10)
         self._watched = threading.get_ident()
         self._stopping, self._lock = threading.Event(), threading.Lock()
         self._refreshed = 0.0
         self.failure: RaysplitError | None = None
-        pulse.restart()
-        self._connect(Board())
+        self._pulse.restart()
+        self._connect(HeartbeatStore())
         self._thread = threading.Thread(target=self._watch, name="raysplit-watchdog", daemon=True)
         self._thread.start()
 
     def beat(self, step: int | None = None) -> None:
         """Says that this rank has made progress. While any rank does, the others may wait for it."""
-        pulse.beat(step)
+        self._pulse.beat(step)
 
     def slow(self, phase: str = "slow work") -> AbstractContextManager[None]:
         """Allows the work inside `startup_timeout_s`, and the other ranks to wait for it."""
-        return pulse.during(phase, patient=True)
+        return self._pulse.during(phase, patient=True)
 
-    def _connect(self, board: Board) -> None:
-        self._board = board
-        self._folder = Path(tempfile.gettempdir()) / f"raysplit-{self._board.job}"
-        self._crash_file = crash.CrashFile(self._folder, self._board.rank)
-        self._board.post(self._look())
+    def _connect(self, heartbeats: HeartbeatStore) -> None:
+        self._heartbeats = heartbeats
+        self._folder = Path(tempfile.gettempdir()) / f"raysplit-{self._heartbeats.job}"
+        self._crash_file = crash.CrashFile(self._folder, self._heartbeats.rank)
+        self._heartbeats.post(self._look())
 
     def _disconnect(self) -> None:
         self._crash_file.close()
         with contextlib.suppress(OSError):  # the last rank on the node removes it, unless it holds a report's stacks
             self._folder.rmdir()
 
-    def _look(self, closely: bool = False) -> Sighting:
-        allowed = self._timeout_s if pulse.started else self._startup_s
-        allowed = max(allowed, self._startup_s) if pulse.patient else allowed
-        closely = closely or time.monotonic() - pulse.last > min(self._timeout_s, self._startup_s) / 4
-        return look(self._board.rank, self._watched, allowed, closely)
+    def _look(self, closely: bool = False) -> RankStatus:
+        if (self._pulse.patient or not self._pulse.started) and self._bytes.grew():
+            self._pulse.stir()
+        allowed = self._timeout_s if self._pulse.started else self._startup_s
+        allowed = max(allowed, self._startup_s) if self._pulse.patient or self._pulse.first_update else allowed
+        closely = closely or time.monotonic() - self._pulse.last > min(self._timeout_s, self._startup_s) / 4
+        return look(self._pulse, self._heartbeats.rank, self._watched, allowed, closely)
 
     def _watch(self) -> None:
         while not self.failure:
-            pulse.news.wait(self._tick_s)
-            pulse.news.clear()
+            self._pulse.news.wait(self._tick_s)
+            self._pulse.news.clear()
             with self._lock:
                 if self._stopping.is_set():
                     return
-                if not self._board.shared and dist.is_initialized():
+                if not self._heartbeats.shared and dist.is_initialized():
                     with contextlib.suppress(RaysplitError):  # rank 0 may have finished already
-                        board = Board()
+                        heartbeats = HeartbeatStore()
                         self._disconnect()
-                        self._connect(board)
+                        self._connect(heartbeats)
                 self._crash_file.dump_unless_called_again(self._timeout_s)
                 self._check()
         if not self.failure or self._stopping.is_set():
             return
         if compat.in_train_worker():
-            compat.fail_train_worker(self.failure)
+            with contextlib.suppress(Exception):  # if Ray's internals have moved, the process must still end
+                compat.fail_train_worker(self.failure)
         elif self._watched == threading.main_thread().ident:
             signal.pthread_kill(self._watched, signal.SIGINT)
         if not self._stopping.wait(_GRACE_S):
@@ -130,19 +135,19 @@ class Watchdog:
         mine = self._look(closely=after_error or bool(dead))
         connected = True
         try:
-            self._board.post(mine)
-            if message := self._board.verdict():
+            self._heartbeats.post(mine)
+            if message := self._heartbeats.verdict():
                 self.failure = RaysplitError(message)
                 return
             # Only a rank that is itself waiting reads the others' posts, so a healthy job hardly loads the store.
             due = mine.idle_s > mine.allowed_s / 2 and time.monotonic() - self._refreshed > self._timeout_s / 10
             if not (due or dead or after_error):
                 return
-            self._board.refresh()
+            self._heartbeats.refresh()
             self._refreshed = time.monotonic()
         except RuntimeError:
             connected = False
-        ranks = self._board.sightings(self._timeout_s / 2, self._startup_s)
+        ranks = self._heartbeats.statuses(self._timeout_s / 2, self._startup_s)
         if not connected:
             if not dead and mine.idle_s < mine.allowed_s:
                 return  # rank 0 may simply have finished first
@@ -157,29 +162,29 @@ class Watchdog:
         if dead or deserted or all(each.idle_s > each.allowed_s for each in ranks if each.doing != "left"):
             self._conclude(ranks, connected)
 
-    def _conclude(self, ranks: list[Sighting], connected: bool) -> None:
+    def _conclude(self, ranks: list[RankStatus], connected: bool) -> None:
         for each in ranks:
             if each.doing in ("dead", "silent"):
                 each.stack = each.threads = crash.last_words(self._folder, each.rank)
         found = verdict.judge(ranks, _free_cpus() if any(each.doing == "data" for each in ranks) else None)
         path = self._folder / "stacks.txt"
-        text = verdict.report(found, ranks, f"{path} on {ranks[self._board.rank].node}")
+        text = verdict.report(found, ranks, f"{path} on {ranks[self._heartbeats.rank].node}")
         # Every rank raises this, so it must not begin as the one report does.
         message = f"The watchdog ended the job: {text.removeprefix('raysplit: ')}"
         if not connected:
             self.failure = RaysplitError(message)
-        if self._board.claim() if connected else self._board.rank == 1:
+        if self._heartbeats.claim() if connected else self._heartbeats.rank == 1:
             path.write_text("\n".join(f"===== rank {each.rank} on {each.node} =====\n{each.threads}" for each in ranks))
             # Not through logging, whose lock the stuck thread may hold.
             os.write(2, f"\n{text}\n".encode(errors="replace"))
             self.failure = RaysplitError(message)
             with contextlib.suppress(RuntimeError):
-                self._board.publish(message)
+                self._heartbeats.publish(message)
 
     def explain(self, error: BaseException) -> RaysplitError | None:
         """gloo raises on the ranks that outlive another. The report says more than its error does."""
         with self._lock:
-            if isinstance(error, RuntimeError) and self._board.world > 1:
+            if isinstance(error, RuntimeError) and self._heartbeats.world > 1:
                 for _ in range(20):
                     time.sleep(0.05)  # a process closes its sockets before its lock
                     self._check(after_error=True)
@@ -190,11 +195,11 @@ class Watchdog:
 
     def stop(self, raised: bool) -> None:
         self._stopping.set()
-        pulse.news.set()
+        self._pulse.news.set()
         self._thread.join()
         with contextlib.suppress(RuntimeError):
-            self._board.post(replace(self._look(closely=True), doing="left", raised=raised))
-        if self.failure and self._board.rank == 0 and self._board.world > 1:
+            self._heartbeats.post(replace(self._look(closely=True), doing="left", raised=raised))
+        if self.failure and self._heartbeats.rank == 0 and self._heartbeats.world > 1:
             time.sleep(2 * self._tick_s)  # the others must read the verdict before the store ends with this process
         self._disconnect()
 

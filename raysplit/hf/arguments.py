@@ -8,8 +8,11 @@ from accelerate.utils import DeepSpeedPlugin
 from transformers import TrainingArguments
 from transformers.integrations import deepspeed as integration
 
+from raysplit.cluster import compat
+from raysplit.cluster.storage import is_uri
 from raysplit.core.errors import InputError
-from raysplit.hf.cpu import is_cpu_worker
+from raysplit.health.logs import logger
+from raysplit.hf.defaults import is_cpu_worker, this_process
 from raysplit.zero.comm import start_deepspeed
 from raysplit.zero.config import batch_sizes, read_config
 
@@ -24,6 +27,7 @@ def prepare_arguments(args: Arguments) -> Arguments:
     """
     if not isinstance(args, TrainingArguments):
         raise InputError(f"prepare_arguments takes TrainingArguments or a TRL config, not a {type(args).__name__}.")
+    check_output_dir(args)
     config = read_config(args.deepspeed) if args.deepspeed else None
     if config is not None:
         check_batch_sizes(args, config)
@@ -35,6 +39,10 @@ def prepare_arguments(args: Arguments) -> Arguments:
         integration.unset_hf_deepspeed_config()
     if is_cpu_worker():
         args.use_cpu, args.dataloader_pin_memory = True, False
+    elif args.use_cpu and compat.in_train_worker() and getattr(args, "_raysplit_process", None) != this_process():
+        # A driver with no GPU cannot build TRL's arguments without it.
+        logger.warning("use_cpu was set where the arguments were built. This worker has a GPU, so it is turned off.")
+        args.use_cpu, args.dataloader_pin_memory = False, True
     vars(args).pop("_setup_devices", None)
     args.device  # noqa: B018 (reading it sets up accelerate's state)
     if config is not None:
@@ -43,6 +51,14 @@ def prepare_arguments(args: Arguments) -> Arguments:
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=args.hf_deepspeed_config)
     return args
+
+
+def check_output_dir(args: TrainingArguments) -> None:
+    if is_uri(args.output_dir):
+        raise InputError(
+            f"output_dir is {args.output_dir}, but Trainer writes only to folders. Give it a local one, and pass the "
+            "URI as RunConfig(storage_path=...): checkpoints are uploaded there."
+        )
 
 
 def check_batch_sizes(args: TrainingArguments, config: dict) -> None:

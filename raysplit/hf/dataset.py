@@ -17,9 +17,9 @@ from datasets.iterable_dataset import ExamplesIterable
 from raysplit.core.convert import Row
 from raysplit.core.errors import InputError, RaysplitError, missing_column
 from raysplit.files.features import Decoder, decode
+from raysplit.health.unprepared import FORGOT_TO_PREPARE, refuse_length
 from raysplit.hf.recipe import Call, Recipe
 from raysplit.hf.source import BEFORE_THE_GROUP, Source
-from raysplit.stream.iterator import FORGOT_TO_PREPARE, refuse_length
 from raysplit.stream.options import DEFAULT_TIMEOUT_S
 
 

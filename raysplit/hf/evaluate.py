@@ -6,16 +6,15 @@ from typing import Any
 from transformers.trainer_utils import EvalLoopOutput
 
 from raysplit.core import convert
-from raysplit.health.pulse import pulse
+from raysplit.hf.context import BatchWeight
 from raysplit.hf.dataset import StreamDataset
-from raysplit.hf.link import Share
 from raysplit.hf.loader import is_streamed, model_inputs, open_stream
 from raysplit.hf.loss import Weighting
 from raysplit.hf.probe import check_packing
 from raysplit.stream.iterator import Stream
 
 
-class Scoring:
+class EvalLoader:
     """One pass over an evaluation set. It takes the place of the data loader, also for accelerate."""
 
     remainder = -1  # accelerate trims nothing from the last batch
@@ -30,24 +29,28 @@ class Scoring:
         self._loss_comes_next = False
 
     def __iter__(self) -> Iterator[Any]:
-        trainer, stream, link = self._trainer, self.stream, self._trainer.raysplit
+        trainer, stream, context = self._trainer, self.stream, self._trainer.raysplit
         check_packing(trainer, stream)
         self.rows, self.ids, self._loss_sum, self._weight = 0, [], 0.0, 0
         for batch in stream:
             assert stream.step is not None
-            with link.comm.together("an evaluation batch", link.timeout):
+            with context.comm.fail_together("an evaluation batch", context.timeout):
                 inputs = model_inputs(trainer, stream, batch)
                 weight = trainer.batch_weight(inputs, stream.step.size)
-            everyone = link.comm.gather_json("an evaluation batch", link.timeout, [stream.step.size, self._batch_ids()])
+            everyone = context.comm.gather_json(
+                "an evaluation batch", context.timeout, [stream.step.size, self._batch_ids()]
+            )
             sizes, ids = zip(*everyone, strict=True)
             if None in ids:
                 self.ids = None
             elif self.ids is not None:
                 self.ids.extend(each for part in ids for each in part)
             self.end_of_dataloader = stream.step.is_last
-            with trainer.sharing(Share(weight, list(sizes))):
+            with trainer.weighing(BatchWeight(weight, list(sizes))):
                 yield inputs
-        pulse.enter(pulse.phase, patient=True)  # compute_metrics comes next, on all predictions at once
+        context.comm.pulse.enter(
+            context.comm.pulse.phase, patient=True
+        )  # compute_metrics comes next, on all predictions at once
 
     def _batch_ids(self) -> list[Any] | None:
         assert self.stream.current is not None
@@ -58,30 +61,30 @@ class Scoring:
         return [each if isinstance(each, int | float | str | None) else str(each) for each in ids]
 
     def record(self, loss: Any) -> None:
-        share = self._trainer.raysplit.share
+        share = self._trainer.raysplit.batch
         self._loss_comes_next = loss is not None
         if loss is not None and share is not None and share.weight:
             self._loss_sum += float(loss) * share.weight
             self._weight += share.weight
 
     def gather(self, tensors: Any) -> Any:
-        link = self._trainer.raysplit
-        if self._loss_comes_next and link.share is not None:
+        context = self._trainer.raysplit
+        if self._loss_comes_next and context.batch is not None:
             # Trainer repeats the loss for a full batch, and compute_metrics expects one for each row.
-            tensors = tensors[:1].repeat(max(1, link.share.sizes[link.comm.rank]))
+            tensors = tensors[:1].repeat(max(1, context.batch.sizes[context.comm.rank]))
         self._loss_comes_next = False
         return self._trainer.gather_real(tensors)
 
     def totals(self) -> tuple[float, int]:
         """Collective. The mean loss, which is 0 if no label counts, and the rows."""
-        link, mine = self._trainer.raysplit, [self._loss_sum, self._weight, self.stream.stats.rows]
-        everyone = link.comm.gather_json("the end of an evaluation", link.timeout, mine)
+        context, mine = self._trainer.raysplit, [self._loss_sum, self._weight, self.stream.stats.rows]
+        everyone = context.comm.gather_json("the end of an evaluation", context.timeout, mine)
         loss, weight, rows = map(sum, zip(*everyone, strict=True))
         return loss / max(1, weight), rows
 
 
 class Evaluation(Weighting):
-    _scoring: Scoring | None = None
+    _eval_loader: EvalLoader | None = None
 
     @property
     def row_ids(self) -> list[Any] | None:
@@ -91,10 +94,12 @@ class Evaluation(Weighting):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data: Any = self.eval_dataset
         data = data[eval_dataset] if isinstance(eval_dataset, str) else data if eval_dataset is None else eval_dataset
-        return Scoring(self, data) if is_streamed(data) else super().get_eval_dataloader(eval_dataset)
+        return EvalLoader(self, data) if is_streamed(data) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return Scoring(self, test_dataset) if is_streamed(test_dataset) else super().get_test_dataloader(test_dataset)
+        return (
+            EvalLoader(self, test_dataset) if is_streamed(test_dataset) else super().get_test_dataloader(test_dataset)
+        )
 
     def evaluation_loop(
         self,
@@ -106,16 +111,16 @@ class Evaluation(Weighting):
     ) -> EvalLoopOutput:
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         self.raysplit.row_ids = None
-        with pulse.during("evaluating"):
-            if not isinstance(dataloader, Scoring):
+        with self.raysplit.comm.pulse.during("evaluating"):
+            if not isinstance(dataloader, EvalLoader):
                 return super().evaluation_loop(*arguments)
-            self._scoring, self.gather_function = dataloader, dataloader.gather
+            self._eval_loader, self.gather_function = dataloader, dataloader.gather
             self.accelerator.gradient_state._add_dataloader(dataloader)
             try:
                 output = super().evaluation_loop(*arguments)
             finally:
                 self.accelerator.gradient_state._remove_dataloader(dataloader)
-                self._scoring, self.gather_function = None, self.accelerator.gather_for_metrics
+                self._eval_loader, self.gather_function = None, self.accelerator.gather_for_metrics
             loss, rows = dataloader.totals()
         if output.metrics is not None and f"{metric_key_prefix}_loss" in output.metrics:
             output.metrics[f"{metric_key_prefix}_loss"] = loss
@@ -124,7 +129,7 @@ class Evaluation(Weighting):
 
     def prediction_step(self, *arguments: Any, **keywords: Any) -> Any:
         result = super().prediction_step(*arguments, **keywords)
-        pulse.beat()
-        if self._scoring is not None:
-            self._scoring.record(result[0])
+        self.raysplit.comm.pulse.beat()
+        if self._eval_loader is not None:
+            self._eval_loader.record(result[0])
         return result

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from raysplit.core.convert import Row
@@ -49,7 +50,7 @@ class Tokenizing:
         if turns and self._checks.setdefault(shape, 0) < _CHECKS_OF_A_SHAPE:
             self._checks[shape] += 1
             for chat in _whole_chats(row, self._is_sft):
-                _check_rendering(chat, _render(processor, chat, row, settings))
+                _check_rendering(chat, partial(_render, processor, row, settings))
         if any(turn.get("weight") == 0 for turn in turns):
             if not self._is_sft:
                 warn_once(
@@ -116,7 +117,7 @@ def _whole_chats(row: Row, is_sft: bool) -> list[list[Row]]:
     return [start + row[name] for name in endings if chats.is_chat(row.get(name))]
 
 
-def _render(processor: Any, chat: list[Row], row: Row, settings: dict[str, Any]) -> str:
+def _render(processor: Any, row: Row, settings: dict[str, Any], chat: list[Row]) -> str:
     if hasattr(processor, "tokenizer"):  # a vision-language model's template takes parts, as TRL gives it
         from trl.data_utils import prepare_multimodal_messages
 
@@ -125,9 +126,9 @@ def _render(processor: Any, chat: list[Row], row: Row, settings: dict[str, Any])
     return processor.apply_chat_template(chat, tokenize=False, **given | row.get("chat_template_kwargs", {}))
 
 
-def _check_rendering(chat: list[Row], rendered: str) -> None:
+def _check_rendering(chat: list[Row], render: Callable[[list[Row]], str]) -> None:
     """Templates trim, escape and drop earlier reasoning, so a turn counts as shown if its start or its end is."""
-    shown = _letters(rendered)
+    shown = _letters(rendered := render(chat))
     by_role: dict[str, bool] = {}
     for turn in chat:
         if isinstance(turn["content"], str) and (text := _letters(turn["content"])):
@@ -140,11 +141,13 @@ def _check_rendering(chat: list[Row], rendered: str) -> None:
         if role not in ("system", "developer"):
             raise InputError(f"The chat template leaves out the text of the {role!r} turns. {_TEMPLATE_FIX}")
         warn_once(f"The chat template leaves out the text of {role!r} turns, so the model never sees it.")
-    said = _letters(" ".join(str(turn["content"]) for turn in chat))
-    for function in chats.functions_called(chat):
-        name = _letters(str(function.get("name", "")))
-        if name and shown.count(name) <= said.count(name) and _letters(str(function.get("arguments")))[:8] not in shown:
-            raise InputError(f"The chat template cannot render the call of {function['name']!r}. {_TEMPLATE_FIX}")
+    if called := chats.functions_called(chat):
+        try:
+            without = render([{key: value for key, value in turn.items() if key != "tool_calls"} for turn in chat])
+        except Exception:  # the template needs the calls, so it reads them
+            return
+        if without == rendered:
+            raise InputError(f"The chat template cannot render the call of {called[0].get('name')!r}. {_TEMPLATE_FIX}")
 
 
 def _letters(text: str) -> str:

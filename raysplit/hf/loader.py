@@ -12,7 +12,7 @@ from transformers import Trainer
 from raysplit.core import columns
 from raysplit.core.convert import Row
 from raysplit.core.errors import InputError
-from raysplit.core.packing import Packing, Wrapping, token_counts
+from raysplit.core.packing import LENGTH_ARGUMENTS, Packing, Wrapping, token_counts
 from raysplit.core.units import Units
 from raysplit.files.features import Decoder
 from raysplit.hf.dataset import StreamDataset
@@ -64,9 +64,7 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool) 
     placement = Placement(pin_memory=args.dataloader_pin_memory and args.device.type == "cuda")
     decoder = Decoder() if recipe.calls else recipe.decoder  # the calls get decoded rows, and so give them
     collator = RowCollator(collate, decoder, recipe.packing, args.dataloader_num_workers)
-    stream = Stream(source.shard, options, collator, placement)
-    stream.name, stream.comm, stream.facts, stream.reader = name, source.comm, source.facts, source.take_reader()
-    return stream
+    return Stream(source.shard, options, collator, placement, name, source.comm, source.facts, source.take_reader())
 
 
 class RowCollator(Collator):
@@ -108,7 +106,7 @@ def model_inputs(trainer: Trainer, stream: Stream, batch: Any) -> Any:
         for name, value in batch.items():
             if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
                 inputs[name] = torch.tensor(value)
-            unused = trainer.args.remove_unused_columns and name not in trainer._signature_columns
+            unused = trainer.args.remove_unused_columns and name not in (*trainer._signature_columns, *LENGTH_ARGUMENTS)
             if unused and (not isinstance(inputs[name], torch.Tensor) or name == stream.options.id_column):
                 del inputs[name]
     if stream.options.packing and _takes_use_cache(trainer.accelerator.unwrap_model(trainer.model)):

@@ -15,12 +15,12 @@ from accelerate.utils import recursively_apply
 
 from raysplit.core.errors import InputError
 from raysplit.core.packing import IGNORE_INDEX
-from raysplit.hf.link import Linked, Share
+from raysplit.hf.context import BatchWeight, TrainerMixin
 
 _LABELS = ("labels", "shift_labels")
 
 
-class Weighting(Linked):
+class Weighting(TrainerMixin):
     def batch_weight(self, batch: Any, size: int) -> int:
         """How many things the loss of a batch of `size` rows or packs is a mean over."""
         labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
@@ -37,25 +37,29 @@ class Weighting(Linked):
         return self.is_trl("SFTTrainer")
 
     @contextlib.contextmanager
-    def sharing(self, share: Share | None) -> Iterator[None]:
+    def weighing(self, share: BatchWeight | None) -> Iterator[None]:
         """Inside, `Trainer` averages nothing over ranks or steps, and gathers leave fillers out."""
         if share is None:
             yield
             return
-        link, args = self.raysplit, self.args
-        before = link.share, args.average_tokens_across_devices, getattr(self, "current_gradient_accumulation_steps", 1)
-        link.share, args.average_tokens_across_devices, self.current_gradient_accumulation_steps = share, False, 1
+        context, args = self.raysplit, self.args
+        before = (
+            context.batch,
+            args.average_tokens_across_devices,
+            getattr(self, "current_gradient_accumulation_steps", 1),
+        )
+        context.batch, args.average_tokens_across_devices, self.current_gradient_accumulation_steps = share, False, 1
         try:
             yield
         finally:
-            link.share, args.average_tokens_across_devices, self.current_gradient_accumulation_steps = before
+            context.batch, args.average_tokens_across_devices, self.current_gradient_accumulation_steps = before
 
     def _get_num_items_in_batch(self, batch_samples: list, device: torch.device) -> Any:
         count = super()._get_num_items_in_batch(batch_samples, device)
-        return count if self.raysplit.share is None or count is None else torch.as_tensor(count).clamp(min=1)
+        return count if self.raysplit.batch is None or count is None else torch.as_tensor(count).clamp(min=1)
 
     def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        share = self.raysplit.share
+        share = self.raysplit.batch
         if share is not None and not share.weight and not self._is_sft and isinstance(inputs, Mapping):
             # A mean over no labels is NaN, also when multiplied by 0. SFTTrainer guards against that itself.
             masked = [name for name in _LABELS if isinstance(inputs.get(name), torch.Tensor)]
@@ -67,18 +71,18 @@ class Weighting(Linked):
 
     def gather_real(self, tensors: Any) -> Any:
         """Stands in for `accelerator.gather`, which needs one shape on all ranks and would count fillers."""
-        share = self.raysplit.share
+        share = self.raysplit.batch
         if share is None or len(set(share.sizes)) == 1:
             return Accelerator.gather(self.accelerator, tensors)
         return recursively_apply(self._gather_uneven, tensors, share.sizes)
 
     def _gather_uneven(self, tensor: torch.Tensor, sizes: list[int]) -> torch.Tensor:
-        link = self.raysplit
+        context = self.raysplit
         if tensor.ndim == 0:
             # RewardTrainer averages each rank's mean, which is right only if every row has one entry.
             is_mean = tensor.is_floating_point() and self.is_trl("RewardTrainer")
-            tensor = tensor.repeat(sizes[link.comm.rank] if is_mean else 1)
-        lengths = link.comm.gather("gathering a metric", link.timeout, [len(tensor)])[:, 0].tolist()
+            tensor = tensor.repeat(sizes[context.comm.rank] if is_mean else 1)
+        lengths = context.comm.gather("gathering a metric", context.timeout, [len(tensor)])[:, 0].tolist()
         padded = torch.cat([tensor, tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])])
         parts = Accelerator.gather(self.accelerator, padded.detach()).chunk(len(sizes))
         return torch.cat([part[:length] for part, length, size in zip(parts, lengths, sizes, strict=True) if size])

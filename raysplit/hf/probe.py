@@ -4,50 +4,59 @@ import pyarrow as pa
 import torch
 
 from raysplit.core.errors import InputError
-from raysplit.core.packing import Packer, Wrapping, pad_packs
+from raysplit.core.packing import Packer, Wrapping
 from raysplit.core.stats import Stats
 from raysplit.core.units import Units
-from raysplit.hf.link import Linked
+from raysplit.hf.context import TrainerMixin
 from raysplit.hf.loader import RowCollator, model_inputs
+from raysplit.stream.collate import TensorCollator
 from raysplit.stream.iterator import Stream
 
+_FLATTEN = "Flash attention and hybrid models need Packing(flatten=True) for that. "
 _LENGTH = 8
 _SECOND = 32  # the second document's first token, above all of the first one's
 
 
-def check_packing(trainer: Linked, stream: Stream) -> None:
+def check_packing(trainer: TrainerMixin, stream: Stream) -> None:
     """Collective. Changes the first of two packed documents, and looks whether the second one's outputs move."""
-    packing, link = stream.options.packing, trainer.raysplit
-    if link.probed or packing is None or isinstance(packing, Wrapping) or packing.max_length < 4:
+    packing, context = stream.options.packing, trainer.raysplit
+    if context.probed or packing is None or isinstance(packing, Wrapping) or packing.max_length < 4:
         return
     model, length = trainer.model_wrapped, min(_LENGTH, packing.max_length // 2)
     was_training = model.training
     model.eval()
-    with link.comm.together("the check of packed attention", link.timeout):
+    with context.comm.fail_together("the check of packed attention", context.timeout):
         one, other = (_second_outputs(trainer, stream, first, length) for first in (3, 3 + _LENGTH))
         model.train(was_training)
-        exact = trainer.model.dtype == torch.float32 and not (trainer.args.bf16 or trainer.args.fp16)
-        # Experts and some kernels sum in an order that depends on the whole batch.
-        if (one - other).abs().max() > (1e-5 if exact else 2e-2) * one.abs().max():
+        if (one - other).abs().max() > _slack(trainer) * one.abs().max():
+            flatten = "" if packing.flatten or isinstance(stream.collator, RowCollator) else _FLATTEN
             raise InputError(
                 f"With {type(trainer.model).__name__} and this collator, packed documents would attend to each other: "
-                "changing one changed the next one's outputs. They stay apart only if the model reads position_ids "
-                'and gets no attention_mask. Set packing=False, or accept it with packing_strategy="wrapped".'
+                "changing one changed the next one's outputs. They stay apart only if the model reads where they "
+                f"start, and gets no attention_mask. {flatten}"
+                'Otherwise turn packing off, or accept it with packing_strategy="wrapped".'
             )
-    link.probed = True
+    context.probed = True
 
 
-def _second_outputs(trainer: Linked, stream: Stream, first: int, length: int) -> torch.Tensor:
+def _slack(trainer: TrainerMixin) -> float:
+    """A dense model gives exactly the same outputs. Experts sum in an order that depends on the whole batch."""
+    is_fp32 = trainer.model.dtype == torch.float32 and not (trainer.args.bf16 or trainer.args.fp16)
+    has_experts = any("expert" in name.lower() for name, _ in trainer.model.named_modules())
+    return 2e-2 if has_experts and not is_fp32 else 1e-5
+
+
+def _second_outputs(trainer: TrainerMixin, stream: Stream, first: int, length: int) -> torch.Tensor:
     packing = stream.options.packing
     assert packing is not None
     documents = [list(range(first, first + length)), list(range(_SECOND, _SECOND + length))]
-    small = type(packing)(2 * length)
+    small = type(packing)(2 * length, flatten=packing.flatten)
     pack = Packer(small).pack(pa.table({"input_ids": documents, "labels": documents}), Stats(), flush=True)
     packs = Units.concat([pack] * min(2, stream.options.batch_size or 1))  # flash attention treats one row differently
     if isinstance(stream.collator, RowCollator):
         batch = stream.collator.prepare(packs)(0, len(packs))
     else:
-        batch = {name: torch.from_numpy(values) for name, values in pad_packs(packs, small).items()}
+        batch = TensorCollator(None, small).prepare(packs)(0, len(packs))
     inputs = trainer._prepare_inputs(model_inputs(trainer, stream, batch))
     start = inputs["input_ids"][0].tolist().index(_SECOND)
     with torch.no_grad():

@@ -6,9 +6,15 @@ from typing import Any
 
 from raysplit.core.plan import steps_for
 
+# The names in checkpoints.
+_STORED = (
+    *("epochs", "warmup", "updates", "epoch", "fraction", "schedule", "total", "epoch_start", "epoch_units"),
+    *("last_epoch_units", "rebase", "logging_at", "eval_at", "save_at"),
+)
+
 
 @dataclass(frozen=True)
-class Shape:
+class BatchGeometry:
     """What turns rows or packs into updates."""
 
     world: int
@@ -55,7 +61,7 @@ class Progress:
             self.last_epoch_units = self.epoch_units or None
             self.epoch, self.fraction, self.epoch_start, self.epoch_units = epoch, 0.0, self.updates, 0
 
-    def advance(self, shape: Shape, batches: int, units: int, is_last: bool, units_left: float | None) -> None:
+    def advance(self, shape: BatchGeometry, batches: int, units: int, is_last: bool, units_left: float | None) -> None:
         """Takes in one update. `units_left` in this epoch is an estimate, or None if unknown."""
         self.updates += 1
         self.epoch_units += units
@@ -84,8 +90,12 @@ class Progress:
             setattr(self, f"{kind}_at", self.updates)
         return due
 
+    def state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STORED}
+
     def restore(self, saved: dict[str, Any]) -> None:
         epochs = self.epochs
-        vars(self).update(saved)
+        for name in _STORED:
+            setattr(self, name, saved[name])
         if epochs != self.epochs:
             self.epochs, self.total, self.rebase = epochs, None, True

@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import SchedulerType, Trainer, get_scheduler
 
 from raysplit.core.errors import InputError
-from raysplit.hf.link import Linked
+from raysplit.hf.context import TrainerMixin
 from raysplit.hf.progress import Progress
 
 _SPAN = 1_000_000  # the steps that transformers' schedule is told it has; progress picks a place among them
@@ -25,7 +25,7 @@ _BY_PROGRESS = {
 }
 
 
-def check_schedule(trainer: Linked, rows_known: bool, steps_known: bool) -> None:
+def check_schedule(trainer: TrainerMixin, rows_known: bool, steps_known: bool) -> None:
     """Asks for `max_steps` where a run without it could not do what its settings say."""
     args = trainer.args
     if not steps_known and (reason := _needs_steps(trainer)):
@@ -49,7 +49,7 @@ def ratio_intervals(args: Any) -> dict[str, float]:
     return {kind: value for kind, value in given.items() if getattr(args, f"{kind}_strategy") == "steps" and value < 1}
 
 
-def follows_progress(trainer: Linked) -> bool:
+def follows_progress(trainer: TrainerMixin) -> bool:
     args = trainer.args
     if (
         args.max_steps > 0
@@ -73,7 +73,7 @@ def progress_scheduler(args: Any, optimizer: Any, progress: Progress) -> LambdaL
     return scheduler
 
 
-def _needs_steps(trainer: Linked) -> str | None:
+def _needs_steps(trainer: TrainerMixin) -> str | None:
     args, ratio = trainer.args, 0 < trainer.args.warmup_steps < 1
     if section := _deepspeed_schedule(trainer):
         params = section.get("params", {})
@@ -91,16 +91,16 @@ def _kind(args: Any) -> str:
     return SchedulerType(args.lr_scheduler_type).value
 
 
-def _has_own_scheduler(trainer: Linked) -> bool:
+def _has_own_scheduler(trainer: TrainerMixin) -> bool:
     return trainer.lr_scheduler is not None and not trainer._created_lr_scheduler and not trainer.is_deepspeed_enabled
 
 
-def _overrides_scheduler(trainer: Linked) -> bool:
-    theirs = [kind for kind in type(trainer).__mro__ if not issubclass(kind, Linked) and kind is not Trainer]
+def _overrides_scheduler(trainer: TrainerMixin) -> bool:
+    theirs = [kind for kind in type(trainer).__mro__ if not issubclass(kind, TrainerMixin) and kind is not Trainer]
     return any("create_scheduler" in vars(kind) for kind in theirs)
 
 
-def _deepspeed_schedule(trainer: Linked) -> dict[str, Any] | None:
+def _deepspeed_schedule(trainer: TrainerMixin) -> dict[str, Any] | None:
     if not trainer.is_deepspeed_enabled:
         return None
     return trainer.accelerator.state.deepspeed_plugin.hf_ds_config.config.get("scheduler")

@@ -29,7 +29,7 @@ class Source:
         check_shard(shard)
         self.shard, self.num_rows, self.id_column, self.timeout = shard, num_rows, id_column, timeout
         self.comm = shared_comm(timeout)
-        with self.comm.together(_LABEL, timeout):
+        with self.comm.fail_together(_LABEL, timeout):
             self.facts = describe(shard, self.comm.world, timeout)
         self._reader: Reader | None = Reader(shard)
         try:

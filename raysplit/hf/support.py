@@ -8,7 +8,7 @@ from transformers import Trainer
 from raysplit.cluster.shard import is_ray
 from raysplit.core.errors import InputError
 from raysplit.health.logs import current_rank, logger
-from raysplit.hf.arguments import check_batch_sizes
+from raysplit.hf.arguments import check_batch_sizes, check_output_dir
 from raysplit.hf.dataset import StreamDataset
 from raysplit.hf.loader import is_streamed
 from raysplit.hf.settings import warnings
@@ -42,6 +42,7 @@ def settings(trainer: Trainer) -> dict[str, Any]:
 
 
 def check_trainer(trainer: Trainer) -> None:
+    check_output_dir(trainer.args)
     evaluated = trainer.eval_dataset
     sets = [trainer.train_dataset, *(evaluated.values() if isinstance(evaluated, Mapping) else [evaluated])]
     for data in sets:

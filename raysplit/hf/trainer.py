@@ -2,24 +2,30 @@
 
 import contextlib
 import functools
+import signal
 import sys
+import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
+from raysplit.cluster import reporting, storage
 from raysplit.core.errors import InputError
 from raysplit.health import watchdog as watchdogs
 from raysplit.health.preflight import preflight
-from raysplit.health.pulse import pulse
 from raysplit.hf import support
-from raysplit.hf.checkpoint import Checkpoints
+from raysplit.hf.checkpoint import find_resume
+from raysplit.hf.context import LossWeight, TrainerContext
 from raysplit.hf.evaluate import Evaluation
-from raysplit.hf.link import Link, LossWeight
 from raysplit.hf.loader import is_streamed
-from raysplit.hf.training import Pacing, Training
+from raysplit.hf.run import Run
+from raysplit.hf.saving import Saving
+from raysplit.hf.training import Pacing, Stopping, Training
 from raysplit.stream.comm import shared_comm
 from raysplit.stream.options import DEFAULT_TIMEOUT_S
+from raysplit.zero import universal
 from raysplit.zero.comm import start_deepspeed
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
@@ -48,17 +54,21 @@ def prepare_trainer(
         start_deepspeed()
     preflight(support.settings(trainer), trainer.args.device, min(timeout, watchdogs.STARTUP_TIMEOUT_S))
     comm = shared_comm(timeout)
-    with comm.together("prepare_trainer", timeout):
+    with comm.fail_together("prepare_trainer", timeout):
         support.check_trainer(trainer)
     prepared: Any = trainer
     prepared.__class__ = _subclass(prepared.__class__, is_streamed(trainer.train_dataset))
-    prepared.raysplit = Link(comm, timeout, watchdog, loss_weight)
+    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight)
     prepared.accelerator.gather = prepared.gather_real
     callbacks = prepared.callback_handler.callbacks
     if rays := sys.modules.get("ray.train.huggingface.transformers"):
         callbacks[:] = [each for each in callbacks if not isinstance(each, rays.RayTrainReportCallback)]
     if isinstance(prepared, Training):
-        callbacks.insert(0, Pacing(prepared))
+        for each in [each for each in callbacks if type(each).__name__ == "JITCheckpointCallback"]:
+            each.on_train_end(prepared.args, prepared.state, prepared.control)  # it would save on one rank alone
+            callbacks.remove(each)
+        callbacks[:] = [Pacing(prepared), *callbacks, Stopping(prepared)]
+    callbacks.append(Watching(prepared.raysplit))
     return prepared
 
 
@@ -68,25 +78,80 @@ def _subclass(own: type, streams_training: bool) -> type:
     return type(own.__name__, bases, {"__module__": __name__})
 
 
-class Prepared(Checkpoints, Evaluation):
+class Watching(TrainerCallback):
+    """The first update gets the watchdog's longer limit, because a model may compile in it."""
+
+    def __init__(self, context: TrainerContext) -> None:
+        self._context = context
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._context.comm.pulse.first_update = False
+        self._context.comm.pulse.beat()
+
+
+class Prepared(Evaluation):
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        context = self.raysplit
         if is_streamed(self.train_dataset) != isinstance(self, Training):
             raise InputError("train_dataset was replaced by another kind. Set it before calling prepare_trainer.")
-        if resume_from_checkpoint is None:
-            resume_from_checkpoint = self.args.resume_from_checkpoint
-        with self._watched(), self.resuming(resume_from_checkpoint) as folder:
+        asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        with self._watched(), contextlib.ExitStack() as stack:
+            call, rays = reporting.begin_call()
+            saving, resume = Saving(self, call), find_resume(self, asked, call, rays, stack)
+            if isinstance(self, Training):
+                context.run = Run(self, resume)
+                stack.callback(context.run.stream.close)
+                stack.enter_context(self._stopping_on_sigterm())
+            context.saving, context.comm.pulse.first_update = saving, True
             try:
-                output = super().train(folder, *arguments, **keywords)
+                output = super().train(resume and str(resume.folder), *arguments, **keywords)
             finally:
-                if self.raysplit.stream:
-                    self.raysplit.stream.close()
-            with pulse.during("reporting", patient=True):
-                self.report(None)
+                context.saving, context.comm.pulse.first_update, context.stop_asked = None, False, False
+            with context.comm.pulse.during("reporting", patient=True):
+                saving.report()
+                saving.finish_uploads()
             return output
 
+    @contextlib.contextmanager
+    def _stopping_on_sigterm(self) -> Iterator[None]:
+        if not self.args.enable_jit_checkpoint or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self.raysplit, "stop_asked", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    def _prepare_for_training(self, *arguments: Any) -> Any:
+        comm = self.raysplit.comm
+        with comm.pulse.during(comm.pulse.phase, patient=True):  # a checkpoint is loaded here
+            prepared = super()._prepare_for_training(*arguments)
+        if self.is_deepspeed_enabled:
+            universal.finish_loading(self.model_wrapped, self.accelerator.state.deepspeed_plugin.deepspeed_config)
+        # The other ranks may still be reading a copy that this one would delete.
+        comm.gather("the start of training", self.raysplit.timeout)
+        return prepared
+
     def training_step(self, *arguments: Any, **keywords: Any) -> Any:
-        pulse.beat(self.state.global_step + 1)
+        self.raysplit.comm.pulse.beat(self.state.global_step + 1)
         return super().training_step(*arguments, **keywords)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
+        with (self.raysplit.saving or Saving(self, 0)).around(folder):
+            super()._save_checkpoint(model, trial)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The last file that each rank writes. Rank 0 must not mark the checkpoint complete before all have."""
+        with self.raysplit.comm.fail_together("saving the random state", self.raysplit.timeout):
+            super()._save_rng_state(output_dir)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with self.raysplit.comm.pulse.during("saving", patient=True):
+            super().save_model(output_dir, _internal_call)
+            if not _internal_call and self.args.should_save:
+                storage.keep_with_the_run(Path(output_dir or self.args.output_dir))
 
     def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
         with self._watched():

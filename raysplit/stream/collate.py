@@ -11,7 +11,7 @@ import torch
 from raysplit.cluster import compat
 from raysplit.core import columns, convert, objects, tensors
 from raysplit.core.errors import InputError, missing_column
-from raysplit.core.packing import Packing, pad_packs
+from raysplit.core.packing import LENGTH_ARGUMENTS, Packing, flatten_packs, pad_packs
 from raysplit.core.units import Units
 
 Cut = Callable[[int, int], Any]
@@ -37,6 +37,8 @@ class TensorCollator(Collator):
         self._dtypes, self._packing = dtypes, packing
 
     def prepare(self, units: Units) -> Cut:
+        if self._packing and self._packing.flatten:
+            return lambda start, stop: self._flattened(units.slice(start, stop))
         if self._packing:
             padded = {
                 name: _tensor(values, self._dtype(name)) for name, values in pad_packs(units, self._packing).items()
@@ -47,6 +49,14 @@ class TensorCollator(Collator):
         self._check_names(table.column_names)
         cuts = {name: self._column(name, columns.whole(table[name])) for name in table.column_names}
         return lambda start, stop: {name: cut(bounds[start], bounds[stop]) for name, cut in cuts.items()}
+
+    def _flattened(self, packs: Units) -> dict[str, Any]:
+        batch = flatten_packs(packs)
+        self._check_names(list(batch))
+        for name in batch.keys() - LENGTH_ARGUMENTS:
+            is_index = name.startswith(("cu_seq_lens", "seq_idx")) and not isinstance(self._dtypes, Mapping)
+            batch[name] = _tensor(batch[name], None if is_index else self._dtype(name))  # the kernels need int32
+        return batch
 
     def _dtype(self, name: str) -> Any:
         return self._dtypes.get(name) if isinstance(self._dtypes, Mapping) else self._dtypes
@@ -111,7 +121,9 @@ def _nested(values: Any, dtype: Any) -> Any:
     if isinstance(values, np.ndarray) and values.dtype != object:
         return _tensor(values, dtype) if values.dtype.kind in "biufc" else values
     rows = [_nested(row, dtype) for row in values]
-    stackable = rows and all(isinstance(row, torch.Tensor) and row.shape == rows[0].shape for row in rows)
+    stackable = rows and all(
+        isinstance(row, torch.Tensor) and (row.shape, row.dtype) == (rows[0].shape, rows[0].dtype) for row in rows
+    )
     return torch.stack(rows) if stackable else rows
 
 
@@ -129,10 +141,14 @@ class UserCollator(Collator):
                 self._format = _as_ray_block
             elif isinstance(collate_fn, classes.PandasBatchCollateFn):
                 self._format = lambda table: compat.to_pandas(_as_ray_block(table))
+        if packing and packing.flatten and self._format is not convert.to_columns:
+            raise InputError("A flattened batch is no table. Give flatten=True a collate_fn that takes numpy columns.")
 
     def prepare(self, units: Units) -> Cut:
         def cut(start: int, stop: int) -> Any:
             part = units.slice(start, stop)
+            if self._packing and self._packing.flatten:
+                return _join_chunks(self._collate_fn(flatten_packs(part)))
             table = convert.to_table(pad_packs(part, self._packing)) if self._packing else columns.visible(part.table)
             return _join_chunks(self._collate_fn(self._format(table)))
 

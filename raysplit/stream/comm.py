@@ -5,17 +5,22 @@ import json
 import time
 import traceback
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from raysplit.core.background import BackgroundThread
 from raysplit.core.errors import InputError, RaysplitError, name_ranks
 from raysplit.health import meeting
-from raysplit.health.pulse import pulse
+from raysplit.health.pulse import BytesMoved, Pulse, process_pulse
+from raysplit.stream.connect import open_group
+
+T = TypeVar("T")
 
 _WIDTH = 16  # every header has one size, so that ranks in different places still complete the call and find out
 _SLOW_S = 0.5
@@ -24,16 +29,16 @@ _SLOW_S = 0.5
 class Comm:
     """Call from the training thread only, so that these collectives never interleave with NCCL's."""
 
-    def __init__(self, store: Any = None, rank: int = 0, world: int = 1, timeout: float = 1800) -> None:
+    def __init__(
+        self, store: Any = None, rank: int = 0, world: int = 1, timeout: float = 1800, pulse: Pulse | None = None
+    ) -> None:
+        self.pulse = pulse or Pulse()  # where this rank's training thread tells the watchdog what it is doing
         self.rank, self.world = rank, world
         self._store = store
         self._calls = 0
         self._broken: str | None = None
         if world > 1:
-            meeting.meet(dist.PrefixStore("open", store), rank, world, "opening a stream", timeout)
-            self._group = dist.ProcessGroupGloo(
-                dist.PrefixStore("gloo", store), rank, world, timedelta(seconds=timeout)
-            )
+            self._group = open_group(store, rank, world, timeout, self.pulse)
 
     def gather(
         self, label: str, timeout: float, values: Sequence[int] = (), error: BaseException | None = None
@@ -54,7 +59,7 @@ class Comm:
         return headers[:, 2 : 2 + len(values)]
 
     @contextlib.contextmanager
-    def together(self, label: str, timeout: float) -> Iterator[None]:
+    def fail_together(self, label: str, timeout: float) -> Iterator[None]:
         """Runs local work. If it fails on any rank, it fails on all."""
         try:
             yield
@@ -62,6 +67,27 @@ class Comm:
             self.gather(label, timeout, error=error)
         else:
             self.gather(label, timeout)
+
+    def transfer(self, label: str, timeout: float, work: Callable[[], T]) -> T:
+        """Runs a download or an upload on each rank. It may take any time, as long as some rank is moving bytes."""
+        thread, moved, since = BackgroundThread("raysplit-transfer"), BytesMoved(), time.monotonic()
+        job = thread.submit(work)
+        thread.stop()
+        with self.pulse.during(label, patient=True):
+            while True:
+                done = bool(wait([job], _SLOW_S).done)
+                mine = [done, moved.grew(), time.monotonic() - since > timeout]
+                ended, moving, overdue = self.gather(label, timeout, mine, job.exception() if done else None).T
+                if ended.all():
+                    return job.result()
+                if moving.any():
+                    since = time.monotonic()
+                    self.pulse.stir()
+                elif overdue.any():
+                    raise RaysplitError(
+                        f"While {label}, {name_ranks(np.flatnonzero(ended == 0).tolist())} moved no data for "
+                        f"{timeout:g} s. Check the storage and the way to it."
+                    )
 
     def exchange(self, label: str, timeout: float, payloads: Sequence[bytes]) -> list[bytes]:
         """Sends `payloads[r]` to rank r, and returns what each rank sent here."""
@@ -99,7 +125,7 @@ class Comm:
         # gloo's own deadline comes later, so that there is time to find out who is missing.
         work = collective(*arguments, timeout=timedelta(seconds=timeout + 10))
         deadline = time.monotonic() + timeout
-        pulse.meeting = True
+        self.pulse.meeting = True
         try:
             while not _completes(work):
                 self._store.set(f"arrived/{self.rank}", str(self._calls))
@@ -114,7 +140,7 @@ class Comm:
                 f"If none is there, it was killed, perhaps for memory. ({error})"
             )
         finally:
-            pulse.meeting = False
+            self.pulse.meeting = False
         if self._broken:
             raise RaysplitError(self._broken)
 
@@ -168,8 +194,8 @@ def shared_comm(timeout: float) -> Comm:
     """This process's group, made at its first use. With no process group it is a world of one."""
     global _shared
     if not dist.is_initialized():
-        return Comm()
+        return Comm(pulse=process_pulse())
     if _shared is None or _shared[0] is not dist.group.WORLD:
-        comm = Comm(meeting.job_store("comm"), dist.get_rank(), dist.get_world_size(), timeout)
+        comm = Comm(meeting.job_store("comm"), dist.get_rank(), dist.get_world_size(), timeout, process_pulse())
         _shared = dist.group.WORLD, comm
     return _shared[1]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from raysplit.core import columns
+from raysplit.core.background import BackgroundThread
 from raysplit.core.columns import FIRST, KEY
 from raysplit.core.errors import InputError
 from raysplit.core.ledger import open_ledger
@@ -17,7 +18,6 @@ from raysplit.core.packing import token_counts
 from raysplit.core.stats import Stats
 from raysplit.core.units import NO_UNITS, Units
 from raysplit.health.logs import logger
-from raysplit.health.pulse import pulse
 from raysplit.stream import windows
 from raysplit.stream.collate import Collator
 from raysplit.stream.comm import Comm
@@ -27,7 +27,6 @@ from raysplit.stream.options import Options
 from raysplit.stream.reader import Reader
 from raysplit.stream.rounds import Round, Rounds
 from raysplit.stream.state import Position, Usage, share_of
-from raysplit.stream.worker import Worker
 
 
 @dataclass(slots=True)
@@ -52,7 +51,7 @@ class Epoch:
         self._ledger = open_ledger(options.id_column, start.record) if options.resumable else None
         self.stats = Stats()
         self.step: Step | None = None
-        with comm.together(self._label, options.timeout):
+        with comm.fail_together(self._label, options.timeout):
             pool, carry, held = (
                 share_of(each, comm.rank, comm.world) for each in (start.pools, start.carries, start.held)
             )
@@ -75,8 +74,8 @@ class Epoch:
         self._planned = 0  # all ranks' units of the round that are still to come
 
     def run(self, collator: Collator, placement: Placement) -> Generator[Any, None, None]:
-        worker = Worker("raysplit-collate", collator.threads) if collator.threads else None
-        pulse.loops += 1
+        worker = BackgroundThread("raysplit-collate", collator.threads) if collator.threads else None
+        self._comm.pulse.loops += 1
         is_finalizing = sys.is_finalizing
         try:
             while not self._round.is_last:
@@ -91,13 +90,15 @@ class Epoch:
                     yield from self._steps(collator, placement, worker)
         finally:
             if not is_finalizing():  # by then the modules that this needs may have been emptied
-                pulse.helper = None
-                pulse.loops -= 1
+                self._comm.pulse.helper = None
+                self._comm.pulse.loops -= 1
                 self._reader.close()
                 if worker:
                     worker.stop()
 
-    def _steps(self, collator: Collator, placement: Placement, worker: Worker | None) -> Generator[Any, None, None]:
+    def _steps(
+        self, collator: Collator, placement: Placement, worker: BackgroundThread | None
+    ) -> Generator[Any, None, None]:
         this, stats, packing = self._round, self.stats, self._options.packing
         bounds = columns.offsets_of(this.sizes[:, self._comm.rank])
         table, edges = this.units.table, this.units.bounds[bounds]
@@ -105,7 +106,9 @@ class Epoch:
         rows, tokens = (np.diff(columns.offsets_of(counts)[edges]).tolist() for counts in (firsts, token_counts(table)))
         totals, units = this.sizes.sum(axis=1).tolist(), bounds.tolist()
         for step, batch in enumerate(
-            windows.batches(this, units, collator, placement, worker, self._collating, self._options.timeout)
+            windows.batches(
+                this, units, collator, placement, worker, self._collating, self._comm.pulse, self._options.timeout
+            )
         ):
             if step == 0:
                 self._rounds.prefetch()
@@ -121,22 +124,24 @@ class Epoch:
             stats.capacity += size * packing.max_length if packing else 0
             if self.step.is_last:
                 stats.add(self._left_over())
-            pulse.beat(self._index)
+            self._comm.pulse.beat(self._index, begins=True)
             yield placement.move(batch)
 
     @contextlib.contextmanager
     def _waiting(self) -> Generator[None, None, None]:
-        began, patient = time.monotonic(), pulse.patient
-        pulse.enter(pulse.phase, patient or self.step is None)  # Ray starts its pipeline anew for each epoch
+        began, patient = time.monotonic(), self._comm.pulse.patient
+        self._comm.pulse.enter(
+            self._comm.pulse.phase, patient or self.step is None
+        )  # Ray starts its pipeline anew for each epoch
         try:
             yield
         finally:
-            pulse.enter(pulse.phase, patient)
+            self._comm.pulse.enter(self._comm.pulse.phase, patient)
             self.stats.waited_s += time.monotonic() - began
 
     @contextlib.contextmanager
     def _collating(self) -> Generator[None, None, None]:
-        with self._waiting(), self._comm.together(f"batch {self._index} of {self._label}", self._options.timeout):
+        with self._waiting(), self._comm.fail_together(f"batch {self._index} of {self._label}", self._options.timeout):
             yield
 
     def current_units(self) -> Units:
@@ -195,7 +200,7 @@ class Epoch:
             )
         self._commit()
         label, timeout = f"state_dict() after batch {self.step.index} of {self._label}", self._options.timeout
-        with self._comm.together(label, timeout):
+        with self._comm.fail_together(label, timeout):
             share, stored = self._ledger.share(), self._stored_units() if self._options.derived else {}
         record = self._ledger.merge(self._comm.gather_bytes(label, timeout, share))
         gathered: dict[str, Any] = {

@@ -1,8 +1,5 @@
 """`iter_torch_batches` and the stream that it returns."""
 
-import itertools
-import sys
-import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
@@ -12,10 +9,11 @@ import numpy as np
 
 from raysplit.cluster import compat
 from raysplit.cluster.shard import ShardFacts, check_shard, describe
-from raysplit.core.errors import InputError, RaysplitError
+from raysplit.core.errors import InputError
 from raysplit.core.packing import Packing
 from raysplit.core.stats import Stats
 from raysplit.health.agreement import require_agreement
+from raysplit.health.unprepared import refuse_length
 from raysplit.stream import state
 from raysplit.stream.collate import Collator, TensorCollator, UserCollator
 from raysplit.stream.comm import Comm, shared_comm
@@ -25,11 +23,6 @@ from raysplit.stream.options import DEFAULT_TIMEOUT_S, Options
 from raysplit.stream.reader import Reader
 from raysplit.stream.state import Position
 from raysplit.stream.transform import ColumnTransform
-
-FORGOT_TO_PREPARE = (
-    "This trainer has raysplit's data but has not been prepared, so its ranks would hang or skip rows. "
-    "Call trainer = raysplit.prepare_trainer(trainer) before train(), evaluate() or predict()."
-)
 
 
 def iter_torch_batches(
@@ -85,28 +78,24 @@ def iter_torch_batches(
     return Stream(shard, options, collator, Placement(device, pin_memory))
 
 
-def refuse_length(owner: object) -> int:
-    """`__len__` for what has none. It is where an unprepared `Trainer` first touches its data, so it is told here."""
-    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(2)), 8):  # data loaders may lie between
-        if frame.f_globals.get("__name__") == "transformers.trainer":
-            if frame.f_code.co_name == "_validate_args":
-                return 0  # the constructor would ask for max_steps, which a prepared trainer does not need
-            if not hasattr(frame.f_locals.get("self"), "raysplit"):
-                raise RaysplitError(FORGOT_TO_PREPARE)
-            break
-    raise TypeError(f"A {type(owner).__name__} has no length: its steps are known only as its rows arrive.")
-
-
 class Stream:
     """Each `iter()` is one epoch. All ranks must iterate, break and save at the same steps."""
 
-    def __init__(self, shard: Any, options: Options, collator: Collator, placement: Placement) -> None:
+    def __init__(
+        self,
+        shard: Any,
+        options: Options,
+        collator: Collator,
+        placement: Placement,
+        name: str = "the stream",
+        comm: Comm | None = None,
+        facts: ShardFacts | None = None,
+        reader: Reader | None = None,
+    ) -> None:
+        """The last three are for a shard that has been opened already. The first epoch goes on with `reader`."""
         check_shard(shard)
         self.shard, self.options, self.collator, self.placement = shard, options, collator, placement
-        self.name = "the stream"
-        self.comm: Comm | None = None
-        self.facts: ShardFacts | None = None
-        self.reader: Reader | None = None  # one that is already open, for the next epoch
+        self.name, self.comm, self.facts, self.reader = name, comm, facts, reader
         self.current: Epoch | None = None
         self._position = Position()
         self._batches: weakref.ref[Generator[Any, None, None]] | None = None
@@ -151,7 +140,7 @@ class Stream:
         """Collective. Joins the other ranks and checks the shard."""
         self.comm = self.comm or shared_comm(self.options.timeout)
         if self.facts is None:
-            with self.comm.together(f"the start of {self.name}", self.options.timeout):
+            with self.comm.fail_together(f"the start of {self.name}", self.options.timeout):
                 facts = describe(self.shard, self.comm.world, self.options.timeout)
             self.facts = facts
         return self.comm, self.facts
@@ -180,7 +169,7 @@ class Stream:
         if self.reader:
             self.reader.close()
         comm.gather(label, timeout)
-        with comm.together(label, timeout):
+        with comm.fail_together(label, timeout):
             if comm.rank == 0:
                 compat.set_reads_so_far(self.shard, reads, timeout)
 

@@ -58,6 +58,7 @@ class Options:
         return {
             "id_column": self.id_column,
             "transform": self.transform is not None,
-            "packing": packing and {name: value for name, value in packing.items() if name != "pad_token_id"},
+            "packing": packing
+            and {name: value for name, value in packing.items() if name not in ("pad_token_id", "flatten")},
             "batch_size=None": self.derived and self.batch_size is None,
         }

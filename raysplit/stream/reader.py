@@ -10,9 +10,9 @@ import pyarrow as pa
 from raysplit.cluster import compat
 from raysplit.cluster.shard import Pass
 from raysplit.core import columns
+from raysplit.core.background import BackgroundThread
 from raysplit.core.canonical import canonical, row_bytes
 from raysplit.core.errors import RaysplitError
-from raysplit.stream.worker import Worker
 
 ROUND_BYTES = 8 << 20
 
@@ -66,7 +66,7 @@ class Reader(Cursor):
             if shard in _latest and (earlier := _latest[shard]()) is not None:
                 self._closing_before = earlier.close()
             _latest[shard] = weakref.ref(self)
-        self.worker = Worker("raysplit-feed")
+        self.worker = BackgroundThread("raysplit-feed")
         self._pass = Pass(shard)
         self._tables: Any = self._pass.tables()
         super().__init__(self._tables)

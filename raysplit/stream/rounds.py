@@ -14,7 +14,6 @@ from raysplit.core.ledger import IdLedger, Ledger
 from raysplit.core.plan import Holding, RoundPlan, plan_round
 from raysplit.core.stats import Stats
 from raysplit.core.units import NO_UNITS, Units
-from raysplit.health.pulse import pulse
 from raysplit.stream.comm import Comm
 from raysplit.stream.feed import Feed, FeedResult, Unfinished, shuffling
 from raysplit.stream.options import Options
@@ -85,7 +84,7 @@ class Rounds:
             headers = self._meet(since)
             if headers.ready.all():
                 since = time.monotonic()
-                pulse.stir()
+                self._comm.pulse.stir()
             if headers.maybe_trained.any():
                 self._settle_claims()
             holdings = list(map(Holding, headers.units, headers.rows, headers.exhausted))
@@ -97,7 +96,7 @@ class Rounds:
             self.used, self.made = int(headers.used.sum()), (headers.made + headers.carried).sum() / 1000
             self.waiting = (headers.units + plan.opens + headers.carried / 1000).sum() - plan.sizes.sum()
             if plan.is_last and isinstance(self._ledger, IdLedger):
-                with self._comm.together(self._label, options.timeout):
+                with self._comm.fail_together(self._label, options.timeout):
                     seen = self._ledger.seen()
                 self._ledger.merge(self._comm.gather_bytes(self._label, options.timeout, seen))
             if plan.steps or plan.is_last:
@@ -121,9 +120,9 @@ class Rounds:
         while True:
             error = None
             if self._job is not None:
-                pulse.helper = self._reader.worker.threads[0].ident
+                self._comm.pulse.helper = self._reader.worker.threads[0].ident
                 if wait([self._job], timeout=POLL_S).done:
-                    pulse.helper = None
+                    self._comm.pulse.helper = None
                     try:
                         self._admit(self._job.result())
                     except Exception as caught:
@@ -146,7 +145,7 @@ class Rounds:
             # Going on makes the batches depend on timing, which `preserve_order` rules out.
             impatient = not self._ordered and headers.ready.any() and headers.waited_ms.max() > _PATIENCE_S * 1000
             if not len(late) or impatient:
-                pulse.helper = None
+                self._comm.pulse.helper = None
                 return headers
 
     def _admit(self, result: FeedResult) -> None:
@@ -188,7 +187,7 @@ class Rounds:
                 pool = pool.slice(move.units)
                 self._stats.moved += move.units
             received = self._comm.exchange(self._label, timeout, payloads)
-            with self._comm.together(self._label, timeout):
+            with self._comm.fail_together(self._label, timeout):
                 arrivals = [Units.from_bytes(payload) for payload in received if payload]
                 if any(move.target == rank for move in plan.loans):
                     loan = arrivals.pop()

@@ -9,12 +9,12 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from typing import Any
 
+from raysplit.core.background import BackgroundThread
 from raysplit.core.errors import RaysplitError
-from raysplit.health.pulse import pulse
+from raysplit.health.pulse import Pulse
 from raysplit.stream.collate import Collator
 from raysplit.stream.device import Placement
 from raysplit.stream.rounds import Round
-from raysplit.stream.worker import Worker
 
 
 def batches(
@@ -22,8 +22,9 @@ def batches(
     bounds: list[int],
     collator: Collator,
     placement: Placement,
-    worker: Worker | None,
+    worker: BackgroundThread | None,
     together: Callable[[], AbstractContextManager[None]],
+    pulse: Pulse,
     timeout: float,
 ) -> Iterator[Any]:
     """Step `i` gets units `bounds[i]` to `bounds[i + 1]`, or the filler if that is none."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from raysplit.cluster.storage import find_relative
 from raysplit.core.errors import InputError
 from raysplit.zero.comm import start_deepspeed
 
@@ -81,11 +82,11 @@ def read_config(config: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str,
     if isinstance(config, Mapping):
         return copy.deepcopy(dict(config))
     try:
-        loaded = json.loads(Path(config).read_bytes())
+        loaded = json.loads(find_relative(config).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(
             f"The DeepSpeed config {os.fspath(config)!r} cannot be read from {Path.cwd()}: {error}. "
-            "Give the full path of a JSON file that every worker has, or pass the config as a dict."
+            "Send it with `ray job submit --working-dir`, give a full path that every worker has, or pass a dict."
         ) from error
     if not isinstance(loaded, dict):
         raise InputError(f"The DeepSpeed config {os.fspath(config)!r} must hold one JSON object.")

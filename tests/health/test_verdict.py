@@ -2,7 +2,7 @@
 
 import pytest
 
-from raysplit.health.sighting import Sighting
+from raysplit.health.status import RankStatus
 from raysplit.health.verdict import judge
 
 WAITS = {"doing": "collective", "collectives": 5, "in_loop": True, "line": "train.py:9"}
@@ -32,11 +32,11 @@ CRASH = "Fatal Python error: Segmentation fault"
     ],
 )
 def test_the_verdict(ranks, culprits, words):
-    verdict = judge([Sighting(rank, **each) for rank, each in enumerate(ranks)])
+    verdict = judge([RankStatus(rank, **each) for rank, each in enumerate(ranks)])
     assert verdict.culprits == culprits
     assert words in f"{verdict.headline} {verdict.cause}"
 
 
 @pytest.mark.parametrize(("free_cpus", "words"), [(0, "hold every CPU"), (3, "stuck or slow"), (None, "stuck or slow")])
 def test_starved_ranks_are_told_whether_ray_data_has_a_cpu(free_cpus, words):
-    assert words in judge([Sighting(0, **READS)], free_cpus).cause
+    assert words in judge([RankStatus(0, **READS)], free_cpus).cause

@@ -21,9 +21,11 @@ STALLS = {
     "rank 0 killed": ((faults.loop, faults.die, [0]), "rank 0 died"),
     "all stuck": ((faults.loop, faults.sleep_for_ever, [0, 1, 2]), "the job has stalled, and it is not possible"),
     "first barrier": ((faults.first_barrier,), "rank 2 is stuck in its own code"),
+    "modules": ((faults.different_modules,), "the ranks ran different modules under ZeRO"),
+    "device": ((faults.waits_for_the_device,), "(?s)the job has stalled.*suspect the network or the backend"),
     "no data": ((faults.source_runs_dry,), "all ranks are waiting for Ray Data"),
 }
-SLOW_LOOPS, SLOW_TRAINERS = ("start", "slow", "beats"), ("evaluation", "metrics", "save")
+SLOW_LOOPS, SLOW_TRAINERS = ("start", "slow", "beats"), ("compile", "evaluation", "metrics", "save")
 LATE = {
     "the preflight check": faults.late_for_the_preflight,
     "opening a stream": faults.late_for_a_stream,
@@ -39,7 +41,7 @@ def ended(models, tmp_path_factory, request):
     jobs |= {where: (faults.slow_trainer, models, where) for where in SLOW_TRAINERS}
     jobs |= {"segfault": (faults.segfault_in_evaluation, models), "settings": (faults.other_settings, models)}
     jobs |= {place: (job,) for place, job in LATE.items()} | {"brief": (faults.group_found_after_rank_0_ended,)}
-    jobs |= {"tidy": (faults.leaves_nothing,), "logs": (faults.logs,)}
+    jobs |= {"download": (faults.slow_download,), "tidy": (faults.leaves_nothing,), "logs": (faults.logs,)}
     selected = {item.callspec.params["case"] for item in request.session.items if item.path == request.path}
     return launch({name: jobs[name] for name in jobs if name in selected}, tmp_path_factory.mktemp("health"))
 
@@ -79,7 +81,7 @@ def test_a_segmentation_fault_in_evaluation_gives_the_rank_the_signal_and_the_st
     assert all(ended[case].codes) and seconds_to_end(ended[case]) < 30  # the timeout is 600 s
 
 
-@pytest.mark.parametrize("case", [*SLOW_LOOPS, *SLOW_TRAINERS, "tidy"])
+@pytest.mark.parametrize("case", [*SLOW_LOOPS, *SLOW_TRAINERS, "download", "tidy"])
 def test_slow_work_raises_no_alarm_and_nothing_is_left_behind(ended, case):
     assert ended[case].codes == [0, 0, 0], ended[case].logs
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import faulthandler
+import functools
+import itertools
 import logging
 import os
 import signal
@@ -9,16 +11,18 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pyarrow as pa
 import torch
 import torch.distributed as dist
-from transformers import BertForSequenceClassification
+from transformers import BertForSequenceClassification, Trainer, TrainingArguments
 
 import raysplit
 import raysplit.hf.trainer
 from raysplit.health.preflight import preflight
+from tests.helpers import tiny
 from tests.helpers.trainers import Kit, accuracy, classifier
 
 TIMEOUT_S, SLOW_S = 10, 13
@@ -111,6 +115,9 @@ def slow_trainer(rank, models, where):
     trainer = trainer_for(models, eval_strategy="epoch", save_strategy="epoch")
     if where == "evaluation":
         in_evaluation(trainer, lambda: time.sleep(SLOW_S / 4))  # four batches
+    if where == "compile":  # the second batch of the first update
+        calls = itertools.count()
+        trainer.model.register_forward_pre_hook(lambda *_: time.sleep(SLOW_S * (next(calls) == 1)))
     if where == "metrics":
         trainer.compute_metrics = lambda outputs: time.sleep(SLOW_S) or accuracy(outputs)
     if where == "save":
@@ -131,6 +138,14 @@ def slow_loop(rank, where):
         for _ in range(SLOW_S if where == "beats" and rank == 0 else 0):
             time.sleep(1)
             dog.beat()
+        dist.barrier()
+
+
+def slow_download(rank):
+    with raysplit.watchdog(timeout_s=TIMEOUT_S, startup_timeout_s=TIMEOUT_S), tempfile.TemporaryFile() as file:
+        for _ in range(SLOW_S if rank == 0 else 0):
+            file.write(bytes(2 << 20))
+            time.sleep(1)
         dist.barrier()
 
 
@@ -201,3 +216,34 @@ def _set_up_logging():
 
 
 logs.before_the_group = _set_up_logging
+
+
+class Optional(torch.nn.Module):
+    """A row may pass one more layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.always, self.sometimes = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+
+    def forward(self, x):
+        return {"loss": (self.always(x) + (self.sometimes(x) if x[0, 0] else 0)).mean()}
+
+
+def different_modules(rank):
+    settings = {"max_steps": 2, "per_device_train_batch_size": 1, "dataloader_drop_last": True}
+    zero = tiny.zero(3, reduce_bucket_size=1000, stage3_prefetch_bucket_size=0)
+    args = raysplit.prepare_arguments(tiny.arguments(TrainingArguments, tempfile.mkdtemp(), deepspeed=zero, **settings))
+    data = raysplit.as_dataset([pa.table({"x": [[float(rank == 1)] * 4] * 3})])
+    trainer = raysplit.prepare_trainer(Trainer(Optional(), args, train_dataset=data))
+    with raysplit.watchdog(timeout_s=TIMEOUT_S, startup_timeout_s=2 * TIMEOUT_S):
+        mark()
+        trainer.train()
+
+
+def waits_for_the_device(rank):
+    """As under NCCL, where a collective returns at once and the rank blocks in native code on its result."""
+    loss = SimpleNamespace(item=functools.partial(ctypes.CDLL(None).sleep, 1000))
+    with raysplit.watchdog(timeout_s=TIMEOUT_S) as dog:
+        dog.beat()
+        mark()
+        loss.item()

@@ -1,7 +1,10 @@
 """A trainer's checkpoints, as a world of one."""
 
+import os
 import shutil
+import signal
 from collections import Counter
+from dataclasses import replace
 
 import pyarrow as pa
 import pytest
@@ -13,7 +16,7 @@ import raysplit
 from raysplit.cluster.reporting import assign_files
 from tests.helpers import tiny
 from tests.helpers.places import SAMPLES
-from tests.helpers.trainers import TEXTS, Kit, packed
+from tests.helpers.trainers import TEXTS, Kit, causal, packed
 from tests.helpers.watching import watch_gradients
 from tests.hf.test_trainer import ROWS, assert_same_run, build
 
@@ -116,9 +119,10 @@ def test_ignore_data_skip_starts_the_epoch_again(models, tmp_path, saved):
     assert (trainer.state.global_step, trainer.state.epoch) == (14, 2)
 
 
-def test_version_1_of_the_trainers_state_resumes(models, tmp_path, unbroken, saved):
-    sample = SAMPLES / "raysplit_state_v1.pt"
-    assert torch.load(sample, weights_only=True)["version"] == 1
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_trainers_state_resumes(models, tmp_path, unbroken, saved, version):
+    sample = SAMPLES / f"raysplit_state_v{version}.pt"
+    assert torch.load(sample, weights_only=True)["version"] == version
     shutil.copy(sample, (folder := saved(8)) / "raysplit_state.pt")
     trainer = build(models, tmp_path, True, **SETTINGS)
     trainer.train(resume_from_checkpoint=folder)
@@ -131,3 +135,35 @@ def test_each_file_is_uploaded_once_by_a_rank_that_has_it():
     assigned = assign_files(holdings)
     assert sorted(sum(assigned, [])) == ["model", "shard 0", "shard 1", "shard 2", "state"]
     assert all(set(files) <= set(held) for files, held in zip(assigned, holdings, strict=True))
+
+
+def told_to_stop(kit):
+    """SIGTERM reaches one rank, in the second update. Then the run is resumed."""
+    settings = {"enable_jit_checkpoint": True, "num_train_epochs": 5}
+    first, second = (causal(replace(kit, settings=settings)) for _ in range(2))
+
+    def signal_one_rank(batch):
+        if (batch.update, torch.distributed.get_rank()) == (2, 1):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    watch_gradients(first, signal_one_rank)
+    stopped = first.train().global_step
+    second.train(resume_from_checkpoint=True)
+    return stopped, second.raysplit.run.resume.step, tiny.weights(second.model)
+
+
+@pytest.mark.cluster
+def test_with_jit_checkpoints_sigterm_on_one_rank_saves_on_all_at_the_next_updates_end(ranks, kit, alone):
+    unbroken = causal(replace(alone, settings={"num_train_epochs": 5}))
+    unbroken.train()
+    for stopped, resumed_from, weights in ranks(told_to_stop, kit):
+        assert stopped == resumed_from == 3 and tiny.distance(weights, tiny.weights(unbroken.model)) < 1e-5
+
+
+def test_a_uri_is_refused_as_output_dir_and_taken_to_resume_from(models, tmp_path, unbroken, saved, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(raysplit.RaysplitError, match=r"RunConfig\(storage_path"):
+        raysplit.prepare_arguments(tiny.arguments(trl.SFTConfig, "s3://bucket/out"))
+    trainer = build(models, tmp_path / "out", True, **SETTINGS)
+    trainer.train(resume_from_checkpoint=saved(5).as_uri())
+    assert_same_run(trainer, unbroken)

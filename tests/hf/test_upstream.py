@@ -55,6 +55,7 @@ def test_the_other_private_names_are_there(source):
     assert {"_add_dataloader", "_remove_dataloader"} <= set(dir(GradientState))
     assert isinstance(PartialState._shared_state, dict)
     assert hasattr(dist.PrefixStore, "_underlying_non_prefix_store")
+    assert {"_devices", "_timeout"} <= set(dir(dist.ProcessGroupGloo._Options))
     assert hasattr(dist.ProcessGroup, "_get_sequence_number_for_group")
 
 

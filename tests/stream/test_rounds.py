@@ -270,11 +270,3 @@ def test_big_rows_are_read_within_the_byte_bound():
         time.sleep(0.002)
         ahead.append(len(read) - stream.stats.rows)
     assert len(ahead) == 80 and max(ahead) <= 2 * (ROUND_BYTES >> 20) + 2
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_batches_reach_the_gpu_through_pinned_memory():
-    shard = [pa.table({"id": range(10), "text": ["a"] * 10})]
-    assert all(batch["id"].is_pinned() for batch in raysplit.iter_torch_batches(shard, pin_memory=True))
-    (batch,) = raysplit.iter_torch_batches(shard, pin_memory=True, device="cuda")
-    assert batch["id"].is_cuda and batch["id"].tolist() == list(range(10)) and batch["text"] == ["a"] * 10

@@ -1,5 +1,6 @@
 """Where one rank is, as its watchdog's thread sees it."""
 
+import re
 import socket
 import sys
 import sysconfig
@@ -12,16 +13,18 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from raysplit.health.pulse import pulse
+from raysplit.health.pulse import Pulse
 
 Doing = Literal["code", "collective", "data", "left", "absent", "silent", "dead"]
 
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parents[1]))
 _DEEPEST = 12
+# A collective on a GPU returns at once. The rank waits later, on the first line that needs a value from the device.
+_READS_THE_DEVICE = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(\)|torch\.is(nan|inf)\(|_synchronize\(")
 
 
 @dataclass
-class Sighting:
+class RankStatus:
     rank: int
     doing: Doing = "absent"
     node: str = "unknown"
@@ -32,14 +35,15 @@ class Sighting:
     in_loop: bool = False
     raised: bool = False  # it left with an error of its own
     collectives: int = 0  # started on the default group
+    in_zero: bool = False  # inside DeepSpeed's gathering of weights or reducing of gradients
     line: str = ""  # the innermost of the user's own lines
     stack: str = ""
     threads: str = ""
 
 
-def look(rank: int, thread: int, allowed_s: float, closely: bool) -> Sighting:
+def look(pulse: Pulse, rank: int, thread: int, allowed_s: float, closely: bool) -> RankStatus:
     """Stacks are read only `closely`, so that a healthy job pays nothing for them."""
-    sighting = Sighting(
+    status = RankStatus(
         rank,
         "code",
         socket.gethostname(),
@@ -51,31 +55,34 @@ def look(rank: int, thread: int, allowed_s: float, closely: bool) -> Sighting:
         collectives=dist.group.WORLD._get_sequence_number_for_group() if dist.is_initialized() else 0,
     )
     if not closely:
-        return sighting
+        return status
     stacks = {ident: traceback.extract_stack(frame) for ident, frame in sys._current_frames().items()}
     own = list(stacks.get(thread, []))
-    while _within(own[-1:], "raysplit/health/watchdog.py", "raysplit/health/sighting.py", "/contextlib.py"):
+    while _within(own[-1:], "raysplit/health/watchdog.py", "raysplit/health/status.py", "/contextlib.py"):
         own.pop()  # a rank that is leaving looks at itself
     helper = list(stacks.get(pulse.helper or 0, []))
+    status.in_zero = _within(own, "deepspeed/runtime/zero/")
     if _within(helper, "raysplit/stream/reader.py") or _within(own, "ray/data/"):
-        sighting.doing = "data"
+        status.doing = "data"
     elif helper:
         own = helper
     elif (
         pulse.meeting
-        or _within(own[-1:], "torch/distributed/")
+        or _within(own[-1:], "torch/distributed/", "deepspeed/comm/")
+        or (status.in_zero and "wait(" in (own[-1].line or ""))
+        or any(_READS_THE_DEVICE.search(frame.line or "") for frame in own[-1:])
         or _within(own, "ray/train/collective/", "train_fn_utils")
     ):
-        sighting.doing = "collective"
+        status.doing = "collective"
     users = [index for index, frame in enumerate(own) if not frame.filename.startswith((*_LIBRARIES, "<"))]
     if own:
         frame = own[users[-1] if users else -1]
-        sighting.line = f"{frame.filename}:{frame.lineno} in {frame.name}"
+        status.line = f"{frame.filename}:{frame.lineno} in {frame.name}"
     shown = own[users[0] if users else 0 :]
-    sighting.stack = "".join(traceback.format_list(shown[:-_DEEPEST][:_DEEPEST] + shown[-_DEEPEST:]))
+    status.stack = "".join(traceback.format_list(shown[:-_DEEPEST][:_DEEPEST] + shown[-_DEEPEST:]))
     names = {each.ident: each.name for each in threading.enumerate()}
-    sighting.threads = "\n".join(f"Thread {names.get(i, i)}:\n{''.join(stack.format())}" for i, stack in stacks.items())
-    return sighting
+    status.threads = "\n".join(f"Thread {names.get(i, i)}:\n{''.join(stack.format())}" for i, stack in stacks.items())
+    return status
 
 
 def _within(frames: list[traceback.FrameSummary], *parts: str) -> bool:

@@ -9,10 +9,10 @@ from typing import Any
 import torch.distributed as dist
 
 from raysplit.health.meeting import watchdog_store
-from raysplit.health.sighting import Sighting
+from raysplit.health.status import RankStatus
 
 
-class Board:
+class HeartbeatStore:
     """With no process group it is a world of one. The store lives in rank 0, and fails when that rank ends."""
 
     def __init__(self) -> None:
@@ -24,8 +24,8 @@ class Board:
         self._seen: dict[int, tuple[bytes, float]] = {}
         self._opened = time.monotonic()
 
-    def post(self, sighting: Sighting) -> None:
-        self._store.set(str(self.rank), json.dumps(vars(sighting)))
+    def post(self, status: RankStatus) -> None:
+        self._store.set(str(self.rank), json.dumps(vars(status)))
 
     def refresh(self) -> None:
         ranks = [rank for rank in range(self.world) if rank in self._seen or self._store.check([str(rank)])]
@@ -33,15 +33,15 @@ class Board:
             if rank not in self._seen or self._seen[rank][0] != text:
                 self._seen[rank] = text, time.monotonic()
 
-    def sightings(self, silence_s: float, patience_s: float) -> list[Sighting]:
+    def statuses(self, silence_s: float, patience_s: float) -> list[RankStatus]:
         """As of the last `refresh`. A post's age is measured here, because the clocks of nodes differ."""
         now, found = time.monotonic(), []
         for rank in range(self.world):
             if rank not in self._seen:
-                found.append(Sighting(rank, idle_s=now - self._opened, allowed_s=patience_s))
+                found.append(RankStatus(rank, idle_s=now - self._opened, allowed_s=patience_s))
                 continue
             text, since = self._seen[rank]
-            each = Sighting(**json.loads(text))
+            each = RankStatus(**json.loads(text))
             silent = now - since > silence_s and each.doing != "left"
             found.append(replace(each, idle_s=each.idle_s + now - since, doing="silent" if silent else each.doing))
         return found

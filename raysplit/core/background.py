@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Worker:
+class BackgroundThread:
     """Runs jobs in order of arrival. `ThreadPoolExecutor` would hang the exit on a block that never comes."""
 
     def __init__(self, name: str, threads: int = 1) -> None:

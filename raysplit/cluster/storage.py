@@ -1,0 +1,122 @@
+"""Paths on a cluster: URIs, what a relative path means on a worker, and checkpoints in shared storage."""
+
+import json
+import logging
+import os
+import sys
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs
+
+from raysplit.cluster import compat
+from raysplit.core.errors import InputError
+
+MANIFEST = "raysplit_files.json"  # in an uploaded checkpoint: its step, its output_dir and the size of every other file
+_WORKING_DIR = "working_dir_files"  # where Ray unpacks a job's --working-dir
+
+
+def is_uri(place: Any) -> bool:
+    return isinstance(place, str) and "://" in place
+
+
+def join(place: str, name: str) -> str:
+    """A URI keeps its options, such as an endpoint, at its end."""
+    base, mark, options = place.partition("?") if is_uri(place) else (place, "", "")
+    return f"{base.rstrip('/')}/{name}{mark}{options}"
+
+
+def is_in_working_dir(path: str | Path) -> bool:
+    return _WORKING_DIR in Path(path).absolute().parts
+
+
+def find_relative(path: str | os.PathLike[str]) -> Path:
+    """Ray Train moves its workers into a folder of its own, so a relative path is also tried where they started."""
+    if not compat.in_train_worker() or Path(path).exists():
+        return Path(path)
+    starts = [*filter(is_in_working_dir, sys.path), os.environ.get("PWD", ".")]
+    return next((found for start in starts if (found := Path(start, path)).exists()), Path(path))
+
+
+def _resolve(uri: str) -> tuple[Any, str]:
+    filesystem, path = pa.fs.FileSystem.from_uri(uri) if is_uri(uri) else (pa.fs.LocalFileSystem(), uri)
+    return filesystem, path.rstrip("/")
+
+
+def latest_stored(uri: str, output_dir: str | None = None) -> tuple[int, str] | None:
+    """The step and the URI of the newest whole checkpoint at or below `uri`. An upload may have been cut short."""
+    try:
+        filesystem, root = _resolve(uri)
+        entries = filesystem.get_file_info(pa.fs.FileSelector(root, allow_not_found=True, recursive=True))
+        sizes, whole = {each.path: each.size for each in entries if each.is_file}, []
+        for path in (PurePosixPath(path) for path in sizes if path.endswith(f"/{MANIFEST}")):
+            with filesystem.open_input_stream(str(path)) as file:
+                manifest = json.loads(file.read())
+            if output_dir not in (None, manifest["output_dir"]):
+                continue
+            if all(sizes.get(f"{path.parent}/{name}") == size for name, size in manifest["files"].items()):
+                whole.append((manifest["step"], join(uri, str(path.parent)[len(root) + 1 :])))
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"{uri} cannot be read: {error}. Check the address and this node's credentials.") from error
+    return max(whole, default=None)
+
+
+def upload(folder: Path, uri: str) -> None:
+    filesystem, root = _resolve(uri)
+    copy_into(folder, filesystem, root)
+
+
+def copy_into(folder: Path, filesystem: Any, root: str) -> None:
+    """Everything but checkpoints, which have their own way up."""
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder)
+        if path.is_file() and not name.parts[0].startswith(("checkpoint-", ".")):
+            if filesystem.type_name == "local":
+                filesystem.create_dir(str(PurePosixPath(root, name).parent))
+            pa.fs.copy_files(str(path), f"{root}/{name}", destination_filesystem=filesystem)
+
+
+def check_from_driver(place: str) -> None:
+    try:
+        filesystem, root = _resolve(place)
+        filesystem.create_dir(root)
+        filesystem.open_output_stream(probe := f"{root}/.raysplit-driver").close()
+        filesystem.delete_file(probe)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{place} cannot be written to: {error}. Check the path, and the credentials.") from error
+
+
+def check_run_storage() -> None:
+    """On a Ray Train worker. Ray itself would find out only at the first upload."""
+    import ray.train
+
+    context = ray.train.get_context()
+    storage = context.get_storage()
+    filesystem, folder = storage.storage_filesystem, storage.experiment_fs_path
+    fix = "Give a storage_path that every node can read and write, such as s3://... or a shared disk."
+    try:
+        compat.check_storage_marker(storage)
+        filesystem.open_output_stream(probe := f"{folder}/.raysplit-{context.get_world_rank()}").close()
+        filesystem.delete_file(probe)
+    except RuntimeError as error:
+        raise InputError(f"A worker does not see the driver's files in storage_path ({folder}). {fix}") from error
+    except OSError as error:
+        raise InputError(f"A worker cannot write to storage_path ({folder}): {error}. {fix}") from error
+
+
+def keep_with_the_run(folder: Path) -> None:
+    """On a worker, a relative folder lies in Ray's session folder, which nobody would find and which does not last."""
+    if folder.is_absolute() or not compat.in_train_worker():
+        return
+    import ray.train
+
+    storage = ray.train.get_context().get_storage()
+    if Path.cwd() == Path(storage.local_working_directory).resolve() or is_in_working_dir(folder):
+        copy_into(folder, storage.storage_filesystem, kept := f"{storage.experiment_fs_path}/{folder.name}")
+        logging.getLogger("raysplit").warning(
+            "%s is a relative path, which on a worker leads into Ray's temporary folder. So the model is also saved in "
+            "storage_path, as %s.",
+            folder,
+            kept,
+        )

@@ -1,0 +1,48 @@
+"""What the parts of a prepared trainer share."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from transformers import Trainer
+
+from raysplit.stream.comm import Comm
+
+if TYPE_CHECKING:
+    from raysplit.hf.run import Run
+    from raysplit.hf.saving import Saving
+
+LossWeight = Literal["auto", "tokens", "rows"]
+
+
+@dataclass(frozen=True)
+class BatchWeight:
+    """This rank's part in one batch."""
+
+    weight: int  # what its loss is a mean over; 0 for a filler
+    sizes: list[int]  # every rank's rows or packs; 0 for a filler
+    scale: float = 1.0  # turns its mean into its part of the update's mean
+
+
+@dataclass
+class TrainerContext:
+    """`trainer.raysplit`."""
+
+    comm: Comm
+    timeout: float
+    watchdog: bool
+    loss_weight: LossWeight
+    batch: BatchWeight | None = None  # of the batch that the model is working on
+    probed: bool = False  # packed documents are known to stay apart
+    row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions
+    run: "Run | None" = None  # the latest train(), if it was on a stream
+    saving: "Saving | None" = None  # while train() is running
+    stop_asked: bool = False  # any thread or signal handler may set it, on any rank
+
+
+class TrainerMixin(Trainer):
+    """The base of the classes that `prepare_trainer` puts in front of the trainer's own."""
+
+    raysplit: TrainerContext
+
+    def is_trl(self, name: str) -> bool:
+        return any(kind.__name__ == name and kind.__module__.startswith("trl.") for kind in type(self).__mro__)

@@ -1,0 +1,22 @@
+"""On a test host, torch's own groups stand in for NCCL, which finds the network by itself.
+
+They get their interface only while they are being made, so raysplit's private group has to find its own way.
+"""
+
+import os
+
+import wrapt
+
+
+@wrapt.when_imported("torch.distributed.distributed_c10d")
+def _give_torchs_groups_the_interface(module):
+    make = module._new_process_group_helper
+
+    def with_the_interface(*arguments, **keywords):
+        os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+        try:
+            return make(*arguments, **keywords)
+        finally:
+            del os.environ["GLOO_SOCKET_IFNAME"]
+
+    module._new_process_group_helper = with_the_interface
