@@ -38,6 +38,14 @@ for each in s3.get_file_info(pa.fs.FileSelector(f"bucket/{sys.argv[2]}")):
         pathlib.Path("/mnt", sys.argv[2]).mkdir(parents=True, exist_ok=True)
         pa.fs.copy_files(each.path, f"/mnt/{sys.argv[2]}/{each.base_name}", source_filesystem=s3)
 """
+# `ray start --address` does not run under the setting that keeps Ray from looking for a route out, and that stays on.
+JOIN = """
+import sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+given = RayParams(gcs_address=sys.argv[1], node_ip_address=sys.argv[2], num_cpus=2, object_store_memory=200 << 20)
+Node(given, head=False, shutdown_at_exit=False, spawn_reaper=False)
+"""
 DRAIN = """
 import sys, time, ray._raylet
 from ray.core.generated.autoscaler_pb2 import DrainNodeReason as Reason
@@ -66,8 +74,7 @@ class Cluster:
 
     def join(self):
         self.hosts.append(host := self._add_host())
-        resources = "--num-cpus", 2, "--object-store-memory", 200 << 20
-        host.run("ray", "start", "--address", f"{HEAD}:6379", "--node-ip-address", host.address, *resources)
+        host.run("python", "-c", JOIN, f"{HEAD}:6379", host.address)
         return host
 
     def submit(self, name, *words, **variables):
