@@ -2,7 +2,7 @@ PYTHON ?= python3
 # DeepSpeed looks for ninja on the PATH when it compiles an operator.
 RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo test quick soak gpu-test lint bench
+.PHONY: demo test quick soak matrix gpu-test lint bench
 
 demo: .venv/ready
 	$(RUN) raysplit demo
@@ -15,6 +15,18 @@ quick: .venv/ready
 
 soak: .venv/ready
 	$(RUN) pytest -m soak
+
+# The oldest and the newest releases that pyproject.toml allows, each in an environment of its own.
+MATRIX = tests/hf/test_parity.py tests/hf/test_parallel.py tests/hf/test_checkpoints.py tests/hf/test_upstream.py \
+	tests/stream/test_resume.py tests/end_to_end/test_trainers.py
+matrix: matrix-oldest matrix-newest
+
+matrix-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet $(if $(filter oldest,$*),-c constraints-oldest.txt,--upgrade --upgrade-strategy eager) \
+		-e ".[deepspeed,peft]" hypothesis pillow pytest pytest-timeout
+	.venv-$*/bin/pip list 2>/dev/null | grep -E '^(ray|torch|transformers|trl|accelerate|datasets|deepspeed) '
+	PATH="$(CURDIR)/.venv-$*/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(CURDIR)/.venv-$*/extensions" pytest $(MATRIX)
 
 # With the machine's own Python and torch. It needs pytest, accelerate, datasets and raysplit's small dependencies.
 gpu-test:

@@ -8,15 +8,14 @@ import torch.distributed as dist
 
 from benchmarks.data import token_rows
 from benchmarks.harness import Figure, on_workers, ratio, seconds, take_turns
-from raysplit.core.columns import EMPTY
 from raysplit.core.plan import Holding, plan_round
 from raysplit.core.stats import Stats
-from raysplit.core.units import NO_UNITS
 from raysplit.stream.comm import shared_comm
-from raysplit.stream.feed import Unfinished
+from raysplit.stream.groups import Groups
 from raysplit.stream.options import Options
 from raysplit.stream.reader import Reader
-from raysplit.stream.rounds import Rounds
+from raysplit.stream.rounds import EpochContext, Rounds
+from raysplit.stream.state import Position, SourcePosition
 from raysplit.stream.transform import Transform
 
 ROUNDS, TURNS = 50, 5
@@ -37,20 +36,9 @@ def race():
     table = token_rows([128] * 1024)
 
     def rounds():
-        reader, stats = Reader([table] * (ROUNDS + 10)), Stats()
-        source = Rounds(
-            reader,
-            options,
-            comm,
-            None,
-            stats,
-            label="a benchmark",
-            epoch=0,
-            ordered=True,
-            pool=NO_UNITS,
-            unfinished=Unfinished(NO_UNITS, EMPTY),
-            version_1_keys=False,
-        )
+        reader = Reader([table] * (ROUNDS + 10))
+        context = EpochContext(comm, Groups(np.arange(comm.world)), options, Position(), Stats(), "a benchmark")
+        source = Rounds(context, reader, SourcePosition(), ordered=True)
         taken = seconds(lambda: [source.next() for _ in range(ROUNDS)])
         reader.close()
         return taken / ROUNDS

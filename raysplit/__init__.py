@@ -16,6 +16,7 @@ _HOMES = {
     "deepspeed_config": "zero.config",
     "iter_torch_batches": "stream.iterator",
     "local_cluster": "cluster.local",
+    "mix": "stream.mix",
     "prepare_arguments": "hf.arguments",
     "prepare_trainer": "hf.trainer",
     "read_files": "files.dataset",
@@ -31,6 +32,7 @@ __all__ = [
     "deepspeed_config",
     "iter_torch_batches",
     "local_cluster",
+    "mix",
     "prepare_arguments",
     "prepare_trainer",
     "read_files",
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
     from raysplit.hf.dataset import as_dataset
     from raysplit.hf.trainer import prepare_trainer
     from raysplit.stream.iterator import iter_torch_batches
+    from raysplit.stream.mix import mix
     from raysplit.zero.config import deepspeed_config
 
 if "ray" in sys.modules:  # this may be a worker, which may build its arguments before it uses any name above

@@ -52,12 +52,18 @@ def cluster_address(given: str | None) -> str | None:
     return given or (os.environ.get("RAY_ADDRESS", "auto") if _JOB_CONFIG in os.environ else None)
 
 
+def quiet_variables() -> dict[str, str]:
+    """Sets them here too. Ray Data reads them when it is imported, which finding a file by its URI does."""
+    return {name: os.environ.setdefault(name, value) for name, value in _QUIET.items()}
+
+
 @contextlib.contextmanager
 def cluster(address: str | None, workers: int | None) -> Iterator[None]:
     # Ray refuses a driver that sets what its job has set already.
     jobs_own = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env", {})
-    variables = {name: os.environ.setdefault(name, value) for name, value in _QUIET.items()}
-    variables = {name: value for name, value in variables.items() if name not in (jobs_own.get("env_vars") or {})}
+    variables = {
+        name: value for name, value in quiet_variables().items() if name not in (jobs_own.get("env_vars") or {})
+    }
     hook = {} if "worker_process_setup_hook" in jobs_own else {"worker_process_setup_hook": f"{__name__}.quieten"}
     runtime_env = {"env_vars": variables, **hook}
     if address is None:

@@ -15,6 +15,7 @@ from raysplit.zero.config import batch_sizes
 
 
 def run(flags: argparse.Namespace) -> int:
+    launch.quiet_variables()
     return train(read_job(flags))
 
 

@@ -1,12 +1,13 @@
-"""Every private name of Ray's that raysplit uses. The tests on real Ray call each of them.
+"""Every use of a private name of Ray's. `health/seams.py` lists them, and the tests on real Ray call each.
 
 Ray is imported only when a caller has already shown that it is in use.
 """
 
 import logging
 import sys
+import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -135,15 +136,10 @@ def _counted_below(operator: Any) -> Any:
 
 
 def _rows_in_footers(dataset: Any, operator: Any) -> int | None:
-    """`count()`, but only where Ray's own rule says that it can answer without reading any rows."""
-    from ray.data._internal.logical.interfaces import LogicalPlan
-    from ray.data._internal.logical.operators import Count
-    from ray.data._internal.logical.rules.pushdown_count_files import PushdownCountFiles
-
-    counting = LogicalPlan(Count(input_dependencies=[operator]), dataset.context)
-    if PushdownCountFiles().apply(counting) is counting:
+    """Ray counts the rows of Parquet files without reading them."""
+    if operator.name not in ("ReadParquet", "ReadFilesParquetV2"):
         return None
-    return dataset._from_parent(dataset, LogicalPlan(operator, dataset.context)).count()
+    return dataset._from_parent(dataset, type(dataset._logical_plan)(operator, dataset.context)).count()
 
 
 def split_settings(config: Any, name: str) -> tuple[bool, bool, Any]:
@@ -215,17 +211,12 @@ def is_being_preempted() -> bool:
     return _train_context().preemption_context.preemption_info is not None
 
 
-class Preempted(BaseException):
-    """Unwinds a training function whose node is about to be taken."""
-
-
-def leave_train_worker() -> NoReturn:
-    """Ends the training function as if it had returned, which during a pre-emption makes Ray restart the workers.
-
-    An error would count against `max_failures`. A real return would run the rest of the script on a half-trained model.
-    """
-    _train_context().execution_context.training_thread_runner.get_exception_queue().put(None)
-    raise Preempted
+def seconds_until_restart() -> float:
+    """Ray restarts the workers when a node that was announced has gone, or at its deadline."""
+    context = _train_context()
+    grace = getattr(context.train_run_context.run_config.failure_config, "preemption_grace_s", 0)
+    deadline_ms = getattr(context.preemption_context.preemption_info, "deadline_ms", None)
+    return grace + (max(0, deadline_ms / 1000 - time.time()) if deadline_ms else 0)
 
 
 def relaxes_collectives() -> bool:

@@ -18,7 +18,7 @@ class DataConfig(ray.train.DataConfig):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.dataset_checkpoint_configs:
+        if getattr(self, "dataset_checkpoint_configs", None):
             raise InputError(RAY_CHECKPOINTING)
 
     def configure(

@@ -25,6 +25,7 @@ class ShardFacts:
     shuffled: bool = False  # by a step of its pipeline
     reads: int = 0  # of the data set so far
     metadata: Mapping[bytes, bytes] = field(default_factory=dict)  # of its source's schema
+    name: str | None = None
 
 
 def check_shard(shard: Any) -> None:
@@ -74,7 +75,7 @@ def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> S
         )
     context = shard.get_context() if hasattr(shard, "get_context") else shard.context
     rows = rows - rows % world if rows and equal else rows
-    return ShardFacts(rows, context.execution_options.preserve_order, estimate, shuffled, reads, metadata)
+    return ShardFacts(rows, context.execution_options.preserve_order, estimate, shuffled, reads, metadata, name)
 
 
 class Pass:

@@ -1,6 +1,9 @@
 """Which documents share a pack. Lengths in, indices out."""
 
+from collections import deque
 from collections.abc import Sequence
+
+_LOOK_AHEAD = 128  # documents past those that would fill a pack
 
 
 def assign(lengths: Sequence[int], capacity: int) -> list[list[int]]:
@@ -72,3 +75,29 @@ class _Shelf:
                 chosen.append(length)
                 total -= length
         return chosen
+
+
+def assign_in_order(lengths: list[int], capacity: int) -> list[list[int]]:
+    """Each pack starts from the first document left, and is filled from as few of the next as will do.
+
+    So a pack is a sample of its neighbourhood, where `assign` would leave the short documents to packs of their own.
+    """
+    groups, waiting = [], deque(range(len(lengths)))
+    while waiting:
+        group, room = [waiting[0]], capacity - lengths[waiting.popleft()]
+        tried: list[int] = []
+        sums, mask, total, spare = [1], (2 << room) - 1, 0, _LOOK_AHEAD  # bit n of a sum: some of `tried` make n
+        while waiting and spare and not sums[-1] >> room:
+            tried.append(waiting.popleft())
+            sums.append((sums[-1] | sums[-1] << lengths[tried[-1]]) & mask)
+            total += lengths[tried[-1]]
+            spare -= total > room
+        left = sums[-1].bit_length() - 1
+        for index, before in zip(reversed(tried), reversed(sums[:-1]), strict=True):
+            if before >> left & 1:
+                waiting.appendleft(index)
+            else:
+                group.append(index)
+                left -= lengths[index]
+        groups.append(group)
+    return groups

@@ -13,17 +13,29 @@ KEY = "__raysplit_key"  # the row's entry in the ledger
 FIRST = "__raysplit_first"  # false on the later pieces of a row that was cut
 RECORD = "__raysplit_record"  # the whole row, as `read_files` found it in a JSON, CSV or text file
 FILE, AT = "__raysplit_file", "__raysplit_at"  # where `read_files` found it
+SOURCE, PASS = "__raysplit_source", "__raysplit_pass"  # in a mix: the source's number, and the pass over it
+HIDDEN = (KEY, FIRST, RECORD, FILE, AT, SOURCE, PASS)
 
 EMPTY = pa.table({})
 
 
 def visible(table: pa.Table) -> pa.Table:
-    return table.drop_columns([name for name in (KEY, FIRST, RECORD, FILE, AT) if name in table.column_names])
+    return table.drop_columns([name for name in HIDDEN if name in table.column_names])
 
 
 def without_places(table: pa.Table) -> pa.Table:
     """A row stays the same row when its file is moved or sorted."""
     return table.drop_columns([FILE, AT]) if FILE in table.column_names else table
+
+
+def firsts(table: pa.Table) -> np.ndarray:
+    """Which rows count as rows: all but the later pieces of one that was cut."""
+    return table[FIRST].to_numpy() if FIRST in table.column_names else np.ones(table.num_rows, bool)
+
+
+def numbers(table: pa.Table, name: str) -> np.ndarray:
+    """A bookkeeping column of whole numbers, which a table with no rows lacks."""
+    return table[name].to_numpy() if table.num_rows else np.zeros(0, np.int64)
 
 
 def is_list(kind: pa.DataType) -> bool:

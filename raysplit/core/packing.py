@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raysplit.core import binpack, columns, convert, join, tensors
-from raysplit.core.columns import FIRST
+from raysplit.core.columns import FIRST, PASS, SOURCE
 from raysplit.core.errors import InputError, missing_column
 from raysplit.core.stats import Stats
 from raysplit.core.units import NO_UNITS, Units
@@ -18,7 +18,7 @@ Overflow = Literal["split", "truncate", "error"]
 
 # Packs that are less full than this wait for the next round's documents, up to this many of them.
 _FULL_ENOUGH = 0.998
-_MOST_CARRIED = 32
+_MOST_CARRIED, _MOST_CARRIED_IN_ORDER = 32, 4
 
 
 @dataclass(frozen=True)
@@ -60,29 +60,34 @@ class Wrapping(Packing):
 class Packer:
     """Turns rows into packs, one round at a time. `carry` holds the packs that are waiting to be filled up."""
 
-    def __init__(self, packing: Packing, carry: Units = NO_UNITS) -> None:
-        self.packing = packing
-        self.carry = carry
+    def __init__(self, packing: Packing, carry: Units = NO_UNITS, in_order: bool = False) -> None:
+        """`in_order` keeps documents near their neighbours, as a mix needs."""
+        self.packing, self.carry = packing, carry
+        self._assign = binpack.assign_in_order if in_order else binpack.assign
+        self._most_carried = _MOST_CARRIED_IN_ORDER if in_order else _MOST_CARRIED
 
     def pack(self, table: pa.Table, stats: Stats, flush: bool = False) -> Units:
-        pieces = join.concat([self.carry.table, self._documents(table, stats)])
+        return self.pack_documents(self.documents(table, stats), flush)
+
+    def pack_documents(self, documents: pa.Table, flush: bool) -> Units:
+        pieces = join.concat([self.carry.table, documents])
         if not pieces.num_rows:
             return NO_UNITS
         if isinstance(self.packing, Wrapping):
             packs = _wrap(pieces, self.packing.max_length)
         else:
-            groups = binpack.assign(token_counts(pieces).tolist(), self.packing.max_length)
+            groups = self._assign(token_counts(pieces).tolist(), self.packing.max_length)
             order = [index for group in groups for index in group]
             packs = Units(pieces.take(order), columns.offsets_of([len(group) for group in groups]))
         filled = np.add.reduceat(token_counts(packs.table), packs.bounds[:-1])
         emptiest_first = np.argsort(filled, kind="stable")
         unfinished = int((filled < _FULL_ENOUGH * self.packing.max_length).sum())
         # At most half are carried, so that the first steps never wait for a long read.
-        carried = 0 if flush else min(unfinished, _MOST_CARRIED, (len(packs) + 1) // 2)
+        carried = 0 if flush else min(unfinished, self._most_carried, (len(packs) + 1) // 2)
         self.carry = packs.take(emptiest_first[:carried])
         return packs.take(np.sort(emptiest_first[carried:]))
 
-    def _documents(self, table: pa.Table, stats: Stats) -> pa.Table:
+    def documents(self, table: pa.Table, stats: Stats) -> pa.Table:
         """The per-token columns, with every row cut to fit."""
         if not table.num_rows:
             return table
@@ -159,8 +164,27 @@ def _wrap(pieces: pa.Table, limit: int) -> Units:
     offsets = columns.offsets_of(token_counts(pieces))
     edges = np.append(np.arange(0, offsets[-1], limit), offsets[-1])
     cuts = np.union1d(offsets, edges)
-    values = {name: columns.whole(pieces[name]).flatten() for name in columns.visible(pieces).column_names}
-    return Units(_cut(values, cuts, offsets[:-1][pieces[FIRST].to_numpy()]), np.searchsorted(cuts, edges))
+    table = _cut(token_values(pieces), cuts, offsets[:-1][pieces[FIRST].to_numpy()])
+    for name in (name for name in (SOURCE, PASS) if name in pieces.column_names):
+        table = table.append_column(name, pieces[name].take(np.searchsorted(offsets, cuts[:-1], "right") - 1))
+    return Units(table, np.searchsorted(cuts, edges))
+
+
+def token_values(documents: pa.Table) -> dict[str, pa.Array]:
+    """Each per-token column, end to end. A document with no `labels` has loss on all its tokens."""
+    values = {}
+    for name in columns.visible(documents).column_names:
+        array = columns.whole(documents[name])
+        if array.null_count and name != "labels":
+            raise InputError(
+                f"Some rows have the per-token column {name!r} and others do not. "
+                "Give it to all, or leave it out with Packing(columns=[...])."
+            )
+        if array.null_count:
+            choices = [columns.whole(documents[each]).cast(pa.large_list(pa.int64())) for each in (name, "input_ids")]
+            array = pa.concat_arrays(choices).take(np.arange(len(array)) + len(array) * ~columns.present_in(array))
+        values[name] = array.flatten()
+    return values
 
 
 def pad_packs(packs: Units, packing: Packing) -> dict[str, np.ndarray]:
@@ -172,13 +196,13 @@ def pad_packs(packs: Units, packing: Packing) -> dict[str, np.ndarray]:
     positions[real] = columns.ranges(np.zeros_like(lengths), lengths)
 
     def padded(name: str, padding: int) -> np.ndarray:
-        values = convert.to_numpy(columns.whole(packs.table[name]).flatten())
+        values = convert.to_numpy(flat[name])
         result = np.full(real.shape, padding, np.int64 if name in ("input_ids", "labels") else values.dtype)
         result[real] = values
         return result
 
-    names = columns.visible(packs.table).column_names
-    batch = {name: padded(name, packing.pad_token_id if name == "input_ids" else 0) for name in names}
+    flat = token_values(packs.table)
+    batch = {name: padded(name, packing.pad_token_id if name == "input_ids" else 0) for name in flat}
     batch["labels"] = np.where(real & (positions > 0), batch.get("labels", batch["input_ids"]), IGNORE_INDEX)
     return {**batch, "position_ids": positions}
 

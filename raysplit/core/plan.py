@@ -34,24 +34,38 @@ class RoundPlan:
         return len(self.sizes)
 
 
-def plan_round(holdings: Sequence[Holding], batch_size: int, multiple: int = 1, drop_last: bool = False) -> RoundPlan:
-    """Every rank calls this with the same holdings, so all agree without another message."""
+def plan_round(
+    holdings: Sequence[Holding],
+    batch_size: int,
+    multiple: int = 1,
+    drop_last: bool = False,
+    takers: np.ndarray | None = None,
+) -> RoundPlan:
+    """Every rank calls this with the same holdings, so all agree without another message.
+
+    `takers` are the ranks that get batches, where not all do. The others pass on what they hold.
+    """
     units, rows, exhausted = np.array(holdings, np.int64).T
-    world, total, is_last = len(holdings), int(units.sum()), bool(exhausted.all())
-    group = world * batch_size * multiple
-    opens = np.zeros(world, np.int64)
+    takers = np.arange(len(holdings)) if takers is None else takers
+    width, total, is_last = len(takers), int(units.sum()), bool(exhausted.all())
+    group = width * batch_size * multiple
+    opens = np.zeros(len(holdings), np.int64)
     if is_last and not drop_last:
         steps = -(-total // group) * multiple
-        opens = _take_in_order(rows - units, max(0, steps * world - total))
+        opens = _take_in_order(rows - units, max(0, steps * width - total))
         units = units + opens
-        sizes = _spread(int(units.sum()), steps, world, batch_size)
+        taken = _spread(int(units.sum()), steps, width, batch_size)
     else:
         # Something is always kept back, so that the epoch's last batch is known to be last when it is yielded,
         # and so that the tail has a real unit for every rank.
-        kept = 0 if is_last else group if drop_last else world * multiple
-        sizes = np.broadcast_to(np.int64(batch_size), (max(0, total - kept) // group * multiple, world))
+        kept = 0 if is_last else group if drop_last else width * multiple
+        taken = np.broadcast_to(np.int64(batch_size), (max(0, total - kept) // group * multiple, width))
+    sizes = taken
+    if width < len(holdings):
+        sizes = np.zeros((len(taken), len(holdings)), np.int64)
+        sizes[:, takers] = taken
     needs = sizes.sum(axis=0)
-    idle = np.flatnonzero(needs == 0).tolist() if len(sizes) else []
+    idle = takers[needs[takers] == 0].tolist() if len(sizes) else []
     loans = [Move(int(units.argmax()), rank, 1) for rank in idle]
     return RoundPlan(sizes, opens, _match(units - needs), loans, is_last)
 

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+
+@dataclass(frozen=True)
+class SourceStats:
+    """One source's part of a mix."""
+
+    rows: int = 0
+    tokens: int = 0
+    passes: int = 0  # that the run has begun over the source, in all its epochs
+
+    def plus(self, other: SourceStats) -> SourceStats:
+        return SourceStats(self.rows + other.rows, self.tokens + other.tokens, max(self.passes, other.passes))
 
 
 @dataclass
@@ -24,6 +36,7 @@ class Stats:
     skipped: int = 0  # rows passed over on resume because they were trained before
     missing: int = 0  # rows trained before the resume that never turned up, over all ranks
     waited_s: float = 0.0
+    sources: dict[str, SourceStats] = field(default_factory=dict)  # of a mix
 
     @property
     def fill(self) -> float | None:
@@ -34,9 +47,21 @@ class Stats:
         """Checkpoints hold these by name, so a field that is renamed needs a migration."""
         return asdict(self)
 
+    @staticmethod
+    def of_state(state: Mapping[str, Any]) -> Stats:
+        sources = {name: SourceStats(**counts) for name, counts in state.get("sources", {}).items()}
+        return Stats(**{**state, "sources": sources})
+
     def add(self, other: Stats) -> None:
-        vars(self).update(vars(Stats.total([self, other])))
+        for name, value in vars(other).items():
+            if name != "sources":
+                setattr(self, name, getattr(self, name) + value)
+        for name, counts in other.sources.items():
+            self.sources[name] = counts.plus(self.sources.get(name, SourceStats()))
 
     @staticmethod
     def total(parts: Iterable[Stats]) -> Stats:
-        return Stats(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
+        total = Stats()
+        for part in parts:
+            total.add(part)
+        return total

@@ -1,5 +1,6 @@
 """`prepare_arguments`: training arguments that are right for this worker."""
 
+import dataclasses
 import os
 from typing import TypeVar
 
@@ -11,8 +12,9 @@ from transformers.integrations import deepspeed as integration
 from raysplit.cluster import compat
 from raysplit.cluster.storage import is_uri
 from raysplit.core.errors import InputError
-from raysplit.health.logs import logger
+from raysplit.health.logs import current_rank, logger
 from raysplit.hf.defaults import is_cpu_worker, this_process
+from raysplit.hf.parallel import Parallelism
 from raysplit.zero.comm import start_deepspeed
 from raysplit.zero.config import batch_sizes, read_config
 
@@ -31,6 +33,7 @@ def prepare_arguments(args: Arguments) -> Arguments:
     config = read_config(args.deepspeed) if args.deepspeed else None
     if config is not None:
         check_batch_sizes(args, config)
+        _fit_groups(args, config)
         start_deepspeed()
     elif "ACCELERATE_CONFIG_DS_FIELDS" not in os.environ:  # `accelerate launch` sets it, and brings its own config
         # Arguments built earlier in this process leave DeepSpeed switched on for all later ones.
@@ -43,6 +46,11 @@ def prepare_arguments(args: Arguments) -> Arguments:
         # A driver with no GPU cannot build TRL's arguments without it.
         logger.warning("use_cpu was set where the arguments were built. This worker has a GPU, so it is turned off.")
         args.use_cpu, args.dataloader_pin_memory = False, True
+    if args.fsdp and args.use_cpu and current_rank() == 0:
+        logger.warning(
+            "On CPUs fsdp=True shards nothing: each worker holds the whole model. To shard it, load it with "
+            "from_pretrained(..., distributed_config={'fsdp_size': workers})."
+        )
     vars(args).pop("_setup_devices", None)
     args.device  # noqa: B018 (reading it sets up accelerate's state)
     if config is not None:
@@ -62,5 +70,17 @@ def check_output_dir(args: TrainingArguments) -> None:
 
 
 def check_batch_sizes(args: TrainingArguments, config: dict) -> None:
-    world = dist.get_world_size() if dist.is_initialized() else 1
-    batch_sizes(config, world, args.per_device_train_batch_size, args.gradient_accumulation_steps)
+    width = Parallelism.of(config, args.parallelism_config).data_parallel_size(_world())
+    batch_sizes(config, width, args.per_device_train_batch_size, args.gradient_accumulation_steps)
+
+
+def _world() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def _fit_groups(args: TrainingArguments, config: dict) -> None:
+    groups, given = Parallelism.of(config, args.parallelism_config), args.parallelism_config
+    if groups.group_size > 1:
+        config["train_batch_size"] = "auto"  # it has been checked, and transformers would check it against all ranks
+    if groups.sequence > 1 and given.dp_replicate_size * given.dp_shard_size == 1:
+        args.parallelism_config = dataclasses.replace(given, dp_replicate_size=groups.data_parallel_size(_world()))

@@ -37,16 +37,19 @@ def latest_checkpoint(output_dir: str | Path) -> Path | None:
 
 
 def read_state(folder: Path) -> dict[str, Any] | None:
-    path = folder / STATE_NAME
+    return load_versioned(folder / STATE_NAME, VERSION)
+
+
+def load_versioned(path: Path, newest: int, mmap: bool = False) -> dict[str, Any] | None:
     if not path.exists():
         return None
     try:
-        state = torch.load(path, weights_only=True)
+        state = torch.load(path, weights_only=True, mmap=mmap)
         version = state["version"]
     except (OSError, RuntimeError, EOFError, KeyError, TypeError, pickle.UnpicklingError) as error:
         raise InputError(f"{path} is truncated or damaged. Resume from an earlier checkpoint.") from error
-    if version > VERSION:
-        raise InputError(f"{path} has format version {version}, and this raysplit reads up to {VERSION}. Upgrade it.")
+    if version > newest:
+        raise InputError(f"{path} has format version {version}, and this raysplit reads up to {newest}. Upgrade it.")
     return state
 
 
@@ -81,6 +84,12 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
         return None
     logger.info("Resuming from step %d.", resume.step)
     if trainer.is_deepspeed_enabled and universal.saved_world(resume.folder) not in (0, comm.world):
+        if trainer.raysplit.parallelism.group_size > 1:
+            saved = universal.saved_world(resume.folder)
+            raise InputError(
+                f"{resume.source} was saved by {saved} workers, and under tensor or sequence parallelism it is not "
+                f"converted for another number. Resume with {saved} workers."
+            )
         return replace(resume, folder=_converted(trainer, resume.folder, stack))
     return resume
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from transformers import Trainer
 
+from raysplit.hf.parallel import Parallelism
 from raysplit.stream.comm import Comm
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ class BatchWeight:
     """This rank's part in one batch."""
 
     weight: int  # what its loss is a mean over; 0 for a filler
-    sizes: list[int]  # every rank's rows or packs; 0 for a filler
+    sizes: list[int]  # every rank's rows or packs; 0 for a filler, and for a copy of another rank's batch
     scale: float = 1.0  # turns its mean into its part of the update's mean
 
 
@@ -31,11 +32,14 @@ class TrainerContext:
     timeout: float
     watchdog: bool
     loss_weight: LossWeight
+    parallelism: Parallelism
     batch: BatchWeight | None = None  # of the batch that the model is working on
     probed: bool = False  # packed documents are known to stay apart
     row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions
     run: "Run | None" = None  # the latest train(), if it was on a stream
     saving: "Saving | None" = None  # while train() is running
+    evaluating: bool = False
+    order_is_meant: bool = False  # the user has asked for no shuffle
     stop_asked: bool = False  # any thread or signal handler may set it, on any rank
 
 

@@ -18,8 +18,10 @@ from raysplit.core.convert import Row
 from raysplit.core.errors import InputError, RaysplitError, missing_column
 from raysplit.files.features import Decoder, decode
 from raysplit.health.unprepared import FORGOT_TO_PREPARE, refuse_length
+from raysplit.hf import construction  # noqa: F401 (it hooks the trainers' constructors)
 from raysplit.hf.recipe import Call, Recipe
 from raysplit.hf.source import BEFORE_THE_GROUP, Source
+from raysplit.stream.mix import Mix
 from raysplit.stream.options import DEFAULT_TIMEOUT_S
 
 
@@ -29,7 +31,7 @@ def as_dataset(
     """A `train_dataset` or `eval_dataset` that streams from `shard`. Call it on every rank, in the same order.
 
     Args:
-        shard: From `ray.train.get_dataset_shard`.
+        shard: From `ray.train.get_dataset_shard`, or a `mix` of such.
         num_rows: The rows in the whole data set, where Ray's metadata does not have them. It paces the learning rate
             and the progress bar and never ends an epoch, so an estimate will do.
         id_column: A column of unique ids. It shrinks checkpoints, and matches predictions to rows.
@@ -39,6 +41,16 @@ def as_dataset(
         raise InputError(f"num_rows must be a whole number of at least 1, not {num_rows!r}.")
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError(BEFORE_THE_GROUP)
+    if isinstance(shard, Mix):
+        if num_rows is not None:
+            raise InputError("A mix has no one num_rows. Call as_dataset on each source with its own, and mix those.")
+        parts = {}
+        for name, each in shard.sources.items():
+            try:
+                parts[name] = as_dataset(each, id_column=id_column, timeout=timeout)
+            except InputError as error:
+                raise InputError(f"Source {name!r} of the mix: {error}") from error
+        return StreamDataset.mixed_as(replace(shard, sources=parts))
     source = Source(shard, num_rows, id_column, timeout)
     if id_column is not None and id_column not in source.names:
         raise missing_column(id_column, source.names, "Correct id_column.")
@@ -68,6 +80,20 @@ class StreamDataset(datasets.IterableDataset):
     def __init__(self, source: Source, recipe: Recipe) -> None:
         super().__init__(ExamplesIterable(lambda: iter(()), {}))
         self.source, self.recipe = source, recipe
+
+    is_raysplit_stream = True
+    mix: Mix | None = None
+
+    @property
+    def parts(self) -> dict[str, "StreamDataset"]:
+        """The sources of a mix, or this data set alone."""
+        return self.mix.sources if self.mix else {"": self}
+
+    @staticmethod
+    def mixed_as(mix: Mix) -> "StreamDataset":
+        from raysplit.hf.mixed import MixedDataset
+
+        return MixedDataset(mix)
 
     map = _recorded("map")
     filter = _recorded("filter")
@@ -99,7 +125,7 @@ class StreamDataset(datasets.IterableDataset):
         """`interleave_datasets` and `concatenate_datasets` start with this, and would then read past the stream."""
         raise InputError(
             "interleave_datasets and concatenate_datasets cannot join streams, because each rank has only its own "
-            "part. Join the data sets on the driver, with Ray Data's union() or mix(), and call as_dataset once."
+            "part. Use raysplit.mix, or join the data sets on the driver with Ray Data's union()."
         )
 
     def shuffle(self, seed: int | None = None, *, buffer_size: int = 1000) -> "StreamDataset":

@@ -10,8 +10,9 @@ from raysplit.hf.context import BatchWeight
 from raysplit.hf.dataset import StreamDataset
 from raysplit.hf.loader import is_streamed, model_inputs, open_stream
 from raysplit.hf.loss import Weighting
+from raysplit.hf.parallel import check_right_padded
 from raysplit.hf.probe import check_packing
-from raysplit.stream.iterator import Stream
+from raysplit.stream.stream import Stream
 
 
 class EvalLoader:
@@ -19,8 +20,8 @@ class EvalLoader:
 
     remainder = -1  # accelerate trims nothing from the last batch
 
-    def __init__(self, trainer: Weighting, data: StreamDataset | Stream) -> None:
-        self._trainer, self.stream = trainer, open_stream(trainer, data, training=False)
+    def __init__(self, trainer: Weighting, data: StreamDataset | Stream, any_order: bool = False) -> None:
+        self._trainer, self.stream = trainer, open_stream(trainer, data, False, any_order)
         self._id_column = data.source.id_column if isinstance(data, StreamDataset) else data.options.id_column
         self.end_of_dataloader = False
         self.rows = 0
@@ -37,9 +38,11 @@ class EvalLoader:
             with context.comm.fail_together("an evaluation batch", context.timeout):
                 inputs = model_inputs(trainer, stream, batch)
                 weight = trainer.batch_weight(inputs, stream.step.size)
-            everyone = context.comm.gather_json(
-                "an evaluation batch", context.timeout, [stream.step.size, self._batch_ids()]
-            )
+                if context.parallelism.sequence > 1:
+                    check_right_padded(inputs)
+            is_copy = context.comm.rank % context.parallelism.tensor > 0  # of its group's batch
+            mine = [0, []] if is_copy else [stream.step.size, self._batch_ids()]
+            everyone = context.comm.gather_json("an evaluation batch", context.timeout, mine)
             sizes, ids = zip(*everyone, strict=True)
             if None in ids:
                 self.ids = None
@@ -48,9 +51,9 @@ class EvalLoader:
             self.end_of_dataloader = stream.step.is_last
             with trainer.weighing(BatchWeight(weight, list(sizes))):
                 yield inputs
-        context.comm.pulse.enter(
-            context.comm.pulse.phase, patient=True
-        )  # compute_metrics comes next, on all predictions at once
+        stream.close()
+        # compute_metrics comes next, on all predictions at once.
+        context.comm.pulse.enter(context.comm.pulse.phase, patient=True)
 
     def _batch_ids(self) -> list[Any] | None:
         assert self.stream.current is not None
@@ -94,7 +97,8 @@ class Evaluation(Weighting):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data: Any = self.eval_dataset
         data = data[eval_dataset] if isinstance(eval_dataset, str) else data if eval_dataset is None else eval_dataset
-        return EvalLoader(self, data) if is_streamed(data) else super().get_eval_dataloader(eval_dataset)
+        only_loss = self.compute_metrics is None or self.args.prediction_loss_only
+        return EvalLoader(self, data, only_loss) if is_streamed(data) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return (

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,20 @@ from transformers import Trainer
 from raysplit.core import columns
 from raysplit.core.convert import Row
 from raysplit.core.errors import InputError
-from raysplit.core.packing import LENGTH_ARGUMENTS, Packing, Wrapping, token_counts
+from raysplit.core.packing import LENGTH_ARGUMENTS, Packing, Wrapping, token_counts, token_values
 from raysplit.core.units import Units
 from raysplit.files.features import Decoder
 from raysplit.hf.dataset import StreamDataset
+from raysplit.hf.lengths import STRATEGIES, RowLengths, cost_model
+from raysplit.hf.parallel import Parallelism, check_ulysses
 from raysplit.hf.replay import RecipeTransform
 from raysplit.hf.source import BEFORE_THE_GROUP
 from raysplit.stream.collate import Collator, Cut
 from raysplit.stream.device import Placement
-from raysplit.stream.iterator import Stream
+from raysplit.stream.inputs import Input
+from raysplit.stream.mixed_input import MixInput
 from raysplit.stream.options import Options
+from raysplit.stream.stream import Stream
 
 
 def is_streamed(data: Any) -> bool:
@@ -32,39 +37,89 @@ def data_seed(args: Any) -> int:
     return args.seed if args.data_seed is None else args.data_seed
 
 
-def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool) -> Stream:
-    args = trainer.args
-    batch_size = args.per_device_train_batch_size if training else args.per_device_eval_batch_size
+def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool, any_order: bool = False) -> Stream:
+    """With `any_order`, evaluation rows may be grouped by length."""
+    args, name = trainer.args, "the training set" if training else "an evaluation set"
+    groups = Parallelism.of_trainer(trainer)
     if isinstance(data, Stream):
-        if training and data.options.batch_size != batch_size:
-            raise InputError(
-                f"iter_torch_batches has batch_size={data.options.batch_size}, but per_device_train_batch_size is "
-                f"{batch_size}. DeepSpeed and the logs go by the second, so make them equal."
-            )
+        _check_own_stream(trainer, data, training)
+        if groups.group_size > 1:
+            data.join_group(groups.leader(args.process_index, training))
+        options = data.options
+    else:
+        options = replace(
+            stream_options(trainer, data, training, any_order), leader=groups.leader(data.source.comm.rank, training)
+        )
+    if groups.sequence > 1:
+        check_ulysses(options)
+    if isinstance(data, Stream):
         return data
-    source, recipe = data.source, data.recipe
-    if source.comm.world == 1 < args.world_size:
+    if data.source.comm.world == 1 < args.world_size:
         raise InputError(BEFORE_THE_GROUP)
-    trainer._set_signature_columns_if_needed()
-    keep = [*trainer._signature_columns, source.id_column] if args.remove_unused_columns else None
-    options = Options(
-        batch_size=batch_size,
+    parts = {
+        name: (part.source.open(), _with_recipe(trainer, options, part, training, data.mix is not None))
+        for name, part in data.parts.items()
+    }
+    source: Input = MixInput(data.mix, parts) if data.mix else parts[""][0]
+    first = next(iter(parts.values()))[1]
+    collate = trainer._get_collator_with_removed_columns(trainer.data_collator, name)
+    placement = Placement(pin_memory=args.dataloader_pin_memory and args.device.type == "cuda")
+    decoder = Decoder() if first.transform else data.recipe.decoder  # the calls get decoded rows, and so give them
+    collator = RowCollator(collate, decoder, options.packing, args.dataloader_num_workers)
+    return Stream(source, first, collator, placement, name, data.source.comm)
+
+
+def _check_own_stream(trainer: Trainer, stream: Stream, training: bool) -> None:
+    args, options = trainer.args, stream.options
+    if training and options.max_tokens is None and options.batch_size != args.per_device_train_batch_size:
+        raise InputError(
+            f"iter_torch_batches has batch_size={options.batch_size}, but per_device_train_batch_size is "
+            f"{args.per_device_train_batch_size}. DeepSpeed and the logs go by the second, so make them equal."
+        )
+    if training and options.balance == "update" and args.gradient_accumulation_steps % options.steps_multiple_of:
+        raise InputError(
+            f'balance="update" deals {options.steps_multiple_of} steps at a time, which would move rows between '
+            f"updates. Set steps_multiple_of to gradient_accumulation_steps, {args.gradient_accumulation_steps}."
+        )
+
+
+def stream_options(trainer: Trainer, data: StreamDataset, training: bool, any_order: bool = False) -> Options:
+    """Those that all sources of a mix share."""
+    args, lengths = trainer.args, RowLengths.of(trainer)
+    if len({part.recipe.packing for part in data.parts.values()}) > 1:
+        raise InputError("The sources of the mix are packed in different ways. Pack the mix, and not its sources.")
+    balance = STRATEGIES.get(args.train_sampling_strategy) if training else None
+    if any_order and all(lengths.fit(part.head()) for part in data.parts.values()):
+        balance = "window"
+    return Options(
+        batch_size=args.per_device_train_batch_size if training else args.per_device_eval_batch_size,
         drop_last=training and args.dataloader_drop_last,
+        packing=data.recipe.packing,
+        resumable=training,
+        timeout=data.source.timeout,
+        balance=balance,
+        lengths=lengths,
+        cost_model=cost_model(trainer),
+        padding_free=getattr(trainer, "padding_free", False),
+        accumulation=args.gradient_accumulation_steps if training else None,
+    )
+
+
+def _with_recipe(trainer: Trainer, options: Options, data: StreamDataset, training: bool, is_mixed: bool) -> Options:
+    args, source, recipe = trainer.args, data.source, data.recipe
+    trainer._set_signature_columns_if_needed()
+    keep = [*trainer._signature_columns, source.id_column, args.length_column_name]
+    return replace(
+        options,
         local_shuffle_buffer_size=recipe.shuffle_buffer if training else None,
         # TRL passes `seed` to shuffle(), where Trainer's own sampler would prefer `data_seed`.
         local_shuffle_seed=data_seed(args) if recipe.shuffle_seed in (None, args.seed) else recipe.shuffle_seed,
-        transform=RecipeTransform(recipe, keep) if recipe.calls else None,
-        packing=recipe.packing,
+        # In a mix, rows are decoded before they meet those of other sources.
+        transform=RecipeTransform(recipe, keep if args.remove_unused_columns else None)
+        if recipe.calls or is_mixed
+        else None,
         id_column=source.id_column if training else None,
-        resumable=training,
-        timeout=source.timeout,
     )
-    name = "the training set" if training else "an evaluation set"
-    collate = trainer._get_collator_with_removed_columns(trainer.data_collator, name)
-    placement = Placement(pin_memory=args.dataloader_pin_memory and args.device.type == "cuda")
-    decoder = Decoder() if recipe.calls else recipe.decoder  # the calls get decoded rows, and so give them
-    collator = RowCollator(collate, decoder, recipe.packing, args.dataloader_num_workers)
-    return Stream(source.shard, options, collator, placement, name, source.comm, source.facts, source.take_reader())
 
 
 class RowCollator(Collator):
@@ -83,14 +138,15 @@ class RowCollator(Collator):
 
     def _rows(self, units: Units) -> list[Row]:
         if self._packing is None:
-            return self._decoder.rows(units.table)
+            rows = self._decoder.rows(units.table)
+            if columns.SOURCE not in units.table.column_names:
+                return rows
+            # A row of a mix has nulls in the other sources' columns.
+            return [{name: value for name, value in row.items() if value is not None} for row in rows]
         table = columns.visible(units.table)
         lengths = token_counts(table)
         edges = columns.offsets_of(lengths)[units.bounds]
-        packs = {
-            name: pa.LargeListArray.from_arrays(edges, columns.whole(table[name]).flatten())
-            for name in table.column_names
-        }
+        packs = {name: pa.LargeListArray.from_arrays(edges, flat) for name, flat in token_values(table).items()}
         if not isinstance(self._packing, Wrapping):
             packs["seq_lengths"] = pa.LargeListArray.from_arrays(units.bounds, lengths)
         return pa.table(packs).to_pylist()
@@ -112,6 +168,16 @@ def model_inputs(trainer: Trainer, stream: Stream, batch: Any) -> Any:
     if stream.options.packing and _takes_use_cache(trainer.accelerator.unwrap_model(trainer.model)):
         inputs["use_cache"] = False  # with a cache, transformers ignores the document boundaries in position_ids
     return inputs
+
+
+def batch_tokens(batch: Any, size: int) -> tuple[int, int]:
+    """The real tokens in a batch of `size` rows or packs, and its tokens with the padding."""
+    ids, mask = (batch.get(name) if isinstance(batch, Mapping) else None for name in ("input_ids", "attention_mask"))
+    if not isinstance(ids, torch.Tensor):
+        return 0, 0
+    if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
+        return int(mask.count_nonzero()) * bool(size), ids.numel()
+    return ids.numel() * bool(size), ids.numel()
 
 
 def _takes_use_cache(model: Any) -> bool:

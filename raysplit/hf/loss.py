@@ -1,7 +1,7 @@
 """Making ranks with uneven batches, or fillers, compute what one process would.
 
 Each rank's loss is left to be the mean over its own batch, whoever wrote `compute_loss`. Multiplied by the batch's
-part of the update's tokens or rows, and by the world size that DDP and ZeRO divide by, the gradients add up to those
+part of the update's tokens or rows, and by the data-parallel size that DDP and ZeRO divide by, the gradients add up to those
 of the mean over the whole update.
 """
 
@@ -29,6 +29,9 @@ class Weighting(TrainerMixin):
             raise InputError('loss_weight="tokens" needs whole-number `labels` in each batch. Add them, or use "rows".')
         if not size or self.raysplit.loss_weight == "rows" or labels is None or not countable:
             return size
+        return self._label_tokens(batch, labels)
+
+    def _label_tokens(self, batch: Mapping[str, Any], labels: torch.Tensor) -> int:
         shifts = labels.ndim > 1 and "shift_labels" not in batch and (self._loss_shifts_labels or self._is_sft)
         return int((labels[..., 1:] if shifts else labels).ne(IGNORE_INDEX).sum())
 
@@ -56,7 +59,11 @@ class Weighting(TrainerMixin):
 
     def _get_num_items_in_batch(self, batch_samples: list, device: torch.device) -> Any:
         count = super()._get_num_items_in_batch(batch_samples, device)
-        return count if self.raysplit.batch is None or count is None else torch.as_tensor(count).clamp(min=1)
+        if self.raysplit.batch is None or count is None:
+            return count
+        if self.raysplit.parallelism.group_size > 1:  # Trainer has divided by it, for a sum over ranks that it skipped
+            count = sum(self._label_tokens(each, each.get("shift_labels", each["labels"])) for each in batch_samples)
+        return torch.as_tensor(count, device=device).clamp(min=1)
 
     def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         share = self.raysplit.batch

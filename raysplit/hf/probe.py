@@ -10,7 +10,7 @@ from raysplit.core.units import Units
 from raysplit.hf.context import TrainerMixin
 from raysplit.hf.loader import RowCollator, model_inputs
 from raysplit.stream.collate import TensorCollator
-from raysplit.stream.iterator import Stream
+from raysplit.stream.stream import Stream
 
 _FLATTEN = "Flash attention and hybrid models need Packing(flatten=True) for that. "
 _LENGTH = 8

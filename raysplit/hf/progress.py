@@ -17,7 +17,7 @@ _STORED = (
 class BatchGeometry:
     """What turns rows or packs into updates."""
 
-    world: int
+    world: int  # the data-parallel size
     batch_size: int
     accumulation: int
     multiple: int = 1
@@ -82,6 +82,11 @@ class Progress:
             self.rebase = False
         elif self.updates > self.warmup:
             self.schedule += (1 - self.schedule) / (self.total - self.updates + 1)
+
+    def set_warmup(self, updates: int) -> None:
+        """For a warm-up that is known only once the first update has shown how long the run will be."""
+        assert self.total is not None
+        self.warmup, self.schedule = updates, max(0, self.updates - updates) / max(1, self.total - updates)
 
     def is_due(self, kind: str, ratio: float) -> bool:
         """Whether an interval that is `ratio` of the run ends with this update."""

@@ -3,23 +3,27 @@
 import math
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
+import numpy as np
+
 from raysplit.cluster import compat
-from raysplit.cluster.shard import describe
 from raysplit.core.errors import InputError
 from raysplit.core.stats import Stats
 from raysplit.health.logs import logger
 from raysplit.hf import schedule
 from raysplit.hf.checkpoint import Resume
 from raysplit.hf.context import BatchWeight
-from raysplit.hf.dataset import StreamDataset
-from raysplit.hf.loader import model_inputs, open_stream
+from raysplit.hf.loader import batch_tokens, model_inputs, open_stream
 from raysplit.hf.loss import Weighting
+from raysplit.hf.parallel import sequence_slice
 from raysplit.hf.probe import check_packing
 from raysplit.hf.progress import BatchGeometry, Progress
 from raysplit.hf.settings import order_warning
-from raysplit.stream.state import Position
+from raysplit.hf.sizes import Size
+from raysplit.stream.epoch import Step
+from raysplit.stream.state import Position, SourcePosition
 
 NO_LOSS_FIX = (
     "Every label is -100: max_length may cut each row before its answer starts, or the masks may be empty. "
@@ -35,14 +39,18 @@ class Run:
         args, data = trainer.args, trainer.train_dataset
         self._trainer, self._comm, self._timeout = trainer, trainer.raysplit.comm, trainer.raysplit.timeout
         self.resume, self.stream = resume, open_stream(trainer, data, training=True)
-        options, (_, facts) = self.stream.options, self.stream.connect()
-        if self._comm.rank == 0 and (warning := order_warning(args, self.stream, facts)):
+        options, facts = self.stream.options, self.stream.facts
+        if (
+            self._comm.rank == 0
+            and not trainer.raysplit.order_is_meant
+            and (warning := order_warning(args, self.stream, facts))
+        ):
             logger.warning("%s", warning)
-        given = (data.source.num_rows if isinstance(data, StreamDataset) else None) or facts.estimate
-        counted = facts.rows or (None if given or args.max_steps > 0 else self._rows_in_footers())
-        self.rows = counted or given
+        self._size = Size.of(data, self.stream, self._comm, footers=args.max_steps <= 0)
+        self.rows = self._size.rows
+        self._groups = trainer.raysplit.parallelism
         self.geometry = BatchGeometry(
-            self._comm.world,
+            self._groups.data_parallel_size(self._comm.world),
             args.per_device_train_batch_size,
             args.gradient_accumulation_steps,
             options.steps_multiple_of,
@@ -50,10 +58,12 @@ class Run:
         )
         # Until rows have been packed or filtered, each is taken for one unit.
         estimate = math.ceil(args.num_train_epochs * self.geometry.updates(self.geometry.batches(self.rows or 1)))
-        exact, by_steps = counted is not None and not options.derived, args.max_steps > 0
+        exact, by_steps = self._size.is_counted and not (options.derived or options.max_tokens), args.max_steps > 0
         if not by_steps:
             schedule.check_schedule(trainer, self.rows is not None, exact)
         self.updates = args.max_steps if by_steps else max(1, estimate)  # as Trainer is first told
+        needs_pacing = not (by_steps or exact) and schedule.deepspeed_needs_steps(trainer)
+        self._deepspeed_pacing = schedule.DeepSpeedPacing(trainer) if needs_pacing else None
         self.paces_schedule = schedule.follows_progress(trainer)
         warmup = args.get_warmup_steps(estimate) if exact or args.warmup_steps >= 1 else 0
         self.progress = Progress(float(args.max_steps if by_steps else args.num_train_epochs), warmup)
@@ -63,15 +73,10 @@ class Run:
         self.weights: deque[BatchWeight] = deque()  # of the update's batches that are still to run
         self.last_weight: BatchWeight | None = None
         self.stopping: Literal["asked", "preempted"] | None = None  # at the end of this update, on every rank
+        self._real = self._paid = 0  # tokens, and those that all ranks computed or waited for, since this train() began
         self._had_loss = resume is not None
         if self.stream.current is not None:  # an earlier train() has read from it
             self.stream.seek(Position())
-
-    def _rows_in_footers(self) -> int | None:
-        comm, timeout, label = self._comm, self.stream.options.timeout, "reading the files' row counts"
-        with comm.fail_together(label, timeout):
-            rows = describe(self.stream.shard, comm.world, timeout, footers=True).rows if comm.rank == 0 else None
-        return comm.gather_json(label, timeout, rows)[0]
 
     def restore(self) -> None:
         """Once `Trainer` has loaded its own state."""
@@ -80,17 +85,17 @@ class Run:
             saved = self.resume.state or {}
             if saved.get("progress"):
                 progress.restore(saved["progress"])
-                self.earlier = Stats(**saved["stats"])
+                self.earlier = Stats.of_state(saved["stats"])
             else:
                 progress.updates, progress.rebase = state.global_step, True
             if saved.get("stream") and not self._trainer.args.ignore_data_skip:
                 stream.load_state_dict(saved["stream"])
             else:
-                stream.seek(Position(int(state.epoch or 0), first_read=0))
+                sources = {"": SourcePosition(first_read=0)}
+                stream.seek(Position(int(state.epoch or 0), sources=sources, updates_before=state.global_step))
                 progress.epoch, progress.fraction = stream.epoch, 0.0
                 progress.epoch_start, progress.epoch_units = progress.updates, 0
-        if stream.position.finished:
-            stream.seek(stream.position.next_epoch(stream.position.usage))
+        stream.pass_finished_epoch()
 
     def state(self) -> dict[str, Any]:
         """Collective. This run's part of a checkpoint."""
@@ -105,6 +110,10 @@ class Run:
             return {}
         total = Stats.total([self.earlier, *self.stats])
         counts = {f"stream/{name}": value for name in _LOGGED if (value := getattr(total, name)) is not None}
+        for source, own in total.sources.items():
+            counts |= {f"stream/{source}/{name}": value for name, value in asdict(own).items()}
+        if self._paid:
+            counts["stream/useful"] = round(self._real / self._paid, 4)
         return {**counts, "stream/waited_s": round(max(each.waited_s for each in self.stats), 3)}
 
     def next_update(self, epoch: Iterator[Any], most: int) -> list[Any]:
@@ -121,25 +130,49 @@ class Run:
         if not batches:
             return []
         progress.begin_epoch(stream.epoch)
-        label = f"update {progress.updates + 1}"
-        with self._comm.fail_together(label, self._timeout):
-            batches = [model_inputs(trainer, stream, batch) for batch in batches]
-            weights = [trainer.batch_weight(batch, step.size) for batch, step in zip(batches, steps, strict=True)]
-        mine = [sum(weights), [step.size for step in steps], self._count().state(), self._reason_to_stop()]
-        totals, sizes, stats, reasons = zip(*self._comm.gather_json(label, self._timeout, mine), strict=True)
-        self.stats = [Stats(**each) for each in stats]
-        self.stopping = next(filter(None, reasons), None)
-        each = self._comm.world / max(1, sum(totals))
-        by_batch = zip(weights, zip(*sizes, strict=True), strict=True)
-        self.weights = deque(BatchWeight(weight, list(by_rank), weight * each) for weight, by_rank in by_batch)
+        batches, weight = self._weigh(batches, steps)
         assert stream.current is not None
-        left = stream.current.units_left(self.rows)
+        left = stream.current.units_left(self._size.by_source or self.rows)
+        if stream.options.max_tokens:  # the batches so far say how many rows the later ones will hold
+            rows, count = Stats.total(self.stats).rows, self.stats[0].steps * self.geometry.world
+            self.geometry = replace(self.geometry, batch_size=max(1, round(rows / count)))
         progress.advance(self.geometry, len(steps), sum(step.total for step in steps), steps[-1].is_last, left)
-        self._had_loss |= sum(totals) > 0
+        if self._deepspeed_pacing:
+            self._deepspeed_pacing.pace(progress)
+        self._had_loss |= weight > 0
         ends = steps[-1].is_last or progress.finished or progress.updates in (_PATIENCE, trainer.args.max_steps)
         if ends and not self._had_loss:
             raise InputError(f"No token has had loss in {progress.updates} updates. {NO_LOSS_FIX}")
         return batches
+
+    def _weigh(self, batches: list[Any], steps: list[Step]) -> tuple[list[Any], int]:
+        """Collective. The batches as the model takes them, and the update's weight. One message carries all counts."""
+        trainer, stream, progress = self._trainer, self.stream, self.progress
+        label = f"update {progress.updates + 1}"
+        with self._comm.fail_together(label, self._timeout):
+            batches = [model_inputs(trainer, stream, batch) for batch in batches]
+            weights = [trainer.batch_weight(batch, step.size) for batch, step in zip(batches, steps, strict=True)]
+            tokens = [batch_tokens(batch, step.size) for batch, step in zip(batches, steps, strict=True)]
+            batches = [self._own_part(batch) for batch in batches]
+        # Under tensor parallelism a group's ranks all see the whole batch, and only the first counts it.
+        own_sizes = [step.size * (self._comm.rank % self._groups.tensor == 0) for step in steps]
+        mine = [sum(weights), own_sizes, tokens, self._count().state(), self._reason_to_stop()]
+        totals, sizes, counts, stats, reasons = zip(*self._comm.gather_json(label, self._timeout, mine), strict=True)
+        totals, counts = totals[:: self._groups.group_size], counts[:: self._groups.group_size]
+        real, padded = np.array(counts).T
+        self.stats = [Stats.of_state(each) for each in stats]
+        # No mask shows where a pack's padding is.
+        self._real = Stats.total(self.stats).tokens if stream.options.packing else self._real + int(real.sum())
+        self._paid += int(padded.max(axis=1).sum()) * len(counts)
+        self.stopping = next(filter(None, reasons), None)
+        each = self.geometry.world / max(1, sum(totals))
+        by_batch = zip(weights, zip(*sizes, strict=True), strict=True)
+        self.weights = deque(BatchWeight(weight, list(by_rank), weight * each) for weight, by_rank in by_batch)
+        return batches, sum(totals)
+
+    def _own_part(self, batch: Any) -> Any:
+        parts = self._groups.sequence
+        return sequence_slice(batch, self.geometry.batch_size, self._comm.rank % parts, parts) if parts > 1 else batch
 
     def _reason_to_stop(self) -> str | None:
         """It travels with the update's weights, so asking costs no message of its own."""

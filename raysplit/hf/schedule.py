@@ -36,6 +36,7 @@ def check_schedule(trainer: TrainerMixin, rows_known: bool, steps_known: bool) -
     needs = [f"{kind}_steps as a ratio" for kind in ratio_intervals(args)]
     needs += [f"num_train_epochs={args.num_train_epochs}"] * (args.num_train_epochs < 1)
     needs += [f'the "{_kind(args)}" learning-rate schedule'] * follows_progress(trainer)
+    needs += ['DeepSpeed\'s scheduler with "auto" steps'] * deepspeed_needs_steps(trainer)
     if needs and not rows_known:
         raise InputError(
             f"Ray's metadata does not say how many rows the training set has, and {' and '.join(needs)} cannot do "
@@ -73,13 +74,40 @@ def progress_scheduler(args: Any, optimizer: Any, progress: Progress) -> LambdaL
     return scheduler
 
 
+def deepspeed_needs_steps(trainer: TrainerMixin) -> bool:
+    """Ask before training, which fills the config's "auto" values in."""
+    params = (_deepspeed_schedule(trainer) or {}).get("params", {})
+    return params.get("total_num_steps") == "auto" or _warms_up_by_ratio(trainer)
+
+
+def _warms_up_by_ratio(trainer: TrainerMixin) -> bool:
+    params = (_deepspeed_schedule(trainer) or {}).get("params", {})
+    return 0 < trainer.args.warmup_steps < 1 and params.get("warmup_num_steps") == "auto"
+
+
+class DeepSpeedPacing:
+    """Before each update, gives DeepSpeed's scheduler the number of steps that puts it where the run has got to."""
+
+    def __init__(self, trainer: TrainerMixin) -> None:
+        self._trainer, self._by_ratio = trainer, _warms_up_by_ratio(trainer)
+        self._decays = (_deepspeed_schedule(trainer) or {})["params"].get("total_num_steps") == "auto"
+
+    def pace(self, progress: Progress) -> None:
+        scheduler, total = self._trainer.model_wrapped.lr_scheduler, progress.total
+        if total is None:
+            return
+        if progress.updates == 1 or not progress.warmup:
+            by_ratio = max(2, self._trainer.args.get_warmup_steps(total))
+            progress.set_warmup(by_ratio if self._by_ratio else scheduler.warmup_num_steps)
+        scheduler.warmup_num_steps, scheduler.inverse_log_warm_up = progress.warmup, 1 / math.log(progress.warmup)
+        if self._decays:
+            done = progress.updates - progress.warmup
+            scheduler.total_num_steps = progress.warmup + done / progress.schedule if progress.schedule else total
+
+
 def _needs_steps(trainer: TrainerMixin) -> str | None:
     args, ratio = trainer.args, 0 < trainer.args.warmup_steps < 1
-    if section := _deepspeed_schedule(trainer):
-        params = section.get("params", {})
-        wanted = params.get("total_num_steps") == "auto" or (ratio and params.get("warmup_num_steps") == "auto")
-        return f"DeepSpeed's {section.get('type')} scheduler" if wanted else None
-    if _has_own_scheduler(trainer):
+    if _deepspeed_schedule(trainer) or _has_own_scheduler(trainer):
         return None
     if _overrides_scheduler(trainer):
         return "This trainer's own create_scheduler"

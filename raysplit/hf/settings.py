@@ -8,8 +8,9 @@ from transformers import Trainer
 
 from raysplit.cluster.shard import ShardFacts
 from raysplit.hf.dataset import StreamDataset
+from raysplit.hf.lengths import STRATEGIES
 from raysplit.hf.loader import is_streamed
-from raysplit.stream.iterator import Stream
+from raysplit.stream.stream import Stream
 
 _THREADS = "a stream has no loader processes, and collates ahead on threads"
 _OWN_BATCHES = "each rank makes its own batches, and no row is repeated to even them out"
@@ -55,7 +56,7 @@ def warnings(trainer: Trainer) -> Iterator[str]:
         found["truncation_mode"] = "with packing, packing_strategy says what becomes of a long row"
     if isinstance(train, Stream):
         found |= _overruled(args, train)
-    elif isinstance(train, StreamDataset) and args.data_seed is not None and train.recipe.shuffle_buffer is None:
+    elif isinstance(train, StreamDataset) and args.data_seed is not None and not _is_seeded(args, train):
         found["data_seed"] = "it seeds the stream's shuffle, and this one has none. Seed the shuffle in Ray Data"
     if any(
         isinstance(each, Stream) and each.options.batch_size != args.per_device_eval_batch_size for each in evaluated
@@ -64,9 +65,15 @@ def warnings(trainer: Trainer) -> Iterator[str]:
     yield from (f"{name} has no effect on a stream: {why}." for name, why in found.items())
 
 
+def _is_seeded(args: Any, data: StreamDataset) -> bool:
+    return data.recipe.shuffle_buffer is not None or args.train_sampling_strategy == "group_by_length"
+
+
 def _overruled(args: Any, stream: Stream) -> dict[str, str]:
+    strategy = STRATEGIES.get(args.train_sampling_strategy)
     given = {
         "dataloader_drop_last": (args.dataloader_drop_last and not stream.options.drop_last, "drop_last"),
+        "train_sampling_strategy": (strategy not in (None, stream.options.balance), f'balance="{strategy}"'),
         "dataloader_num_workers": (args.dataloader_num_workers, "prefetch_batches"),
         "data_seed": (args.data_seed not in (None, stream.options.local_shuffle_seed), "local_shuffle_seed"),
     }

@@ -13,8 +13,9 @@ from raysplit.core.errors import InputError, RaysplitError
 from raysplit.core.units import Units
 from raysplit.files.rows import expanded
 from raysplit.stream.comm import shared_comm
+from raysplit.stream.inputs import ShardInput
 from raysplit.stream.reader import Reader
-from raysplit.stream.rounds import POLL_S, no_data
+from raysplit.stream.supply import POLL_S, no_data
 
 BEFORE_THE_GROUP = (
     "as_dataset was called before the process group existed, so each rank would run on its own. Build the training "
@@ -40,10 +41,10 @@ class Source:
             self._reader.close()
             raise
 
-    def take_reader(self) -> Reader | None:
-        """The read that fetched the head, which the first epoch carries on with."""
+    def open(self) -> ShardInput:
+        """The first stream to be opened carries on with the read that fetched the head."""
         reader, self._reader = self._reader, None
-        return reader
+        return ShardInput(self.shard, self.facts, reader)
 
     def _fetch_head(self, reader: Reader) -> pa.Table:
         """Goes on as soon as any rank has a row: another may get none until the stream is consumed."""
@@ -59,6 +60,7 @@ class Source:
                 first = self.comm.gather_bytes(_LABEL, self.timeout, row)[rows.argmax()]
                 return Units.from_bytes(first).table
             if ended.all():
-                raise InputError("The data set is empty. Check its path and its filters.")
+                which = f'The data set "{self.facts.name}"' if self.facts.name else "The data set"
+                raise InputError(f"{which} is empty. Check its path and its filters.")
             if overdue.any():
                 raise RaysplitError(no_data(np.flatnonzero(ended == 0).tolist(), self.timeout))

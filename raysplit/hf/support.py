@@ -9,12 +9,13 @@ from raysplit.cluster.shard import is_ray
 from raysplit.core.errors import InputError
 from raysplit.health.logs import current_rank, logger
 from raysplit.hf.arguments import check_batch_sizes, check_output_dir
+from raysplit.hf.construction import check_kind
 from raysplit.hf.dataset import StreamDataset
 from raysplit.hf.loader import is_streamed
+from raysplit.hf.parallel import Parallelism
 from raysplit.hf.settings import warnings
 from raysplit.zero.config import read_config
 
-_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
 _MUST_MATCH = (
     "per_device_train_batch_size",
     "per_device_eval_batch_size",
@@ -31,6 +32,7 @@ _MUST_MATCH = (
     "packing",
     "packing_strategy",
     "max_length",
+    "train_sampling_strategy",
 )
 
 
@@ -38,16 +40,25 @@ def settings(trainer: Trainer) -> dict[str, Any]:
     """What must be the same on every rank."""
     found = {name: getattr(trainer.args, name) for name in _MUST_MATCH if hasattr(trainer.args, name)}
     stage = trainer.accelerator.state.deepspeed_plugin.zero_stage if trainer.is_deepspeed_enabled else None
+    groups = trainer.get_tp_size() * trainer.get_sp_size()
+    found["data-parallel size"] = f"{trainer.args.world_size / groups:g}"
     return {**found, "ZeRO stage": stage, "world size (the arguments)": trainer.args.world_size}
+
+
+def _sets(trainer: Trainer) -> list[Any]:
+    evaluated = trainer.eval_dataset
+    return [trainer.train_dataset, *(evaluated.values() if isinstance(evaluated, Mapping) else [evaluated])]
+
+
+def has_streams(trainer: Trainer) -> bool:
+    return any(map(is_streamed, _sets(trainer)))
 
 
 def check_trainer(trainer: Trainer) -> None:
     check_output_dir(trainer.args)
-    evaluated = trainer.eval_dataset
-    sets = [trainer.train_dataset, *(evaluated.values() if isinstance(evaluated, Mapping) else [evaluated])]
-    for data in sets:
+    for data in _sets(trainer):
         _check_data(data)
-    if any(map(is_streamed, sets)):
+    if has_streams(trainer):
         _check_kind(trainer)
     if isinstance(trainer.train_dataset, StreamDataset):
         _check_completions(trainer.args, trainer.train_dataset)
@@ -64,7 +75,8 @@ def check_trainer(trainer: Trainer) -> None:
 
 def _check_data(data: Any) -> None:
     if isinstance(data, StreamDataset):
-        data.head()
+        for part in data.parts.values():
+            part.head()
     elif is_ray(data) or type(data).__module__.startswith("ray."):
         raise InputError(
             "The trainer was given Ray's own shard or iterator, whose ranks do not keep in step. "
@@ -73,9 +85,9 @@ def _check_data(data: Any) -> None:
 
 
 def _check_completions(args: Any, data: StreamDataset) -> None:
-    labelling = data.recipe.find("build_labels")
-    masks = labelling.keywords["fn_kwargs"]["mask_columns"] if labelling else ["completion_mask"]
-    if getattr(args, "completion_only_loss", None) and "completion_mask" not in masks:
+    labellings = [part.recipe.find("build_labels") for part in data.parts.values()]
+    used = [each is None or "completion_mask" in each.keywords["fn_kwargs"]["mask_columns"] for each in labellings]
+    if getattr(args, "completion_only_loss", None) and not any(used):
         raise InputError(
             "completion_only_loss is set, but the rows have no completion, so it would do nothing. Give them prompt "
             "and completion, or a completion_mask. For the answers in a chat, use assistant_only_loss."
@@ -83,19 +95,8 @@ def _check_completions(args: Any, data: StreamDataset) -> None:
 
 
 def _check_kind(trainer: Trainer) -> None:
-    from_trl = next((kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")), None)
-    if from_trl not in (None, *_TRL_TRAINERS):
-        raise InputError(
-            f"{from_trl} cannot run on a stream: it samples, repeats or pairs rows in a way of its own, which needs "
-            f"equal batches from its own loader. Of TRL's trainers, use {', '.join(_TRL_TRAINERS)}."
-        )
-    sizes = {"Tensor": trainer.get_tp_size(), "Context": trainer.get_cp_size(), "Sequence": trainer.get_sp_size()}
-    for kind, size in sizes.items():
-        if size > 1:
-            raise InputError(
-                f"{kind} parallelism gives several ranks one batch, and a stream gives each its own. "
-                "Turn it off, and use DDP or ZeRO."
-            )
+    check_kind(type(trainer))
+    Parallelism.of_trainer(trainer).data_parallel_size(trainer.args.world_size)
     if trainer.args.n_gpu > 1:
         raise InputError(f"This process would use {trainer.args.n_gpu} GPUs. Start one worker for each GPU instead.")
     if trainer.args.auto_find_batch_size:

@@ -15,13 +15,17 @@ from raysplit.cluster import reporting, storage
 from raysplit.core.errors import InputError
 from raysplit.health import watchdog as watchdogs
 from raysplit.health.preflight import preflight
+from raysplit.health.seams import check_seams
 from raysplit.hf import support
 from raysplit.hf.checkpoint import find_resume
+from raysplit.hf.construction import is_sharded
 from raysplit.hf.context import LossWeight, TrainerContext
 from raysplit.hf.evaluate import Evaluation
 from raysplit.hf.loader import is_streamed
+from raysplit.hf.parallel import Parallelism, fit_ulysses
 from raysplit.hf.run import Run
 from raysplit.hf.saving import Saving
+from raysplit.hf.sharded import Sharded
 from raysplit.hf.training import Pacing, Stopping, Training
 from raysplit.stream.comm import shared_comm
 from raysplit.stream.options import DEFAULT_TIMEOUT_S
@@ -50,6 +54,7 @@ def prepare_trainer(
     if isinstance(trainer, Prepared):
         trainer.raysplit.watchdog, trainer.raysplit.loss_weight = watchdog, loss_weight
         return trainer
+    check_seams(imported_only=True)
     if trainer.is_deepspeed_enabled:
         start_deepspeed()
     preflight(support.settings(trainer), trainer.args.device, min(timeout, watchdogs.STARTUP_TIMEOUT_S))
@@ -57,8 +62,12 @@ def prepare_trainer(
     with comm.fail_together("prepare_trainer", timeout):
         support.check_trainer(trainer)
     prepared: Any = trainer
-    prepared.__class__ = _subclass(prepared.__class__, is_streamed(trainer.train_dataset))
-    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight)
+    streams = is_streamed(trainer.train_dataset)
+    groups = Parallelism.of_trainer(trainer) if support.has_streams(trainer) else Parallelism()
+    prepared.__class__ = _subclass(prepared.__class__, streams, is_sharded(trainer.model))
+    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups)
+    if streams and groups.sequence > 1:
+        fit_ulysses(prepared)
     prepared.accelerator.gather = prepared.gather_real
     callbacks = prepared.callback_handler.callbacks
     if rays := sys.modules.get("ray.train.huggingface.transformers"):
@@ -73,8 +82,8 @@ def prepare_trainer(
 
 
 @functools.cache
-def _subclass(own: type, streams_training: bool) -> type:
-    bases = (Prepared, Training, own) if streams_training else (Prepared, own)
+def _subclass(own: type, streams_training: bool, sharded: bool) -> type:
+    bases = (Prepared, *[Training] * streams_training, *[Sharded] * sharded, own)
     return type(own.__name__, bases, {"__module__": __name__})
 
 
@@ -154,8 +163,16 @@ class Prepared(Evaluation):
                 storage.keep_with_the_run(Path(output_dir or self.args.output_dir))
 
     def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
-        with self._watched():
-            return super().evaluate(*arguments, **keywords)
+        context = self.raysplit
+        is_part, context.evaluating = context.evaluating, True  # for a dict of sets, this calls itself
+        try:
+            with self._watched():
+                metrics = super().evaluate(*arguments, **keywords)
+                if context.saving and not is_part:
+                    context.saving.report()  # so that Tune can stop the trial
+        finally:
+            context.evaluating = is_part
+        return metrics
 
     def predict(self, *arguments: Any, **keywords: Any) -> Any:
         with self._watched():

@@ -1,13 +1,15 @@
 """`Trainer`'s own loop, run over a stream. These overrides and callbacks only pass on what `Run` decides."""
 
 import math
+import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState
 
 from raysplit.cluster import compat
+from raysplit.core.errors import RaysplitError
 from raysplit.core.stats import Stats
 from raysplit.health.logs import logger
 from raysplit.hf import schedule
@@ -16,6 +18,7 @@ from raysplit.hf.loss import Weighting
 from raysplit.hf.run import Run
 
 _ENDLESS = 10**12  # the updates that Trainer is told an epoch has, so that it never ends one by counting
+_NO_BATCH: dict[str, Any] = {}
 
 
 class Training(Weighting):
@@ -54,20 +57,25 @@ class Training(Weighting):
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         if not (batches := self._run.next_update(epoch_iterator, num_batches)):
             self.control.should_epoch_stop = True  # a resume found nothing left in its epoch
-        return batches, None
+        # Some releases step the optimizer only after a whole number of batches, so a short update is made up to it.
+        return [_NO_BATCH] * (-len(batches) % num_batches) + batches, None
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        if inputs is _NO_BATCH:
+            return torch.zeros((), device=self.args.device)
         self._run.last_weight = self._run.weights.popleft()
         with self.weighing(self._run.last_weight):
             return super().training_step(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
 
     def floating_point_ops(self, inputs: Any) -> int:
         last = self.raysplit.run and self.raysplit.run.last_weight
-        return 0 if last and not last.sizes[self.raysplit.comm.rank] else super().floating_point_ops(inputs)
+        is_idle = inputs is _NO_BATCH or (last and not last.sizes[self.raysplit.comm.rank])
+        return 0 if is_idle else super().floating_point_ops(inputs)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
-        with self.weighing(self._run.last_weight):
-            super()._track_num_input_tokens(inputs)
+        if inputs is not _NO_BATCH:
+            with self.weighing(self._run.last_weight):
+                super()._track_num_input_tokens(inputs)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
         self._run.stream.close()
@@ -135,4 +143,16 @@ class Stopping(TrainerCallback):
             saving.finish_uploads(until_counted=True)
             if state.is_world_process_zero:
                 logger.warning("A node will be taken. Step %d is saved, and Ray restarts from it.", state.global_step)
-            compat.leave_train_worker()
+            self._wait_for_the_restart()
+
+    def _wait_for_the_restart(self) -> NoReturn:
+        """Ray would take a return for the end of the run, and count an error against `max_failures`."""
+        context = self._trainer.raysplit
+        deadline = time.monotonic() + compat.seconds_until_restart() + context.timeout
+        with context.comm.pulse.during("waiting for Ray to restart the workers", patient=True):
+            while time.monotonic() < deadline:
+                context.comm.pulse.stir()
+                time.sleep(1)
+        raise RaysplitError(
+            "A node was to be taken, and Ray has not restarted the workers. Resume from the checkpoint."
+        )

@@ -48,11 +48,12 @@ class Comm:
             if error is not None:
                 raise error
             return np.array([values], np.int64)
+        if len(values) > _WIDTH - 2:  # the first call finds out whether all ranks are here, and bring as many
+            self.gather(f"{label} ({len(values)} values)", timeout, error=error)
+            return self._all_gather(label, timeout, np.array(values, np.int64))
         mine = np.zeros(_WIDTH, np.int64)
         mine[: 2 + len(values)] = zlib.crc32(label.encode()), error is not None, *values
-        everyone = torch.empty(self.world, _WIDTH, dtype=torch.int64)
-        self._wait(label, timeout, self._group.allgather, list(everyone), torch.from_numpy(mine))
-        headers = everyone.numpy()
+        headers = self._all_gather(label, timeout, mine)
         if headers[:, 1].any() or (headers[:, 0] != headers[0, 0]).any():
             account = json.dumps({"label": label, **_describe(error)}).encode()
             raise _shared_error(list(map(json.loads, self._swap(label, timeout, [account] * self.world)))) from error
@@ -100,11 +101,16 @@ class Comm:
         if self.world == 1:
             return [payload]
         sizes = self.gather(label, timeout, [len(payload)])[:, 0]
-        mine = torch.zeros(max(1, sizes.max()), dtype=torch.uint8)
-        mine.numpy()[: len(payload)] = np.frombuffer(payload, np.uint8)
-        everyone = torch.empty(self.world, len(mine), dtype=torch.uint8)
-        self._wait(label, timeout, self._group.allgather, list(everyone), mine)
-        return [row[:size].tobytes() for row, size in zip(everyone.numpy(), sizes, strict=True)]
+        if not sizes.any():
+            return [b""] * self.world
+        mine = np.zeros(sizes.max(), np.uint8)
+        mine[: len(payload)] = np.frombuffer(payload, np.uint8)
+        return [row[:size].tobytes() for row, size in zip(self._all_gather(label, timeout, mine), sizes, strict=True)]
+
+    def _all_gather(self, label: str, timeout: float, mine: np.ndarray) -> np.ndarray:
+        everyone = np.empty((self.world, len(mine)), mine.dtype)
+        self._wait(label, timeout, self._group.allgather, list(torch.from_numpy(everyone)), torch.from_numpy(mine))
+        return everyone
 
     def gather_json(self, label: str, timeout: float, value: Any) -> list[Any]:
         return list(map(json.loads, self.gather_bytes(label, timeout, json.dumps(value).encode())))

@@ -20,7 +20,6 @@ from raysplit.stream.reader import ROUND_BYTES, Cursor
 _FIRST_ROWS = 8  # rounds start small and grow, so that the first step comes early
 _MOST_ROWS = 8192
 _MOST_DERIVED_ROWS = 1024  # units that are not yet trained are stored in checkpoints
-_TRANSFORM_ROWS = 128  # a tokenizer holds the GIL while it converts its output: for 30 ms of a step with 1,024 rows
 _SKIP_FACTOR = 8  # how many rounds' worth of rows are pulled at once while most of them are being skipped
 _NO_KEYS = np.empty(0, np.uint64)
 
@@ -47,10 +46,15 @@ class FeedResult:
     pull_limit: int  # the count of rows pulled that this rank can go up to in the next round
 
 
-def shuffling(options: Options, epoch: int, rank: int) -> np.random.Generator:
+def round_rows(options: Options) -> int:
+    """The most rows that a rank uses in a round."""
+    return _MOST_DERIVED_ROWS if options.transform or options.packing else _MOST_ROWS
+
+
+def shuffling(options: Options, epoch: int, rank: int, *source: int) -> np.random.Generator:
     """A shuffle buffer with no seed differs from run to run, as Ray's does. The order of packs alone never does."""
     is_free = options.local_shuffle_buffer_size is not None and options.local_shuffle_seed is None
-    return np.random.default_rng(None if is_free else [options.local_shuffle_seed or 0, epoch, rank])
+    return np.random.default_rng(None if is_free else [options.local_shuffle_seed or 0, epoch, rank, *source])
 
 
 class Feed:
@@ -74,14 +78,19 @@ class Feed:
         self._whole_blocks, size = options.batch_size is None, options.local_shuffle_buffer_size
         self._waiting = RowQueue(self._whole_blocks) if size is None else ShuffleBuffer(size, rng)
         group = 1 if options.packing else (options.batch_size or 1) * options.steps_multiple_of
-        self._most = max(group, _MOST_DERIVED_ROWS if options.derived else _MOST_ROWS)
-        self._growth = 2 if options.derived else 8  # a slow transform must keep up with the steps of the round before
+        self._most = max(group, round_rows(options))
+        # A slow transform must keep up with the steps of the round before.
+        self._growth = 2 if options.transform or options.packing else 8
         self._to_use = self._last_pull = self.first_pull_limit = max(group, _FIRST_ROWS)
         self._pulled = self._holding = 0
         self._row_bytes, self._fresh_share = 1.0, 1.0  # of the latest rows pulled
 
-    def produce(self, target: int, returned: pa.Table = EMPTY) -> FeedResult:
-        """Pulls until this rank has pulled `target` rows in all. `returned` rows turned out not to be trained."""
+    def produce(self, target: int, returned: pa.Table = EMPTY, most_rows: int | None = None) -> FeedResult:
+        """Pulls until this rank has pulled `target` rows in all. `returned` rows turned out not to be trained.
+
+        `most_rows` limits the rounds from here on, for a source that is only a part of a mix.
+        """
+        self._most = most_rows or self._most
         self._waiting.add(returned)
         maybe_trained, tickets = self._pull(target)
         stats = Stats()
@@ -157,7 +166,9 @@ class Feed:
         used, made = [], []
         rows, size = self._to_use, ROUND_BYTES
         while rows > 0 and size > 0:
-            table = self._waiting.take(min(rows, _TRANSFORM_ROWS) if self._transform else rows, self._reader.exhausted)
+            table = self._waiting.take(
+                min(rows, self._transform.chunk_rows) if self._transform else rows, self._reader.exhausted
+            )
             if not table.num_rows:
                 break
             used.append(table)
@@ -179,6 +190,8 @@ class Feed:
         table = join.concat(tables)
         if self._packer is None:
             return Units.of_rows(table)
+        if self._options.mixed:  # it is packed with the other sources' rows
+            return Units.of_rows(self._packer.documents(table, stats))
         packs = self._packer.pack(table, stats, flush)
         # The packer puts the longest documents first, and an order by length would bias training.
         return packs.take(self._rng.permutation(len(packs)))

@@ -15,6 +15,7 @@ from raysplit.core.canonical import canonical, row_bytes
 from raysplit.core.errors import RaysplitError
 
 ROUND_BYTES = 8 << 20
+_SMALL_BYTES, _BLOCK_BYTES = 1 << 20, 1 << 10  # a block costs the second even if it is empty
 
 _latest: weakref.WeakKeyDictionary[Any, "weakref.ref[Reader]"] = weakref.WeakKeyDictionary()
 
@@ -71,6 +72,8 @@ class Reader(Cursor):
         self._tables: Any = self._pass.tables()
         super().__init__(self._tables)
         self._closing: Future[None] | None = None
+        self.all_blocks: list[pa.Table] | None = []  # so far, for as long as they are small enough to keep
+        self._size = 0
         weakref.finalize(self, self.worker.stop)
 
     @property
@@ -86,7 +89,11 @@ class Reader(Cursor):
             wait([self._closing_before], timeout=2)
             self._closing_before = None
         self.check_open()
-        return super()._next_block()
+        block = super()._next_block()
+        if block is not None and self.all_blocks is not None:
+            self._size += int(row_bytes(block) * block.num_rows) + _BLOCK_BYTES
+            self.all_blocks = [*self.all_blocks, block] if self._size <= _SMALL_BYTES else None
+        return block
 
     def close(self) -> Future[None]:
         if self._closing is None:

@@ -5,7 +5,7 @@ The tensor holds the parts that the header lists, end to end. The header gives e
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +24,9 @@ _START_OVER = "Resume from an earlier checkpoint, or start without one."
 _DAMAGED = f"The stream's state is truncated or damaged. {_START_OVER}"
 _HEADERS = {
     1: ("version", "epoch", "step", "finished", "settings", "tally", "sizes"),
-    2: ("version", "epoch", "step", "finished", "settings", "sources", "pools", "carries"),
+    2: ("version", "epoch", "step", "finished", "settings", "updates_before", "sources", "pools", "carries"),
 }
+_SOURCE_VALUES = ("version_1_keys", "first_read", "id_column", "reading", "goal", "taken", "served", "weight")
 
 
 class Usage(NamedTuple):
@@ -36,22 +37,45 @@ class Usage(NamedTuple):
 
 
 @dataclass(frozen=True)
+class SourcePosition:
+    record: Buffer = b""  # the ledger of the pass that is being read
+    version_1_keys: bool = False  # the ledger began in state version 1, which knew some rows by other keys
+    held: Sequence[Buffer] = ()  # by rank: rows that the transform was holding back
+    usage: Usage = Usage()
+    first_read: int | None = None  # how often Ray had read the data set before its first pass; None if not known yet
+    # In a mix:
+    id_column: str | None = None
+    rows: Sequence[Buffer] = ()  # by rank: made from recorded rows, and not yet yielded
+    reading: int = 0  # the pass that is being read, from 0
+    goal: int = -1  # the pass whose end matters to the end of this epoch; -1 if that has not been set
+    taken: int = -1  # the latest pass that rows have been taken from
+    served: int = 0  # rows or tokens, since the weights last changed
+    weight: int = 0  # in parts of `mixing.WHOLE`
+
+
+@dataclass(frozen=True)
 class Position:
     """A place in the stream, the same on every rank."""
 
     epoch: int = 0
     step: int = 0
     finished: bool = False  # the epoch's last batch has been yielded
-    record: Buffer = b""  # the ledger
-    version_1_keys: bool = False  # the ledger began in state version 1, which knew some rows by other keys
+    sources: Mapping[str, SourcePosition] = field(default_factory=dict)  # a stream that is no mix has one, named ""
     pools: Sequence[Buffer] = ()  # by rank: units made from recorded rows, and not yet yielded
     carries: Sequence[Buffer] = ()  # by rank: packs that were still being filled
-    held: Sequence[Buffer] = ()  # by rank: rows that the transform was holding back
-    usage: Usage = Usage()
-    first_read: int | None = None  # how often Ray had read the data set before epoch 0; None if that is not known yet
+    updates_before: int = 0  # in earlier epochs; a mix's stages count from there
 
-    def next_epoch(self, usage: Usage) -> "Position":
-        return Position(self.epoch + 1, usage=usage, first_read=self.first_read)
+    def only_source(self) -> SourcePosition:
+        if self.sources.keys() - {""}:
+            raise InputError(
+                f"The state is that of a mix of {list(self.sources)}. To go on with one of them, use a mix of that one."
+            )
+        return self.sources.get("", SourcePosition())
+
+    def next_epoch(self, accumulation: int) -> "Position":
+        """Of a position that is `finished`."""
+        updates = self.updates_before + -(-self.step // accumulation)
+        return Position(self.epoch + 1, sources=self.sources, updates_before=updates)
 
 
 def share_of(parts: Sequence[Buffer], rank: int, world: int) -> Units:
@@ -71,22 +95,25 @@ def encode(position: Position, settings: dict[str, Any]) -> dict[str, Any]:
         parts.append(part)
         return len(part)
 
-    source = {
-        "name": "",
-        "rows_used": position.usage.rows,
-        "units_made": position.usage.units,
-        "first_read": position.first_read,
-        "version_1_keys": position.version_1_keys,
-        "record": stored(position.record),
-        "held": list(map(stored, position.held)),
-    }
+    def source(name: str, each: SourcePosition) -> dict[str, Any]:
+        return {
+            "name": name,
+            "rows_used": each.usage.rows,
+            "units_made": each.usage.units,
+            **{key: getattr(each, key) for key in _SOURCE_VALUES},
+            "record": stored(each.record),
+            "held": list(map(stored, each.held)),
+            "rows": list(map(stored, each.rows)),
+        }
+
     header = {
         "version": VERSION,
         "epoch": position.epoch,
         "step": position.step,
         "finished": position.finished,
         "settings": settings,
-        "sources": [source],
+        "updates_before": position.updates_before,
+        "sources": [source(name, each) for name, each in position.sources.items()],
         "pools": list(map(stored, position.pools)),
         "carries": list(map(stored, position.carries)),
     }
@@ -99,12 +126,14 @@ def decode(state: Any, settings: dict[str, Any]) -> Position:
     header, data = _checked(state)
     if header["version"] == 1:
         header = _from_version_1(header)
-    if header["step"] and not header["finished"]:  # between epochs nothing depends on the settings
+    # Between epochs nothing depends on the settings, but for a mix, whose sources may be in mid-pass.
+    if (header["step"] and not header["finished"]) or any(each["name"] for each in header["sources"]):
+        or_wait = "" if any(each["name"] for each in header["sources"]) else ", or resume from the end of an epoch"
         for name, value in settings.items():
             if header["settings"][name] != value:
                 raise InputError(
                     f"The state was saved in mid-epoch with {name}: {header['settings'][name]!r}, and now it is "
-                    f"{value!r}, so rows would be lost or repeated. Change it back, or resume from the end of an epoch."
+                    f"{value!r}, so rows would be lost or repeated. Change it back{or_wait}."
                 )
 
     def read(size: int) -> Buffer:
@@ -112,16 +141,21 @@ def decode(state: Any, settings: dict[str, Any]) -> Position:
         part, data = data[:size], data[size:]
         return part.tobytes()
 
-    (source,) = header["sources"]
+    def source(each: dict[str, Any]) -> SourcePosition:
+        return SourcePosition(
+            usage=Usage(each["rows_used"], each["units_made"]),
+            **{key: each[key] for key in _SOURCE_VALUES if key in each},
+            record=read(each["record"]),
+            held=list(map(read, each["held"])),
+            rows=list(map(read, each["rows"])),
+        )
+
     return Position(
         epoch=header["epoch"],
         step=header["step"],
         finished=header["finished"],
-        usage=Usage(source["rows_used"], source["units_made"]),
-        first_read=source["first_read"],
-        version_1_keys=source["version_1_keys"],
-        record=read(source["record"]),
-        held=list(map(read, source["held"])),
+        updates_before=header["updates_before"],
+        sources={each["name"]: source(each) for each in header["sources"]},
         pools=list(map(read, header["pools"])),
         carries=list(map(read, header["carries"])),
     )
@@ -148,8 +182,9 @@ def _checked(state: Any) -> tuple[dict[str, Any], np.ndarray]:
 def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
     (record, *parts), (rows, units) = header["sizes"], header["tally"]
     source = {"name": "", "rows_used": rows, "units_made": units, "record": record}
-    source |= {"first_read": 0, "version_1_keys": True, "held": []}
-    return {**header, "sources": [source], "pools": parts[: len(parts) // 2], "carries": parts[len(parts) // 2 :]}
+    source |= {"first_read": 0, "version_1_keys": bool(record), "held": [], "rows": []}
+    units = {"pools": parts[: len(parts) // 2], "carries": parts[len(parts) // 2 :]}
+    return {**header, "updates_before": 0, "sources": [source], **units}
 
 
 def _checksum(header: dict[str, Any], data: torch.Tensor) -> str:

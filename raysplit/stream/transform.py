@@ -19,6 +19,7 @@ HELD_BY_ANOTHER = (
 class Transform:
     """Turns rows into any number of others. It may hold some back until more have come."""
 
+    chunk_rows = 128  # a tokenizer holds the GIL while it converts its output: for 30 ms of a step with 1,024 rows
     holding = 0  # rows
     takes_records = False  # it reads rows as `read_files` sends them, and need not be given their columns
 

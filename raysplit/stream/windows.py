@@ -14,7 +14,7 @@ from raysplit.core.errors import RaysplitError
 from raysplit.health.pulse import Pulse
 from raysplit.stream.collate import Collator
 from raysplit.stream.device import Placement
-from raysplit.stream.rounds import Round
+from raysplit.stream.transport import Round
 
 
 def batches(

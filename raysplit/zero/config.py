@@ -43,8 +43,9 @@ def deepspeed_config(
     """
     resolved = read_config(config)
     world = dist.get_world_size() if dist.is_initialized() else 1
+    world = data_parallel_size(world, tensor_parallel_size(resolved) * resolved.get("sequence_parallel_size", 1))
     resolved |= batch_sizes(resolved, world, per_device_train_batch_size, gradient_accumulation_steps)
-    hidden, dtype = _hidden_size(model), getattr(model, "dtype", None)
+    hidden, dtype = hidden_size(model), getattr(model, "dtype", None)
     if bf16 is None and fp16 is None and dtype is not None:
         bf16, fp16 = dtype == torch.bfloat16, dtype == torch.float16
     sources = {
@@ -103,7 +104,10 @@ def autos(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict
 
 
 def batch_sizes(config: Mapping[str, Any], world: int, micro: int | None, accumulation: int | None) -> dict[str, Any]:
-    """DeepSpeed's three batch settings, from those that the config fixes and those that the caller has."""
+    """DeepSpeed's three batch settings, from those that the config fixes and those that the caller has.
+
+    `world` is the data-parallel size.
+    """
     fixed = {key: config[key] for key in (_TOTAL, _MICRO, _ACCUMULATION) if config.get(key, "auto") != "auto"}
     for key, value in fixed.items():
         if not isinstance(value, int) or value < 1:
@@ -130,7 +134,20 @@ def batch_sizes(config: Mapping[str, Any], world: int, micro: int | None, accumu
     return {_TOTAL: product, _MICRO: micro, _ACCUMULATION: accumulation}
 
 
-def _hidden_size(model: Any) -> int | None:
+def tensor_parallel_size(config: Mapping[str, Any]) -> int:
+    return config.get("tensor_parallel", {}).get("autotp_size") or 1
+
+
+def data_parallel_size(world: int, group_size: int) -> int:
+    if type(group_size) is not int or group_size < 1 or world % group_size:
+        raise InputError(
+            f"{world} workers cannot make groups of {group_size!r} for tensor or sequence parallelism. "
+            "Use a number of workers that it divides."
+        )
+    return world // group_size
+
+
+def hidden_size(model: Any) -> int | None:
     config = getattr(model, "config", model)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     return getattr(config, "hidden_size", None) or max(getattr(config, "hidden_sizes", None) or [0]) or None

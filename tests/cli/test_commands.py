@@ -13,8 +13,8 @@ from raysplit.cli.main import main
 from raysplit.hf.replay import RecipeTransform
 from raysplit.stream.collate import TensorCollator
 from raysplit.stream.device import Placement
-from raysplit.stream.iterator import Stream
 from raysplit.stream.options import Options
+from raysplit.stream.stream import Stream
 from tests.helpers.commands import ANSWERS, CONFIGS, planned
 from tests.helpers.places import SAMPLES
 

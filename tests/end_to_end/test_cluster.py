@@ -51,7 +51,7 @@ import sys, time, ray._raylet
 from ray.core.generated.autoscaler_pb2 import DrainNodeReason as Reason
 gcs = ray._raylet.GcsClient(address=sys.argv[1])
 (node,) = [key for key, each in gcs.get_all_node_info().items() if each.node_manager_address == sys.argv[2]]
-assert gcs.drain_node(node.hex(), Reason.DRAIN_NODE_REASON_PREEMPTION, "a test", int(time.time() + 600) * 1000)[0]
+assert gcs.drain_node(node.hex(), Reason.DRAIN_NODE_REASON_PREEMPTION, "a test", int(time.time() + 25) * 1000)[0]
 """
 
 

@@ -81,10 +81,25 @@ def arguments(kind, output_dir, **settings):
 
 
 def weights(model):
-    """Whole copies, also under ZeRO-3, where this is a collective."""
+    """Whole copies, also of a sharded model, where this is a collective."""
     from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
     parameters = dict(model.named_parameters())
+    if any(hasattr(each, "full_tensor") for each in parameters.values()):
+        return {name: each.detach().full_tensor() for name, each in parameters.items()}
+    if any(
+        getattr(each, "ds_tensor_model_parallel", False) or hasattr(each, "gather_params")
+        for each in parameters.values()
+    ):
+        from deepspeed.module_inject.layers import GatherReplacedLayerParams
+
+        found = {}
+        for prefix, module in model.named_modules():
+            with GatherReplacedLayerParams(list(module.parameters(recurse=False)), module):
+                found |= {
+                    f"{prefix}.{name}": each.detach().clone() for name, each in module.named_parameters(recurse=False)
+                }
+        return found
     if not (is_deepspeed_zero3_enabled() and any(hasattr(each, "ds_id") for each in parameters.values())):
         return {name: each.detach().clone() for name, each in parameters.items()}
     import deepspeed

@@ -25,6 +25,7 @@ class Kit:
     streamed: bool
     settings: dict = field(default_factory=dict)
     texts: Sequence[str] = tuple(TEXTS)
+    loading: dict = field(default_factory=dict)  # for from_pretrained
 
     def args(self, kind, **settings):
         sizes = (1, 3, 1) if self.streamed else (7, 1, 11)
@@ -55,7 +56,7 @@ def encode(text):
 
 def causal(kit, kind=hf.Trainer, name="llama", **settings):
     args = kit.args(hf.TrainingArguments, include_num_input_tokens_seen="non_padding", **settings)
-    model = hf.AutoModelForCausalLM.from_pretrained(kit.path(name))
+    model = hf.AutoModelForCausalLM.from_pretrained(kit.path(name), **kit.loading)
     collator = hf.DataCollatorForLanguageModeling(tiny.tokenizer(), mlm=False)
     sets = kit.sets(lambda text: {"input_ids": encode(text), "text": text})
     return kit.ready(kind(model, args, collator, **sets))
@@ -106,7 +107,7 @@ def masked(kit, keep, kind=hf.Trainer):
 
 
 def sft(kit, row=lambda text: {"text": text}, trainer=(), **settings):
-    args = kit.args(trl.SFTConfig, **settings)
+    args = kit.args(trl.SFTConfig, model_init_kwargs=kit.loading, **settings)
     return kit.ready(trl.SFTTrainer(kit.path("llama"), args=args, **kit.sets(row), **dict(trainer)))
 
 

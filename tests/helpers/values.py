@@ -260,20 +260,25 @@ def one_epoch(legs, shards_of, **arguments):
     return batches, stats
 
 
+BALANCING = st.fixed_dictionaries(
+    {}, optional={"balance": st.sampled_from(["update", "window"]), "max_tokens": st.just(150)}
+)
 VALUE_CYCLES = {
     "kinds": st.lists(COLUMNS, min_size=1, max_size=3),
     "count": st.integers(30, 70),
     "legs": LEGS,
     "transform": st.booleans(),
     "ids": st.booleans(),
+    "balancing": BALANCING,
 }
 
 
-def check_values(kinds, count, legs, transform, ids, **arguments):
+def check_values(kinds, count, legs, transform, ids, balancing=(), **arguments):
     def table_of(rows, rng):
         return pa.table({"id": list(rows), **{f"c{n}": kind.block(rows, rng) for n, kind in enumerate(kinds)}})
 
     arguments |= {"transform": dict if transform else None, "id_column": "id" if ids else None}
+    arguments |= balancing and {**balancing, "length_column": "id"}
     batches, _ = one_epoch(legs, lambda leg: leg.shards(count, table_of), **arguments)
     assert sorted(row for batch in batches for row in batch["id"].tolist()) == list(range(count))
     for batch in batches:
@@ -290,10 +295,11 @@ TOKEN_CYCLES = {
     "packing": st.sampled_from([None, Packing(16), Packing(16, overflow="truncate"), Packing(48), Wrapping(16)]),
     "drop_last": st.booleans(),
     "multiple": st.integers(1, 2),
+    "balancing": BALANCING,
 }
 
 
-def check_tokens(lengths, legs, packing, drop_last, multiple, **arguments):
+def check_tokens(lengths, legs, packing, drop_last, multiple, balancing, **arguments):
     """Every token is unique, and is trained once or reported."""
     rows = [list(range(100 * row + 1, 100 * row + 1 + length)) for row, length in enumerate(lengths)]
 
@@ -302,6 +308,7 @@ def check_tokens(lengths, legs, packing, drop_last, multiple, **arguments):
         return pa.table({"input_ids": tokens, "weight": [[token / 2 for token in row] for row in tokens]})
 
     arguments |= {"packing": packing, "drop_last": drop_last, "steps_multiple_of": multiple}
+    arguments |= {name: value for name, value in balancing.items() if not (packing and name == "max_tokens")}
     kept = 16 if packing and packing.overflow == "truncate" else None
     units = sum(len(row[:kept]) for row in rows) / packing.max_length if packing else len(rows)
     assume(not drop_last or units >= legs[0].world * legs[0].batch_size * multiple)

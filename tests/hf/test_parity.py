@@ -92,6 +92,35 @@ def test_epochs_of_several_updates_equal_one_process_given_the_same_rows(ranks, 
         assert losses[0] == pytest.approx(losses[1], abs=1e-4)
 
 
+def balanced_and_not(name, kit):
+    strategies = ({}, {"train_sampling_strategy": "batch_rebalance"})
+    return [replay.recorded(name, replace(kit, settings={**kit.settings, **each})) for each in strategies]
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [
+        *(("ddp_by_twos", name) for name in ("classifier", "seq2seq", "sft_completion", "dpo", "reward")),
+        *(("zero3_by_twos", name) for name in ("causal", "dpo")),
+    ],
+)
+def test_batch_rebalance_gives_the_weights_of_the_unbalanced_run(ranks, kit, engine, name):
+    many = [text * (1 if number % 4 else 4) for number, text in enumerate(tiny.texts(31, shortest=6, longest=20))]
+    by_rank = ranks(balanced_and_not, name, replace(kit, settings=ENGINES[engine], texts=many))
+    plain, balanced = by_rank[0]
+    assert tiny.distance(balanced["weights"], plain["weights"]) < 1e-5 < plain["moved"] / 100
+    assert max(len(step) for _, each in by_rank for step in each["steps"]) > 2
+    assert balanced["train"]["stream/useful"] > 1.2 * plain["train"]["stream/useful"]
+
+
+def test_grouping_by_length_equals_one_process_given_the_same_rows(ranks, kit, alone):
+    many, settings = tiny.texts(31, shortest=6), {**BY_TWOS, "train_sampling_strategy": "group_by_length"}
+    by_rank = ranks(replay.recorded, "sft", replace(kit, settings=settings, texts=many))
+    expected = replay.in_one_process("sft", replace(alone, texts=many), by_rank)
+    assert tiny.distance(by_rank[0]["weights"], expected["weights"]) < 1e-5
+    assert by_rank[0]["train"]["stream/useful"] > 0.75
+
+
 def test_the_reference_itself_equals_plain_torch(reference, models):
     import transformers
 

@@ -1,65 +1,79 @@
-"""The private seams that raysplit hangs on. An override of a method that has gone would never run, and say nothing.
+"""The table of seams: it is complete, it holds for these releases, and a seam that moves is an error."""
 
-Ray's are all called by the jobs on real Ray, where one that has moved is an error.
-"""
-
+import ast
 import inspect
+import re
+from importlib import metadata
+from pathlib import Path
 
 import pytest
-import torch.distributed as dist
-import trl
-from accelerate.state import GradientState, PartialState
-from transformers import Trainer
+import transformers
+from packaging.requirements import Requirement
+from packaging.version import Version
 
-from raysplit.hf.trainer import Prepared
-from raysplit.hf.training import Training
+import raysplit
+from raysplit.health import seams
+from raysplit.health.logs import warn_once
+from tests.helpers.places import ROOT
+from tests.helpers.trainers import classifier
 
-OVERRIDDEN = {
-    "_finalize_training": ["trial", "num_train_samples", "start_time"],
-    "_get_num_items_in_batch": ["batch_samples", "device"],
-    "_init_training_state": ["max_steps", "num_update_steps_per_epoch", "num_train_epochs", "resume_from_checkpoint"],
-    "_prepare_for_training": [],
-    "_save_checkpoint": ["model", "trial"],
-    "_save_rng_state": ["output_dir"],
-    "_track_num_input_tokens": ["inputs"],
-}
-USED = [
-    "_created_lr_scheduler",
-    "_get_collator_with_removed_columns",
-    "_get_output_dir",
-    "_loss_shifts_labels",
-    "_prepare_inputs",
-    "_set_signature_columns_if_needed",
-    "_signature_columns",
-    "_tr_loss",
-    "_validate_args",
-]
+PYTHONS = {"_actions", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
+# A release of Ray that lacks this has no checkpointing of its own to refuse. The other is raysplit's own.
+OPTIONAL = {"_checkpointer", "_raysplit_process"}
 
 
-@pytest.fixture(scope="module")
-def source():
-    return inspect.getsource(inspect.getmodule(Trainer))
+def test_every_seam_is_there():
+    seams.check_seams()
 
 
-def test_trainer_still_calls_each_private_method_that_is_overridden(source):
-    ours = [kind for kind in {*Prepared.__mro__, *Training.__mro__} if kind.__module__.startswith("raysplit")]
-    private = {name for kind in ours for name in vars(kind) if name.startswith("_") and not name.endswith("__")}
-    assert private & set(dir(Trainer)) == set(OVERRIDDEN)
-    for name, arguments in OVERRIDDEN.items():
-        assert list(inspect.signature(getattr(Trainer, name)).parameters)[1 : len(arguments) + 1] == arguments
-        assert f"self.{name}(" in source
+def test_every_private_name_of_another_library_is_in_the_table():
+    mentioned, own = set(), set()
+    for path in Path(raysplit.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())) if path.name != "seams.py" else ():
+            if isinstance(node, ast.Attribute):
+                (own if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self" else mentioned).add(
+                    node.attr
+                )
+            elif isinstance(node, ast.FunctionDef):
+                (mentioned if hasattr(transformers.Trainer, node.name) else own).add(node.name)
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value != "_strategy":
+                mentioned.add(node.value)
+            elif isinstance(node, ast.ImportFrom) and not node.module.startswith("raysplit"):
+                mentioned.update(alias.name for alias in node.names)
+    private = {name for name in mentioned - own if re.fullmatch(r"_[A-Za-z]\w+", name)}
+    listed = {name for seam in seams.SEAMS for name in " ".join(seam[1:]).split()}
+    assert len(private) > 30 and private - listed - PYTHONS - OPTIONAL == set()
 
 
-def test_the_other_private_names_are_there(source):
-    assert [name for name in USED if f"self.{name}" not in source] == []
-    assert {"_add_dataloader", "_remove_dataloader"} <= set(dir(GradientState))
-    assert isinstance(PartialState._shared_state, dict)
-    assert hasattr(dist.PrefixStore, "_underlying_non_prefix_store")
-    assert {"_devices", "_timeout"} <= set(dir(dist.ProcessGroupGloo._Options))
-    assert hasattr(dist.ProcessGroup, "_get_sequence_number_for_group")
+def test_a_field_that_is_renamed_stops_prepare_trainer(kit, monkeypatch):
+    step = inspect.unwrap(transformers.Trainer.training_step)
+    names = tuple(name.replace("current_gradient_accumulation_steps", "micro_steps") for name in step.__code__.co_names)
+    monkeypatch.setattr(step, "__code__", step.__code__.replace(co_names=names))
+    words = rf"transformers {transformers.__version__} .*training_step.current_gradient_accumulation_steps.* 5.23.0 to"
+    with pytest.raises(raysplit.RaysplitError, match=words):
+        classifier(kit)
 
 
-def test_trl_still_packs_and_truncates_through_the_functions_that_a_recipe_looks_for():
-    packing = inspect.getsource(trl.pack_dataset)
-    assert all(name in packing for name in ("_pack_bfd", "_pack_wrapped", "seq_length", "on_seq_length_overflow"))
-    assert "def truncate(" in inspect.getsource(trl.SFTTrainer._prepare_dataset)
+def test_a_method_that_has_gone_is_named(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_save_rng_state")
+    with pytest.raises(raysplit.RaysplitError, match="Trainer._save_rng_state"):
+        seams.check_seams(imported_only=True)
+
+
+def test_a_newer_release_gets_one_warning(monkeypatch, caplog):
+    monkeypatch.setitem(seams.TESTED, "transformers", ("5.0.0", "5.1.0"))
+    warn_once.cache_clear()
+    seams.check_seams(imported_only=True), seams.check_seams(imported_only=True)
+    assert caplog.text.count("is newer than raysplit has been tested with (5.0.0 to 5.1.0)") == 1
+
+
+def test_the_floors_are_the_oldest_releases_that_the_matrix_runs():
+    oldest = dict(re.findall(r"(\w+)==(\S+)", (ROOT / "constraints-oldest.txt").read_text()))
+    ranges = {
+        each.name: each.specifier
+        for each in map(Requirement, metadata.requires("raysplit"))
+        if "dev" not in str(each.marker)
+    }
+    for library, tested in seams.TESTED.items():
+        (floor,) = (each.version for each in ranges[library] if each.operator == ">=")
+        assert oldest[library] == tested[0] and Version(floor).release[:2] == Version(tested[0]).release[:2]

@@ -1,10 +1,10 @@
-"""`make soak`: a thousand cycles of stopping and resuming, and sizes too large for every run of the tests."""
+"""`make soak`: 1,500 cycles of stopping and resuming, and sizes too large for every run of the tests."""
 
 import pyarrow as pa
 import pytest
 from hypothesis import given
 
-from tests.helpers import values
+from tests.helpers import mixes, values
 from tests.helpers.threads import run
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
@@ -22,6 +22,12 @@ def test_values(**cycle):
 @given(**values.TOKEN_CYCLES)
 def test_tokens(**cycle):
     values.check_tokens(**cycle)
+
+
+@LONG
+@given(**mixes.MIX_CYCLES)
+def test_mixes(**cycle):
+    mixes.check_mix(**cycle)
 
 
 @pytest.mark.parametrize("arguments", [{"local_shuffle_buffer_size": 4}, {"transform": dict}], ids=str)

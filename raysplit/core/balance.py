@@ -1,0 +1,192 @@
+"""Which step and which rank each unit goes to, so that ranks pad and wait less. Pure.
+
+Every rank works out the same plan from the same numbers, so the arithmetic is all in integers.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from raysplit.core.columns import offsets_of
+
+_BEAM, _CAPS = 16, 24  # partial plans that the search keeps, and the caps that it tries for each
+_MOST_RUNS = 64  # with more ranks than this, neighbouring ranks get runs of one size
+
+
+class Places(NamedTuple):
+    """For each unit, in the order in which they were given."""
+
+    step: np.ndarray  # -1 for a unit that waits for a later plan
+    rank: np.ndarray
+    steps: int
+
+    def in_order(self, order: np.ndarray) -> "Places":
+        """With step `order[i]` as step `i`."""
+        return self._replace(step=np.where(self.step < 0, -1, np.argsort(order)[self.step]))
+
+    def sizes(self, world: int) -> np.ndarray:
+        """[step, rank]: the units in each batch, 0 for a filler."""
+        placed = self.step >= 0
+        slots = self.step[placed] * world + self.rank[placed]
+        return np.bincount(slots, minlength=self.steps * world).reshape(self.steps, world)
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """A sequence costs `tokens + tokens ** 2 / (6 * hidden_size)`: its layers, and its attention."""
+
+    hidden_size: int | None = None  # None counts tokens alone
+
+    def of(self, lengths: np.ndarray) -> np.ndarray:
+        lengths = np.maximum(lengths, 1).astype(np.int64)
+        return lengths * (6 * self.hidden_size + lengths) // 64 + 1 if self.hidden_size else lengths
+
+
+Step = list[np.ndarray]  # the units of each of its batches, not yet given to ranks
+
+
+def deal_padded(
+    units: np.ndarray,
+    lengths: np.ndarray,
+    steps: int,
+    world: int,
+    room: int,
+    model: CostModel,
+    max_rows: int | None = None,
+) -> list[Step]:
+    """One update's rows, sorted by length and cut into runs of unequal size, none with over `room` padded tokens."""
+    units = units[np.argsort(-lengths[units], kind="stable")]
+    if len(units) <= steps * world:
+        edges = np.minimum(np.arange(steps * world + 1), len(units))
+    else:
+        most = np.clip(room // np.maximum(1, lengths[units]), 1, max_rows)
+        edges = _search(model.of(lengths[units]), most, steps, world)
+    runs = [units[start:stop] for start, stop in pairwise(edges.tolist())]
+    return [runs[step * world : (step + 1) * world] for step in range(steps)]
+
+
+def _search(costs: np.ndarray, most: np.ndarray, steps: int, world: int) -> np.ndarray:
+    """The edges of the runs that make the sum over steps of the dearest run smallest.
+
+    Given a cap on a step's cost, it is best to make each run as long as the cap allows. So only the caps are searched.
+    """
+    starts, totals, caps = np.zeros(1, np.int64), np.zeros(1, np.int64), np.zeros((1, 0), np.int64)
+    shares = np.arange(_CAPS) ** 2
+    for step in range(steps):
+        later = (steps - step - 1) * world
+        low = costs[starts]
+        high = low * -(-(len(costs) - later - starts) // world)
+        for _ in range(1 if later else 2):
+            tried = low[:, None] + (high - low)[:, None] * shares // shares[-1]
+            ends, paid = (
+                each.reshape(tried.shape)
+                for each in _cut(costs, most, starts.repeat(_CAPS), tried.ravel(), world, later)[:2]
+            )
+            # The last step must take every row that is left. Its second pass looks closer at the least cap that does.
+            least, rows = (ends == len(costs)).argmax(axis=1), np.arange(len(starts))
+            low, high = tried[rows, np.maximum(least - 1, 0)], tried[rows, least]
+        ends, sums = ends.ravel(), (totals[:, None] + paid).ravel()
+        order = np.lexsort((sums, -ends))
+        # A plan is worth keeping only if it is cheaper than all that have got further.
+        best = order[np.append(True, sums[order][1:] < np.minimum.accumulate(sums[order])[:-1])]
+        best = best[np.unique(np.arange(_BEAM) * (len(best) - 1) // (_BEAM - 1))] if later else best[:1]
+        starts, totals, caps = ends[best], sums[best], np.column_stack([caps[best // _CAPS], tried.ravel()[best]])
+    if starts[0] < len(costs):  # groups of ranks leave some room unused, and here there was none to spare
+        return _longest_runs(most, steps * world)
+    edges = [0]
+    for step, cap in enumerate(caps[0]):
+        groups = _cut(costs, most, np.array(edges[-1:]), cap[None], world, (steps - step - 1) * world)[2]
+        for ranks, end in groups:
+            edges += (edges[-1] + -(-(int(end[0]) - edges[-1]) * np.arange(1, ranks + 1) // ranks)).tolist()
+    return np.array(edges)
+
+
+def _longest_runs(most: np.ndarray, runs: int) -> np.ndarray:
+    edges = [0]
+    for later in reversed(range(runs)):
+        edges.append(min(edges[-1] + int(most[edges[-1]]), len(most) - later))
+    return np.array(edges)
+
+
+def _cut(
+    costs: np.ndarray, most: np.ndarray, at: np.ndarray, caps: np.ndarray, world: int, later: int
+) -> tuple[np.ndarray, np.ndarray, list[tuple[int, np.ndarray]]]:
+    """One step, for many starts and caps at once: where it ends, its dearest run, and where each group of runs ends."""
+    dearest, groups, size = np.zeros_like(at), [], -(-world // _MOST_RUNS)
+    for first in range(0, world, size):
+        ranks = min(size, world - first)
+        cost = costs[at]
+        # Every later run must still get a row.
+        end = np.minimum(at + np.minimum(caps // cost, most[at]) * ranks, len(costs) - later - (world - first - ranks))
+        np.maximum(dearest, cost * (end - at if size == 1 else -(-(end - at) // ranks)), out=dearest)
+        groups.append((ranks, at := end))
+    return at, dearest, groups
+
+
+def deal_like_with_like(units: np.ndarray, costs: np.ndarray, sizes: np.ndarray, padded: bool) -> list[Step]:
+    """Fills the batches of `sizes` from the dearest unit down, so that each step holds units of like cost."""
+    units = units[np.argsort(-costs[units], kind="stable")]
+    steps = []
+    for chosen, step in zip(np.split(units, np.cumsum(sizes.sum(axis=1))[:-1]), sizes, strict=True):
+        if not padded:  # costs add up, so the batches take turns, to and fro
+            turn, batch = np.nonzero(np.arange(step.max())[:, None] < step)
+            turns = batch[np.lexsort((np.where(turn % 2, -batch, batch), turn))]
+            chosen = chosen[np.argsort(turns, kind="stable")]
+        steps.append([chosen[start:stop] for start, stop in pairwise(offsets_of(step).tolist())])
+    return steps
+
+
+def fill_batches(units: np.ndarray, lengths: np.ndarray, max_tokens: int, max_rows: int | None) -> list[np.ndarray]:
+    """Cuts the units, in their order, wherever one more would pass `max_tokens` padded tokens."""
+    edges, longest = [0], 0
+    for index, length in enumerate(lengths[units].tolist()):
+        longest, rows = max(longest, length), index - edges[-1]
+        if rows and (longest * (rows + 1) > max_tokens or rows == max_rows):
+            edges.append(index)
+            longest = length
+    return [units[start:stop] for start, stop in pairwise([*edges, len(units)]) if stop > start]
+
+
+def split_batches(batches: list[np.ndarray], count: int) -> list[np.ndarray]:
+    """Makes `count` batches by halving the largest. Once all have one row, the rest are empty."""
+    batches = list(batches)
+    while len(batches) < count:
+        largest = max(range(len(batches)), key=lambda index: len(batches[index]))
+        rows, half = batches[largest], (len(batches[largest]) + 1) // 2
+        batches[largest] = rows[:half]
+        batches.append(rows[half:])
+    return batches
+
+
+def give_to_ranks(steps: list[Step], owners: np.ndarray, world: int) -> Places:
+    """Within a step any rank will do, so each batch goes where most of its units already are."""
+    places = Places(np.full(len(owners), -1), owners.copy(), len(steps))
+    for number, batches in enumerate(steps):
+        units, sizes = np.concatenate(batches), list(map(len, batches))
+        pairs, counts = np.unique(np.repeat(np.arange(world), sizes) * world + owners[units], return_counts=True)
+        ranks, taken = [-1] * world, [False] * world
+        for pair in pairs[np.argsort(-counts, kind="stable")].tolist():
+            batch, rank = divmod(pair, world)
+            if ranks[batch] < 0 and not taken[rank]:
+                ranks[batch], taken[rank] = rank, True
+        free = (rank for rank in range(world) if not taken[rank])
+        places.step[units] = number
+        places.rank[units] = np.repeat([next(free) if rank < 0 else rank for rank in ranks], sizes)
+    return places
+
+
+def as_read(sizes: np.ndarray) -> Places:
+    """Rank 0's units fill its batches in their order, then rank 1's, and so on."""
+    steps, world = sizes.shape
+    return Places(
+        np.tile(np.arange(steps), world).repeat(sizes.T.ravel()), np.arange(world).repeat(sizes.sum(0)), steps
+    )
+
+
+def paid(numbers: np.ndarray, places: Places, world: int, padded: bool) -> int:
+    """What the ranks compute or wait for: at each step, the dearest batch on every one of them."""
+    batches = np.zeros((places.steps, world), np.int64)
+    (np.maximum if padded else np.add).at(batches, (places.step, places.rank), numbers)
+    return world * int((batches * places.sizes(world) if padded else batches).max(axis=1).sum())

@@ -1,0 +1,128 @@
+"""Balanced streams and groups of ranks, with ranks as threads."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import raysplit
+from raysplit import Packing
+from tests.helpers.threads import deal, documents, outcomes, run
+
+LENGTHS = np.random.default_rng(0).lognormal(2.5, 1, 700).astype(int).clip(1, 120).tolist()
+ROWS = [{"id": n, "input_ids": [n + 1] * length, "size": length} for n, length in enumerate(LENGTHS)]
+
+
+def steps_of(world, rows=ROWS, **arguments):
+    """[step][rank]: the ids of the batch's rows or documents."""
+
+    def body(stream):
+        mine = []
+        for batch in stream:
+            ids = [each[0] - 1 for each in documents(batch)] if "packing" in arguments else batch["id"].tolist()
+            mine.append([] if stream.step.is_filler else ids)
+            assert "packing" in arguments or len(mine[-1]) == stream.step.size
+            totals.append((stream.step.index, stream.step.total))
+        assert stream.step.is_last
+        return mine
+
+    totals = []
+    steps = list(zip(*run(deal(rows, world, [1, 37, 5]), body, **arguments), strict=True))
+    assert "packing" in arguments or set(totals) == {(n, sum(map(len, step))) for n, step in enumerate(steps)}
+    return steps
+
+
+def updates(steps, accumulation):
+    return [
+        sorted(n for step in steps[at : at + accumulation] for ids in step for n in ids)
+        for at in range(0, len(steps), accumulation)
+    ]
+
+
+def padded(ids):
+    return len(ids) * max((LENGTHS[n] for n in ids), default=0)
+
+
+def paid(steps):
+    return sum(max(map(padded, step)) for step in steps)
+
+
+@pytest.mark.parametrize("length_column", [None, "size"])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_each_update_keeps_its_rows_and_costs_far_less(length_column, drop_last):
+    settings = {"batch_size": 4, "steps_multiple_of": 3, "drop_last": drop_last}
+    plain, balanced = steps_of(3, **settings), steps_of(3, **settings, balance="update", length_column=length_column)
+    assert updates(balanced, 3) == updates(plain, 3) and paid(balanced) < 0.5 * paid(plain)
+    assert balanced == steps_of(3, **settings, balance="update", length_column=length_column)
+
+
+def test_a_window_groups_rows_of_like_length():
+    plain, grouped = steps_of(2, batch_size=4), steps_of(2, batch_size=4, balance="window")
+    assert updates(grouped, 999) == [list(range(700))] and len(grouped) == len(plain)
+    assert paid(grouped) < 0.4 * paid(plain)
+
+
+def test_an_updates_packs_are_dealt_by_their_attention_cost():
+    steps = steps_of(3, batch_size=1, packing=Packing(128), steps_multiple_of=4)
+    costs = np.array([[sum(LENGTHS[n] * (LENGTHS[n] + 6 * 2048) for n in ids) for ids in step] for step in steps])
+    assert updates(steps, 999) == [list(range(700))]
+    for update in costs.reshape(-1, 4, 3):
+        assert (update[:-1].min(axis=1) >= 0.999 * update[1:].max(axis=1)).all()
+
+
+@pytest.mark.parametrize("balance", [None, "update", "window"])
+@pytest.mark.parametrize("count", [2, 700])
+def test_max_tokens_fills_batches_and_keeps_the_steps_equal(balance, count):
+    steps = steps_of(3, ROWS[:count], max_tokens=240, balance=balance, steps_multiple_of=2)
+    sizes = [padded(ids) for step in steps for ids in step]
+    assert updates(steps, 999) == [list(range(count))] and len(steps) % 2 == 0 and max(sizes) <= 240
+    assert count == 2 or balance == "update" or np.median(sizes) > 180
+
+
+def test_max_tokens_is_capped_only_by_a_batch_size_that_was_given():
+    shard = [pa.table({"input_ids": [[1]] * 1000})]
+    for given, rows in (({}, 500), ({"batch_size": 256}, 256)):
+        assert len(next(iter(raysplit.iter_torch_batches(shard, max_tokens=500, **given)))["input_ids"]) == rows
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"max_tokens": 50}, "more than max_tokens=50"),
+        ({"balance": "update", "length_column": "tokens"}, "no column 'tokens'"),
+        ({"balance": "sorted"}, "balance must be one of"),
+        ({"length_column": "size"}, "would have no effect"),
+        ({"max_tokens": 50, "packing": Packing(8)}, "Use one of them"),
+        ({"balance": "window", "batch_size": None}, "cannot be packed, balanced"),
+    ],
+)
+def test_what_cannot_be_balanced_stops_every_rank(arguments, words):
+    assert all(words in str(error) for error in outcomes(deal(ROWS, 2, [50]), list, **arguments))
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"balance": "update"}, {"max_tokens": 240}, {"packing": Packing(128)}], ids=str
+)
+@pytest.mark.parametrize("leaders", [(0, 0, 2, 2), (0, 1, 0, 1), (0, 0, 0)])
+def test_the_ranks_of_a_group_get_the_same_batches_and_each_row_counts_once(arguments, leaders):
+    def body(stream, state=None):
+        stream.options = stream.options.__class__(**{**vars(stream.options), "leader": leaders[stream.comm.rank]})
+        if state:
+            stream.load_state_dict(state)
+        mine = []
+        for batch in stream:
+            mine += [] if stream.step.is_filler else [[t for row in batch["input_ids"] for t in row.tolist() if t]]
+            if stream.step.index == 2:
+                break
+        return mine, stream.stats.rows, stream.state_dict()
+
+    shards = deal(ROWS[:101], len(leaders), [3, 20])
+    first = run(shards, body, batch_size=2, **arguments)
+    second = run(shards[::-1], lambda stream: body(stream, first[0][2]), batch_size=2, **arguments)
+    for leg in (first, second):
+        assert all(leg[rank][0] == leg[leader][0] for rank, leader in enumerate(leaders))
+    seen = Counter(
+        token for leg in (first, second) for rank in set(leaders) for batch in leg[rank][0] for token in batch
+    )
+    assert seen == {n + 1: LENGTHS[n] for n in range(101)} and sum(rows for _, rows, _ in first + second) == 101
