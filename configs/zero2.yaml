@@ -1,5 +1,5 @@
 # raysplit train configs/zero2.yaml --data FILE
-# Any field of trl.SFTConfig can go here, and flags override this file.
+# Any field of trl.ModelConfig and trl.SFTConfig can go here, and flags override this file.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: raysplit-output
 # text: "{question}\n{answer}"   # builds the text from columns

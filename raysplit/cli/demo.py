@@ -37,7 +37,6 @@ def run(flags: argparse.Namespace) -> int:
         "output_dir": flags.output_dir,
         "deepspeed": _ZERO3 if has_deepspeed else None,
         "packing": True,
-        "shuffle_dataset": True,
         "max_length": 128,
         "per_device_train_batch_size": 1,
         "num_train_epochs": 1,
@@ -51,7 +50,7 @@ def run(flags: argparse.Namespace) -> int:
         data = Path(folder, "rows.jsonl")
         data.write_text("".join(json.dumps({"text": text}) + "\n" for text in countdowns(_ROWS)))
         workers = 1 if torch.cuda.device_count() == 1 else 2
-        return train(Job(model=flags.model, data=[str(data)], workers=workers, storage_path=folder, sft=settings))
+        return train(Job(model=flags.model, data=[str(data)], workers=workers, storage_path=folder, training=settings))
 
 
 def countdowns(count: int) -> list[str]:

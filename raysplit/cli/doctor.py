@@ -12,13 +12,19 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from raysplit.cli import launch, tables
+from raysplit.cli.config import read_yaml
 from raysplit.cluster import storage
 from raysplit.core.errors import InputError, RaysplitError, name_ranks
+from raysplit.health.seams import TESTED, check_seams
+from raysplit.hf.parallel import Parallelism
+from raysplit.zero.config import batch_sizes, read_config
 
 _TIMEOUT_S = 180
 
@@ -35,7 +41,9 @@ def run(flags: argparse.Namespace) -> int:
     if flags.workers is not None and flags.workers < 1:
         raise InputError(f"workers must be a whole number of at least 1, not {flags.workers}.")
     with contextlib.redirect_stdout(sys.stderr):
-        checks = examine(launch.cluster_address(flags.address), flags.workers, flags.use_gpu, flags.storage_path)
+        checks = examine(
+            launch.cluster_address(flags.address), flags.workers, flags.use_gpu, flags.storage_path, flags.config
+        )
     ok = all(check.ok for check in checks)
     if flags.json:
         print(json.dumps({"ok": ok, "checks": list(map(asdict, checks))}, indent=2))
@@ -46,14 +54,19 @@ def run(flags: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-def examine(address: str | None, asked: int | None, use_gpu: bool | None, storage_path: str | None) -> list[Check]:
-    checks = []
+def examine(
+    address: str | None, asked: int | None, use_gpu: bool | None, storage_path: str | None, config: str | None = None
+) -> list[Check]:
+    checks, settings = [], read_yaml(Path(config)) if config else None
+    asked = asked or (settings or {}).get("workers")
     try:
         with launch.cluster(address, asked):
             workers = launch.choose_workers(asked, use_gpu)
             checks.append(Check("cluster", True, f"{workers.count} {workers.kind} workers"))
             spare = f"{workers.spare_cpus:g} left for Ray Data"
             checks.append(Check("CPUs", workers.spare_cpus >= 1, spare, _error_of(workers.check)))
+            if config and settings is not None:
+                checks.append(check_batches(settings, Path(config).parent, workers.count))
             if workers.spare_cpus >= 0:
                 checks += _on_workers(workers, storage_path)
     except RaysplitError as error:
@@ -120,6 +133,7 @@ def _examine_worker(progress: Any, with_storage: bool) -> None:
             "network", "raysplit's own group connects", lambda: shared_comm(_TIMEOUT_S).gather("doctor", _TIMEOUT_S)
         ),
         check_versions(versions()),
+        _check("seams", "the private names that raysplit relies on are there", check_seams),
         check_compiler(has_deepspeed),
     ]
     if with_storage:
@@ -127,15 +141,42 @@ def _examine_worker(progress: Any, with_storage: bool) -> None:
     ray.get(progress.tell.remote({ray.train.get_context().get_world_rank(): checks}), timeout=_TIMEOUT_S)
 
 
+def check_batches(settings: Mapping[str, Any], folder: Path, workers: int) -> Check:
+    """A config's DeepSpeed settings and groups, against the number of workers."""
+    try:
+        given = settings.get("deepspeed")
+        config = given and read_config(folder / given if isinstance(given, str) else given)
+        width = Parallelism.of(config, settings.get("parallelism_config")).data_parallel_size(workers)
+        # Trainer's defaults, for what the config leaves out.
+        batch, accumulation = (
+            settings.get("per_device_train_batch_size", 8),
+            settings.get("gradient_accumulation_steps", 1),
+        )
+        total = batch_sizes(config or {}, width, batch, accumulation)["train_batch_size"]
+    except InputError as error:
+        detail, _, fix = str(error).partition(". ")
+        return Check("batches", False, detail, fix)
+    return Check("batches", True, f"data-parallel size {width}, so {total} rows or packs in an update")
+
+
 def check_versions(installed: Mapping[str, str | None]) -> Check:
-    tested = {each.name: each.specifier for each in map(Requirement, metadata.requires("raysplit") or ())}
-    present = {name: version for name, version in installed.items() if version and name in tested}
-    outside = {name: version for name, version in present.items() if not tested[name].contains(version, True)}
-    listed = ", ".join(f"{name} {version}" for name, version in (outside or present).items())
+    required = map(Requirement, metadata.requires("raysplit") or ())
+    allowed = {each.name: each.specifier for each in required if each.specifier}
+    present = {name: version for name, version in installed.items() if version and name in TESTED}
+    outside = {name: version for name, version in present.items() if not allowed[name].contains(version, True)}
     if not outside:
-        return Check("versions", True, listed)
-    wanted = " ".join(f'"{name}{tested[name]}"' for name in outside)
-    return Check("versions", False, f"outside the tested range: {listed}", f"Run pip install {wanted} on every node.")
+        kinds = {
+            name: "tested" if Version(version).base_version in TESTED[name] else "untested"
+            for name, version in present.items()
+        }
+        listed = {
+            kind: [f"{name} {present[name]}" for name in present if kinds[name] == kind]
+            for kind in sorted(set(kinds.values()))
+        }
+        return Check("versions", True, "; ".join(f"{kind}: {', '.join(names)}" for kind, names in listed.items()))
+    wrong = ", ".join(f"{name} {version}" for name, version in outside.items())
+    wanted = " ".join(f'"{name}{allowed[name]}"' for name in outside)
+    return Check("versions", False, f"outside the allowed range: {wrong}", f"Run pip install {wanted} on every node.")
 
 
 def check_compiler(has_deepspeed: bool) -> Check:

@@ -1,41 +1,59 @@
-"""What `train` and `plan` are asked to do: the config file with the flags on top, checked before anything loads."""
+"""What `train` and `plan` are asked to do, checked before anything loads."""
 
-import argparse
-import contextlib
-import difflib
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import yaml
 from xxhash import xxh3_64_hexdigest
 
 from raysplit.cli.data.corpus import Corpus, Reading
+from raysplit.cli.data.entries import TEMPLATES, Entry, read_entries, texts, weights_of
 from raysplit.cli.data.layout import ALPACA
-from raysplit.cluster.storage import is_uri
+from raysplit.cli.model import Model
+from raysplit.cluster.storage import is_uri, join
 from raysplit.core.errors import InputError
 from raysplit.files.delimited import Dialect
 from raysplit.health.watchdog import STARTUP_TIMEOUT_S, TIMEOUT_S
+from raysplit.hf.parallel import Parallelism
+from raysplit.stream.mix import mix
 from raysplit.stream.options import DEFAULT_TIMEOUT_S
-from raysplit.zero.config import read_config
+from raysplit.zero.config import batch_sizes
 
-_LISTS = ("data", "eval_data", "drop_columns")
+METHODS = {"sft": "SFT", "dpo": "DPO", "reward": "Reward"}  # how TRL's trainers and configs are named
+_TEXTS = (
+    "model",
+    "address",
+    "storage_path",
+    "dataset_config",
+    "dataset_train_split",
+    "dataset_test_split",
+    "drop_columns",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     model: str
-    data: list[str]
-    eval_data: list[str] | None = None
+    data: Any  # as `read_entries` takes it
+    method: str = "sft"
+    eval_data: Any = None
+    eval_fraction: float | None = None
+    dataset_config: str | None = None
+    dataset_train_split: str | None = None
+    dataset_test_split: str | None = None
+    mix_by: str | None = None
+    mix_stop: str | None = None
+    shuffle_dataset: bool = True
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
     drop_columns: list[str] | None = None
     separator: str | None = None
     quoting: bool | None = None
     header_line: int | None = None
+    merge_adapter: bool = False
+    distributed_config: dict[str, Any] | None = None
     workers: int | None = None
     address: str | None = None
     resume: bool | str | None = None
@@ -44,20 +62,57 @@ class Job:
     use_gpu: bool = False
     timeout_s: float = TIMEOUT_S
     startup_timeout_s: float = STARTUP_TIMEOUT_S
-    sft: dict[str, Any] = field(default_factory=dict)  # the fields of SFTConfig that were given
+    training: dict[str, Any] = field(default_factory=dict)  # the fields of the method's config that were given
+    loading: dict[str, Any] = field(default_factory=dict)  # those of TRL's `ModelConfig`
 
     def __post_init__(self) -> None:
         for name, least in (("workers", 1), ("max_failures", -1)):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < least):
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-        for name in ("model", "text", "prompt", "completion", "address", "storage_path", *_LISTS):
-            value = getattr(self, name)
-            if not all(isinstance(each, str | None) for each in (value if name in _LISTS and value else [value])):
-                raise InputError(f"{name} must be text, not {value!r}. In YAML, put it in double quotes.")
+        for name in (*_TEXTS, *TEMPLATES):
+            texts(name, getattr(self, name) or [])
         for name in ("timeout_s", "startup_timeout_s"):
             if not isinstance(value := getattr(self, name), int | float) or not 0 < value < 1e8:
                 raise InputError(f"{name} must be a number of seconds above 0, not {value!r}.")
+        for name in ("shuffle_dataset", "merge_adapter"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{name} must be true or false, not {value!r}.")
+        if self.eval_fraction is not None and not (
+            isinstance(self.eval_fraction, float) and 0 < self.eval_fraction < 1
+        ):
+            raise InputError(f"eval_fraction must be above 0 and below 1, such as 0.05, not {self.eval_fraction!r}.")
+        if self.eval_fraction and self.eval_data:
+            raise InputError("eval_fraction holds out rows of the data, and eval_data names others. Give one of them.")
+        if self.dataset_test_split and self.eval_fraction:
+            raise InputError("eval_fraction and dataset_test_split both say what to evaluate on. Give one of them.")
+        if not self.is_mixed and (self.mix_by or self.mix_stop):
+            raise InputError("mix_by and mix_stop are for a mix. In the config, give data as entries with weights.")
+        read_entries("eval_data", self.eval_data)
+        self.mixed({each.name: [] for each in self.sources})  # bad weights are refused before any row is read
+
+    @property
+    def sources(self) -> list[Entry]:
+        return read_entries("data", self.data)
+
+    @property
+    def is_mixed(self) -> bool:
+        return bool(self.sources[0].name)
+
+    def mixed(self, parts: dict[str, Any]) -> Any:
+        """The one data set, or the mix of them."""
+        if not self.is_mixed:
+            return parts[""]
+        return mix(parts, weights=weights_of(self.sources), by=self.mix_by or "rows", stop=self.mix_stop or "first")  # type: ignore[arg-type]
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism.of(self.training.get("deepspeed"), self.training.get("parallelism_config"))
+
+    @property
+    def loader(self) -> Model:
+        trusted = self.training.get("trust_remote_code", False)
+        return Model(self.model, self.loading, self.method == "reward", trusted, self.distributed_config)
 
     @property
     def collective_timeout_s(self) -> float:
@@ -67,137 +122,87 @@ class Job:
     @property
     def workers_folder(self) -> str:
         """What `Trainer` has for its output_dir. For a URI, each node writes to a temporary folder first."""
-        output = self.sft["output_dir"]
+        output = self.training["output_dir"]
         return f"/tmp/raysplit-output-{xxh3_64_hexdigest(output.encode())}" if is_uri(output) else output
 
-    def corpus(self, places: list[str], training: bool = True) -> Corpus:
-        seed = self.sft.get("seed", 42) if self.sft.get("data_seed") is None else self.sft["data_seed"]
-        reading = Reading(
-            templates={name: text for name in ("text", "prompt", "completion") if (text := getattr(self, name))},
-            text_column=self.sft.get("dataset_text_field"),
-            dialect=Dialect(self.separator and self.separator.replace("\\t", "\t"), self.quoting, self.header_line),
-            drop_columns=self.drop_columns or (),
-            split="train" if training else "validation",
-            seed=seed if training and self.sft.get("shuffle_dataset") else None,
+    @property
+    def rays_storage(self) -> str:
+        return self.storage_path or join(self.training["output_dir"], "ray")
+
+    def batch_sizes(self, workers: int) -> dict[str, Any]:
+        """DeepSpeed's three, for the data-parallel size that this many workers have."""
+        args, width = self.driver_config(), self.parallelism.data_parallel_size(workers)
+        sharded = self.distributed_config or {"fsdp_size": workers}
+        if (
+            not isinstance(sharded, dict)
+            or sharded.get("fsdp_size", 1) * sharded.get("dp_replicate_size", 1) != workers
+        ):
+            raise InputError(f"distributed_config is {sharded}, and there are {workers} workers. Make fsdp_size that.")
+        return batch_sizes(
+            self.training.get("deepspeed") or {},
+            width,
+            args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
         )
-        corpus = Corpus.open(places, reading)
-        if corpus.examples.layout == ALPACA and (self.sft.get("chat_template_path") or self.tokenizer().chat_template):
-            return Corpus.open(places, replace(reading, as_chat=True))
+
+    def corpora(self) -> tuple[dict[str, Corpus], dict[str, Corpus]]:
+        """Those to train on and those to evaluate on, by name."""
+        trained = {each.name: self._corpus(each, training=True) for each in self.sources}
+        if self.eval_fraction:
+            halves = {name: corpus.hold_out(self.eval_fraction) for name, corpus in trained.items()}
+            return {name: pair[0] for name, pair in halves.items()}, {name: pair[1] for name, pair in halves.items()}
+        entries = read_entries("eval_data", self.eval_data)
+        if self.dataset_test_split and not entries:
+            entries = [replace(each, split=None) for each in self.sources]
+        return trained, {each.name: self._corpus(each, training=False) for each in entries}
+
+    def _corpus(self, entry: Entry, training: bool) -> Corpus:
+        def setting(name: str) -> Any:
+            return getattr(self, name) if getattr(entry, name) is None else getattr(entry, name)
+
+        given, separator = self.training, setting("separator")
+        seed = given.get("seed", 42) if given.get("data_seed") is None else given["data_seed"]
+        own, shared = ({name: text for name in TEMPLATES if (text := getattr(each, name))} for each in (entry, self))
+        split = (self.dataset_train_split or "train") if training else (self.dataset_test_split or "validation")
+        reading = Reading(
+            templates=own or shared,
+            text_column=given.get("dataset_text_field"),
+            dialect=Dialect(separator and separator.replace("\\t", "\t"), setting("quoting"), setting("header_line")),
+            drop_columns=setting("drop_columns") or (),
+            method=self.method,
+            split=entry.split or split,
+            subset=setting("dataset_config"),
+            seed=seed if training and self.shuffle_dataset else None,
+        )
+        corpus = Corpus.open(entry.path, reading)
+        if corpus.examples.layout == ALPACA and (
+            given.get("chat_template_path") or self.loader.tokenizer().chat_template
+        ):
+            return Corpus.open(entry.path, replace(reading, as_chat=True))
         return corpus
 
-    def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        with model_errors(self.model):
-            return AutoTokenizer.from_pretrained(self.model, trust_remote_code=self.sft.get("trust_remote_code", False))
-
-    def sft_config(self, **overrides: Any) -> Any:
+    def trl_class(self, kind: str) -> Any:
+        """The method's "Trainer" or "Config"."""
         import trl
 
+        return getattr(trl, METHODS[self.method] + kind)
+
+    def config(self, **overrides: Any) -> Any:
+        from accelerate import ParallelismConfig
+
+        given = {**self.training, "output_dir": self.workers_folder, **overrides}
+        given |= {"dataset_text_field": "text", "shuffle_dataset": self.shuffle_dataset} if self.method == "sft" else {}
         try:
-            return trl.SFTConfig(
-                **{**self.sft, "dataset_text_field": "text", "output_dir": self.workers_folder, **overrides}
-            )
+            if isinstance(given.get("parallelism_config"), dict):
+                given["parallelism_config"] = ParallelismConfig(**given["parallelism_config"])
+            return self.trl_class("Config")(**given)
         except (ValueError, TypeError) as error:
-            raise InputError(f"SFTConfig refuses these settings: {error}") from error
+            raise InputError(f"{METHODS[self.method]}Config refuses these settings: {error}") from error
 
-    def driver_config(self) -> Any:
+    def driver_config(self, **overrides: Any) -> Any:
         """The settings without what needs the workers' devices."""
-        return self.sft_config(
-            use_cpu=True,
-            deepspeed=None,
-            bf16=False,
-            fp16=False,
-            tf32=None,
-            report_to="none",
-            ddp_backend=None,
-            bf16_full_eval=False,
-            fp16_full_eval=False,
-            enable_jit_checkpoint=False,
+        off = ("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "enable_jit_checkpoint")
+        unset = ("deepspeed", "tf32", "ddp_backend", "parallelism_config", "fsdp", "model_init_kwargs")
+        return self.config(
+            use_cpu=True, report_to="none", **dict.fromkeys(off, False), **dict.fromkeys(unset), **overrides
         )
-
-
-_OWN = [each.name for each in fields(Job) if each.name != "sft"]
-
-
-def read_job(flags: argparse.Namespace) -> Job:
-    parser, config, rest = _sft_parser(), flags.config, flags.rest
-    written = _read_yaml(Path(config)) if config else {}
-    actions = {action.dest: action for action in reversed(parser._actions)}
-    for key in written:
-        if key not in _OWN and key not in actions:
-            raise _unknown(f"{config} has the key", str(key), [*_OWN, *actions])
-    try:
-        given, unknown = parser.parse_known_args(rest)
-    except argparse.ArgumentError as error:
-        raise InputError(str(error)) from error
-    if unknown and not unknown[0].startswith("-"):
-        raise InputError(f"{unknown[0]} belongs to no flag. If it is the config, put it before the flags.")
-    if unknown:
-        raise _unknown("There is a flag", unknown[0].partition("=")[0], [f"--{name}" for name in [*_OWN, *actions]])
-    sft = {key: _typed(actions[key], value) for key, value in written.items() if key not in _OWN}
-    if isinstance(sft.get("deepspeed"), str):
-        sft["deepspeed"] = str(Path(config).parent / sft["deepspeed"])
-    sft = {"output_dir": "raysplit-output", "packing": True, **sft, **vars(given)}
-    sft.setdefault("shuffle_dataset", sft.get("train_sampling_strategy") != "sequential")
-    if not sft["shuffle_dataset"]:
-        sft.setdefault("train_sampling_strategy", "sequential")
-    if sft.get("deepspeed"):
-        sft["deepspeed"] = read_config(sft["deepspeed"])
-    own = {key: value for key in _OWN if (value := written.get(key)) is not None}
-    own |= {key: value for key in _OWN if (value := getattr(flags, key, None)) is not None}
-    if (checkpoint := sft.pop("resume_from_checkpoint", None)) and str(checkpoint).lower() != "false":
-        own.setdefault("resume", True if str(checkpoint).lower() == "true" else checkpoint)
-    for key in ("data", "model"):
-        if not own.get(key):
-            raise InputError(f"No {key} was given. Pass --{key}, or put `{key}:` in the config.")
-    own |= {key: [own[key]] for key in _LISTS if key in own and not isinstance(own[key], list)}
-    return Job(**own, sft=sft)
-
-
-def _sft_parser() -> argparse.ArgumentParser:
-    """It has no defaults, so that it gives only what was typed."""
-    with contextlib.redirect_stdout(sys.stderr):
-        import transformers
-        import trl
-
-        parser = transformers.HfArgumentParser(trl.SFTConfig, add_help=False, allow_abbrev=False, exit_on_error=False)
-    for action in parser._actions:
-        action.default = argparse.SUPPRESS
-    return parser
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        loaded = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"The config {path} cannot be read: {error}") from error
-    if not isinstance(loaded, dict | None):
-        raise InputError(f"The config {path} must be lines of `key: value`. To name a data file, use --data.")
-    return loaded or {}
-
-
-def _typed(action: argparse.Action, value: Any) -> Any:
-    """YAML reads 2e-5 as text and `no` as false, so values go through the type that the flag has."""
-    if value is False and (action.dest.endswith("_strategy") or "no" in (action.choices or ())):
-        return "no"
-    if not callable(action.type) or not (isinstance(value, str) or action.type in (int, float)) or value is None:
-        return value
-    try:
-        return value if isinstance(value, list) else action.type(str(value))
-    except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
-        raise InputError(f"The config has {action.dest}: {value!r}, which is not a value for it ({error}).") from error
-
-
-def _unknown(where: str, name: str, known: list[str]) -> InputError:
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
-    advice = f"Did you mean {nearest[0]}?" if nearest else "See `raysplit train --help` and trl.SFTConfig."
-    return InputError(f"{where} {name}, which neither raysplit nor SFTConfig has. {advice}")
-
-
-@contextlib.contextmanager
-def model_errors(model: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise InputError(f"The model {model} cannot be loaded. Check its name or folder. {error}") from error

@@ -135,10 +135,18 @@ class ProgressActor:
 
     def __init__(self) -> None:
         self._latest: dict[Any, Any] = {}
+        self._lines: list[str] = []
 
     def tell(self, progress: dict[Any, Any]) -> dict[Any, Any]:
         self._latest |= progress
         return self._latest
+
+    def say(self, line: str) -> None:
+        self._lines.append(line)
+
+    def take_lines(self) -> list[str]:
+        lines, self._lines = self._lines, []
+        return lines
 
 
 def start_progress_actor() -> Any:

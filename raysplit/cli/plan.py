@@ -5,7 +5,6 @@ import contextlib
 import json
 import math
 import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,15 +16,27 @@ import torch
 from tqdm import tqdm
 
 from raysplit.cli import plan_view
+from raysplit.cli.config import read_job
 from raysplit.cli.data.corpus import Corpus
-from raysplit.cli.job import Job, read_job
+from raysplit.cli.job import Job
 from raysplit.cli.showing import first_rows
+from raysplit.cli.simulate import Steps, simulate, strategy_of
+from raysplit.cli.simulate_mix import simulate_mix
+from raysplit.cli.weightless import weightless_trainer
+from raysplit.core.balance import CostModel
 from raysplit.core.errors import InputError
 from raysplit.core.packing import Packer, Packing, token_counts
 from raysplit.core.stats import Stats
-from raysplit.zero.config import batch_sizes
+from raysplit.health.logs import logger
+from raysplit.hf.lengths import STRATEGIES
+from raysplit.hf.loader import open_stream
+from raysplit.hf.parallel import check_ulysses
+from raysplit.hf.run import NO_LOSS_FIX
+from raysplit.stream.options import Options
+from raysplit.zero.config import hidden_size
 
 MAX_WORKERS = 1024
+_MANY_PASSES = 4
 _TRL_BATCH = 1000  # the rows that TRL packs at a time
 
 
@@ -47,80 +58,115 @@ def run(flags: argparse.Namespace) -> int:
 
 def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     """The report on the first epoch, and the length of every row."""
-    corpus = job.corpus(job.data)
-    world = job.workers or torch.cuda.device_count() or 2
+    corpora, held_out = job.corpora()
+    world = job.workers or (job.distributed_config or {}).get("fsdp_size") or torch.cuda.device_count() or 2
     if world > MAX_WORKERS:
         raise InputError(f"plan follows up to {MAX_WORKERS:,} workers. Ask for fewer than {world:,}.")
-    args = job.driver_config()
-    batch_size, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
-    deepspeed = batch_sizes(job.sft.get("deepspeed") or {}, world, batch_size, accumulation)
-
-    from raysplit.cli.simulate import simulate
-    from raysplit.cli.worker import Counted
-    from raysplit.hf.loader import open_stream
-    from raysplit.hf.run import NO_LOSS_FIX
-
-    examples = Counted(corpus.examples, [next(corpus.files.in_file_order())])
-    trainer = _weightless_trainer(job, examples.dataset)
-    recipe, options = trainer.train_dataset.recipe, open_stream(trainer, trainer.train_dataset, training=True).options
-    shown = first_rows(corpus, recipe, trainer.processing_class, show)
-    examples.empty = 0  # the first rows have been looked at already
-    run = simulate(_with_progress(corpus), recipe, options, world)
-    total, steps = run.stats, run.stats.steps
-    if not run.any_loss:
-        plan_view.show_rows(shown)
-        raise InputError(f"No token has loss in the {corpus.files.rows:,} rows. {NO_LOSS_FIX}")
-    if not steps:
+    deepspeed, takers = job.batch_sizes(world), np.arange(0, world, job.parallelism.group_size)
+    job.loader.check(job.merge_adapter, installed_here=False)
+    trainer, counted = weightless_trainer(job, corpora)
+    args, parts = trainer.args, trainer.train_dataset.parts
+    options = open_stream(trainer, trainer.train_dataset, training=True).options
+    options = replace(options, cost_model=CostModel(hidden_size(job.loader.config())))
+    if job.parallelism.sequence > 1:
+        check_ulysses(options)
+    shown = [
+        row for name in parts for row in first_rows(corpora[name], parts[name].recipe, trainer.processing_class, show)
+    ]
+    # The sources of a mix are first read one by one, as rows.
+    own = (
+        (replace(options, packing=None, drop_last=False, padding_free=False), takers[:1], 1)
+        if job.is_mixed
+        else (options, takers, world)
+    )
+    measured, steps = {}, {}
+    for name, corpus in corpora.items():
+        counted[name].empty = 0  # the first rows have been looked at already
+        measured[name], steps[name] = simulate(_with_progress(corpus), parts[name].recipe, *own)
+        if not measured[name].any_loss:
+            plan_view.show_rows(shown)
+            raise InputError(
+                f"No token has loss in the {corpus.files.rows:,} rows{f' of {name}' * bool(name)}. {NO_LOSS_FIX}"
+            )
+    by_source = {
+        name: np.concatenate([np.array(part, np.int64) for part in each.lengths]) for name, each in measured.items()
+    }
+    lengths, epoch = np.concatenate(list(by_source.values())), steps.get("")
+    if epoch is None:
+        epoch = simulate_mix(job, {name: each.numbers[0] for name, each in steps.items()}, options, len(takers))
+    total, empty = (
+        Stats.total([epoch.stats, *(each.stats for name, each in steps.items() if name)]),
+        sum(each.empty for each in counted.values()),
+    )
+    if not epoch.stats.steps:
         raise InputError("There are no batches: dataloader_drop_last drops every row. Use smaller batches.")
-    lengths = np.concatenate([np.array(each, np.int64) for each in run.lengths])
-    updates = math.ceil(steps / accumulation)
+    updates = math.ceil(epoch.stats.steps / args.gradient_accumulation_steps)
+    total_updates = args.max_steps if args.max_steps > 0 else math.ceil(updates * args.num_train_epochs)
     shares = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+    read = np.array_split(lengths, world) if job.is_mixed else measured[""].lengths
     report = {
         "rows": len(lengths),
         "tokens": int(lengths.sum()),
-        "loss_tokens": run.loss_tokens,
-        "steps": steps,
+        "loss_tokens": sum(each.loss_tokens for each in measured.values()),
+        "steps": epoch.stats.steps,
         "updates": updates,
-        "total_updates": args.max_steps if args.max_steps > 0 else math.ceil(updates * args.num_train_epochs),
+        "total_updates": total_updates,
+        "method": job.method,
         "workers": world,
+        "data_parallel_size": len(takers),
         "max_length": args.max_length,
-        "packing": args.packing_strategy if args.packing else None,
+        "packing": args.packing_strategy if options.packing else None,
+        "strategy": args.train_sampling_strategy,
         "lengths": {name: round(np.percentile(lengths, share)) for name, share in shares.items()},
-        "empty_rows": examples.empty,
-        "dropped_rows": total.dropped - examples.empty,
+        "empty_rows": empty,
+        "dropped_rows": total.dropped - empty,
         "rows_over_max_length": int((lengths > (args.max_length or math.inf)).sum()),
         "split_rows": total.split,
         "truncated_tokens": total.truncated,
-        "trained_tokens": total.tokens,
-        "fill": total.fill,
-        "filler_batches": total.filler,
+        "trained_tokens": epoch.stats.tokens if job.method == "sft" else int(sum(map(np.sum, epoch.numbers))),
+        "fill": epoch.stats.fill,
+        "filler_batches": epoch.stats.filler,
+        "useful_share": _useful_shares(epoch, options),
+        "sources": _sources(job, by_source, steps, epoch.stats, total_updates / updates),
+        "eval_rows": {name or "eval": sum(map(len, each.files.in_file_order())) for name, each in held_out.items()},
         "deepspeed": deepspeed,
-        "per_worker": per_worker(run.lengths, options.packing, batch_size),
+        "per_worker": per_worker([list(each) for each in read], options.packing, args.per_device_train_batch_size),
         "shown": shown,
     }
     return report, lengths
 
 
-def _weightless_trainer(job: Job, dataset: Any) -> Any:
-    """TRL decides how rows become tokens. It needs the real tokenizer for that, and any model."""
-    import transformers
-    import trl
+def _useful_shares(epoch: Steps, options: Options) -> dict[str, float]:
+    ways: dict[str, Any] = {"unbalanced": None, **STRATEGIES}
+    return {
+        name: replace(strategy_of(options), balance=way).useful_share(epoch.numbers, epoch.sizes)
+        for name, way in ways.items()
+    }
 
-    from raysplit.hf.support import check_trainer
 
-    tokenizer = job.tokenizer()
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
-    with tempfile.TemporaryDirectory() as folder:
-        args = replace(job, sft={**job.sft, "output_dir": folder, "eval_strategy": "no", "push_to_hub": False})
-        try:
-            trainer = trl.SFTTrainer(model, args.driver_config(), train_dataset=dataset, processing_class=tokenizer)
-            check_trainer(trainer)
-        except InputError:
-            raise
-        except (ValueError, RuntimeError) as error:
-            raise InputError(f"SFTTrainer cannot use these rows with {job.model}: {error}") from error
-    return trainer
+def _sources(
+    job: Job, lengths: dict[str, np.ndarray], alone: dict[str, Steps], epoch: Stats, epochs: float
+) -> dict[str, Any]:
+    found, by = {}, job.mix_by or "rows"
+    for name, own in epoch.sources.items():
+        passes = own.rows / max(1, len(alone[name].numbers[0]))
+        found[name] = {
+            "rows": len(lengths[name]),
+            "tokens": int(lengths[name].sum()),
+            "trained_rows": own.rows,
+            "trained_tokens": own.tokens,
+            "share": getattr(own, by) / sum(getattr(each, by) for each in epoch.sources.values()),
+            "passes": passes,
+            "total_passes": passes * epochs,
+        }
+        if passes * epochs > _MANY_PASSES:
+            logger.warning(
+                "Source %r would be trained on %.1f times over, and the model may learn it by heart. "
+                "Lower its weight, or train for less long.",
+                name,
+                passes * epochs,
+            )
+    return found
 
 
 def _with_progress(corpus: Corpus) -> Iterator[pa.Table]:
@@ -138,12 +184,12 @@ def per_worker(read: list[list[int]], packing: Packing | None, batch_size: int) 
     shards = [lengths[:each] + [spare.pop() for _ in range(each - len(lengths))] for lengths in read]
     units = [_pack_sizes(shard, packing) if packing else shard for shard in shards]
     steps = [math.ceil(len(sizes) / batch_size) for sizes in units]
-    lost = sum(sum(sizes[min(steps) * batch_size :]) for sizes in units)
+    lost = int(sum(sum(sizes[min(steps) * batch_size :]) for sizes in units))
     return {
         "steps": steps,
         "drift": max(steps) - min(steps),
         "lost_tokens": lost,
-        "lost_share": lost / max(1, sum(map(sum, units))),
+        "lost_share": lost / max(1, int(sum(map(sum, units)))),
         "rows_dropped_by_equal_split": len(spare),
     }
 

@@ -32,7 +32,11 @@ def show(report: dict[str, Any]) -> None:
     show_rows(report["shown"])
     lengths, sizes, alone = report["lengths"], report["deepspeed"], report["per_worker"]
     limit = f"rows over {report['max_length']:,} tokens" if report["max_length"] else "rows over max_length"
-    product = (sizes["train_micro_batch_size_per_gpu"], sizes["gradient_accumulation_steps"], report["workers"])
+    product = (
+        sizes["train_micro_batch_size_per_gpu"],
+        sizes["gradient_accumulation_steps"],
+        report["data_parallel_size"],
+    )
     rows = [
         ["rows", report["rows"]],
         ["tokens", report["tokens"]],
@@ -47,10 +51,29 @@ def show(report: dict[str, Any]) -> None:
         ["steps an epoch, on every rank", report["steps"]],
         ["updates an epoch", report["updates"]],
         ["updates in all", report["total_updates"]],
-        ["batch x accumulation x workers", "{} x {} x {}".format(*product)],
+        ["batch x accumulation x data-parallel size", "{} x {} x {}".format(*product)],
         ["DeepSpeed's train_batch_size", sizes["train_batch_size"]],
     ]
+    rows += [[f"rows to evaluate on ({name})", count] for name, count in report["eval_rows"].items()]
     tables.show([f"With raysplit on {report['workers']} workers", ""], rows)
+    if report["sources"]:
+        rows = [
+            [
+                name,
+                each["rows"],
+                each["tokens"],
+                tables.percent(each["share"]),
+                f"{each['passes']:.2f}",
+                f"{each['total_passes']:.2f}",
+            ]
+            for name, each in report["sources"].items()
+        ]
+        tables.show(["source", "rows", "tokens", "share", "passes an epoch", "in all"], rows)
+    rows = [
+        [name + " (this run)" * (name == _in_use(report)), tables.percent(share)]
+        for name, share in report["useful_share"].items()
+    ]
+    tables.show(["train_sampling_strategy", "useful share of the steps"], rows)
     rows = [
         ["steps an epoch, by rank", f"{min(alone['steps']):,} to {max(alone['steps']):,}"],
         ["drift, in steps", alone["drift"]],
@@ -60,12 +83,25 @@ def show(report: dict[str, Any]) -> None:
     tables.show(["If each worker packed its own rows", ""], rows)
 
 
+def _in_use(report: dict[str, Any]) -> str:
+    """An update's packs are dealt by their cost whatever the setting."""
+    usual = "batch_rebalance" if report["packing"] else "unbalanced"
+    return report["strategy"] if report["strategy"] in report["useful_share"] else usual
+
+
 def plot(report: dict[str, Any], lengths: np.ndarray, path: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    left, right = figure.subplots(1, 2)
+    figure = Figure(figsize=(14, 4), layout="constrained")
+    left, right, last = figure.subplots(1, 3)
+    names, useful = list(report["useful_share"]), 100 * np.array(list(report["useful_share"].values()))
+    last.bar_label(
+        last.bar(names, useful, color=_BLUE, label="useful"), fmt="%.0f%%", label_type="center", color="white"
+    )
+    last.bar(names, 100 - useful, bottom=useful, color=_ORANGE, label="padding and waiting")
+    last.set(title="Where the steps' time goes", ylabel="%", ylim=(0, 125), yticks=range(0, 101, 25))
+    last.legend(loc="upper center", ncols=2)
     left.hist(lengths, bins=min(60, len(np.unique(lengths))), color=_BLUE)
     left.set(title=f"Lengths of {report['rows']:,} rows", xlabel="tokens", ylabel="rows")
     if report["max_length"] and report["max_length"] < 4 * lengths.max():

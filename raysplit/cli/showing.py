@@ -5,6 +5,7 @@ from typing import Any
 
 from raysplit.cli.data.corpus import Corpus
 from raysplit.core.canonical import canonical
+from raysplit.core.convert import Row
 from raysplit.core.packing import IGNORE_INDEX
 from raysplit.hf.recipe import Recipe
 
@@ -19,13 +20,23 @@ def first_rows(corpus: Corpus, recipe: Recipe, tokenizer: Any, count: int) -> li
             for call in recipe.calls:
                 rows = call.apply(rows) if call.method != "select_columns" else rows
             for row, place in rows:
-                tokens = list(zip(row["input_ids"], row["labels"], strict=True))[:limit]
-                shown.append({"place": str(place), "tokens": len(tokens), "spans": _spans(tokens, tokenizer)})
-            if len(shown) >= count:
-                return shown[:count]
+                sides = sequences(row)
+                for tokens, side in zip(sides, [""] if len(sides) == 1 else [" (chosen)", " (rejected)"], strict=True):
+                    spans = _spans(tokens[:limit], tokenizer)
+                    shown.append({"place": f"{place}{side}", "tokens": len(tokens[:limit]), "spans": spans})
+                if len(shown) == count * len(sides):
+                    return shown
     return shown
 
 
-def _spans(tokens: list[tuple[int, int]], tokenizer: Any) -> list[dict[str, Any]]:
-    runs = itertools.groupby(tokens, lambda token: token[1] != IGNORE_INDEX)
+def sequences(row: Row) -> list[list[tuple[int, bool]]]:
+    """What the model reads of a row, as tokens and whether each has loss. A preference pair gives two."""
+    if "chosen_ids" not in row:
+        return [[(token, label != IGNORE_INDEX) for token, label in zip(row["input_ids"], row["labels"], strict=True)]]
+    prompt = [(token, False) for token in row.get("prompt_ids", ())]
+    return [prompt + [(token, True) for token in row[name]] for name in ("chosen_ids", "rejected_ids")]
+
+
+def _spans(tokens: list[tuple[int, bool]], tokenizer: Any) -> list[dict[str, Any]]:
+    runs = itertools.groupby(tokens, lambda token: token[1])
     return [{"text": tokenizer.decode([token for token, _ in run]), "loss": has_loss} for has_loss, run in runs]

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from raysplit.cli import launch, signals, train_view
-from raysplit.cli.job import Job, model_errors, read_job
+from raysplit.cli.config import read_job
+from raysplit.cli.data.corpus import Corpus
+from raysplit.cli.job import Job
 from raysplit.cluster import storage
 from raysplit.core.errors import InputError
+from raysplit.files.published import hub_name
 from raysplit.zero.comm import require_deepspeed
-from raysplit.zero.config import batch_sizes
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -20,55 +22,78 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def train(job: Job) -> int:
-    corpora = {"train": job.corpus(job.data)} | ({"eval": job.corpus(job.eval_data, False)} if job.eval_data else {})
-    job = _checked(_with_full_paths(job))
-    args = job.driver_config()
+    corpora = dict(zip(("train", "eval"), job.corpora(), strict=True))
+    job = _checked(_with_full_paths(job), corpora)
     with launch.cluster(job.address, job.workers):
         from ray.data import ExecutionOptions
         from ray.train import CheckpointConfig, FailureConfig
         from ray.train.torch import TorchConfig
 
         from raysplit.cluster.data_config import DataConfig
-        from raysplit.files.dataset import to_ray
 
         workers = _workers(job)
-        engine = "DDP"
-        if config := job.sft.get("deepspeed"):
-            batch_sizes(config, workers.count, args.per_device_train_batch_size, args.gradient_accumulation_steps)
-            engine = f"ZeRO-{config.get('zero_optimization', {}).get('stage', 0)}"
-        print(f"Training {job.model} on {workers.count} {workers.kind} workers with {engine}.", flush=True)
+        job.batch_sizes(workers.count)
+        print(f"Training {job.model} on {workers.count} {workers.kind} workers with {_engine(job)}.", flush=True)
         settings = {
-            "storage_path": job.storage_path,
+            "storage_path": job.rays_storage,
             "failure_config": FailureConfig(max_failures=job.max_failures),
             "checkpoint_config": CheckpointConfig(num_to_keep=1),
         }
         with train_view.Progress() as progress:
-            examples = {name: corpus.examples for name, corpus in corpora.items()}
+            examples = {kind: {name: each.examples for name, each in sets.items()} for kind, sets in corpora.items()}
             fit = functools.partial(
                 launch.fit,
-                functools.partial(_work, job, examples, workers.use_gpu, progress.actor),
+                functools.partial(_work, job, examples, workers.use_gpu, progress.actor, not progress.has_terminal),
                 workers,
                 settings,
-                datasets={name: to_ray(corpus.files) for name, corpus in corpora.items()},
+                datasets=_datasets(job, corpora),
                 dataset_config=DataConfig(execution_options=ExecutionOptions(preserve_order=True)),
-                torch_config=TorchConfig(job.sft.get("ddp_backend"), timeout_s=int(job.collective_timeout_s)),
+                torch_config=TorchConfig(job.training.get("ddp_backend"), timeout_s=int(job.collective_timeout_s)),
             )
             signalled = signals.run_until_signalled(fit, progress.ask_to_stop)
     if "error" in progress.latest:
         raise InputError(progress.latest["error"])
-    output = job.sft["output_dir"]
+    output = job.training["output_dir"]
     if step := progress.latest.get("stopped_at"):
-        place = job.storage_path if storage.is_uri(job.storage_path) else f"{output}/checkpoint-{step}"
+        place = job.rays_storage if storage.is_uri(job.rays_storage) else f"{output}/checkpoint-{step}"
         print(f"Stopped, and saved step {step} in {place}. To go on, run the same command with --resume.")
         return 128 + (signalled or 0)
-    train_view.print_summary(**progress.latest["summary"])
-    print(f"Saved the model to {output}")
+    train_view.print_summary(progress.latest["results"])
+    merged = f", and the merged model to {storage.join(output, 'merged')}" if job.merge_adapter else ""
+    print(f"Saved the {'adapter' if job.loader.has_adapter else 'model'} to {output}{merged}")
     return 0
 
 
+def _datasets(job: Job, corpora: dict[str, dict[str, Corpus]]) -> dict[str, Any]:
+    from raysplit.cli.worker import shard_name
+    from raysplit.files.dataset import to_ray
+
+    made = {}
+    for kind, sets in corpora.items():
+        for name, corpus in sets.items():
+            rows = to_ray(corpus.files)
+            # Rows that are held out are picked once, and not from all the files again at every evaluation.
+            made[shard_name(kind, name)] = rows.materialize() if kind == "eval" and job.eval_fraction else rows
+    return made
+
+
+def _engine(job: Job) -> str:
+    config, groups = job.training.get("deepspeed"), job.parallelism
+    engine = (
+        f"ZeRO-{config.get('zero_optimization', {}).get('stage', 0)}"
+        if config
+        else "FSDP2"
+        if job.distributed_config
+        else "DDP"
+    )
+    return engine + f" and {'AutoTP' if groups.tensor > 1 else 'Ulysses'} in groups of {groups.group_size}" * (
+        groups.group_size > 1
+    )
+
+
 def _workers(job: Job) -> launch.Workers:
-    backend = job.sft.get("ddp_backend")
-    use_gpu = False if job.sft.get("use_cpu") else job.use_gpu or backend == "nccl" or None
+    backend = job.training.get("ddp_backend")
+    use_gpu = False if job.training.get("use_cpu") else job.use_gpu or backend == "nccl" or None
     workers = launch.choose_workers(job.workers, use_gpu, may_grow=job.address is not None)
     workers.check()
     if job.address and use_gpu is None and not workers.use_gpu:
@@ -78,11 +103,11 @@ def _workers(job: Job) -> launch.Workers:
     return workers
 
 
-def _work(job: Job, examples: dict[str, Any], use_gpu: bool, progress: Any) -> None:
+def _work(job: Job, examples: dict[str, Any], use_gpu: bool, progress: Any, in_lines: bool) -> None:
     from raysplit.cli import worker
 
     with launch.telling_input_errors(progress):
-        worker.train(job, examples, use_gpu, progress)
+        worker.train(job, examples, use_gpu, progress, in_lines)
 
 
 def _with_full_paths(job: Job) -> Job:
@@ -92,49 +117,66 @@ def _with_full_paths(job: Job) -> Job:
         is_path = isinstance(value, str) and not storage.is_uri(value)
         return str(Path(value).expanduser().absolute()) if is_path else value
 
-    output, template = full(job.sft["output_dir"]), job.sft.get("chat_template_path")
+    def places(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: places(each) if key == "path" or "path" not in value else each for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(places, value))
+        return value if value is None or hub_name(value) else full(value)
+
+    output, template = full(job.training["output_dir"]), job.training.get("chat_template_path")
     return replace(
         job,
         model=full(job.model) if Path(job.model).exists() else job.model,
         address=launch.cluster_address(job.address),
         resume=full(job.resume),
-        storage_path=full(job.storage_path) or storage.join(output, "ray"),
-        sft={
-            **job.sft,
+        storage_path=full(job.storage_path),
+        data=places(job.data),
+        eval_data=places(job.eval_data),
+        training={
+            **job.training,
             "output_dir": output,
-            "chat_template_path": full(template) if template and Path(template).exists() else template,
+            **({"chat_template_path": full(template)} if template and Path(template).exists() else {}),
         },
     )
 
 
-def _checked(job: Job) -> Job:
+def _checked(job: Job, corpora: dict[str, dict[str, Corpus]]) -> Job:
     """What can be known to fail without a cluster."""
-    from transformers import AutoConfig
-
-    if job.sft.get("eval_strategy", "no") != "no" and not job.eval_data:
+    if job.training.get("eval_strategy", "no") != "no" and not corpora["eval"]:
         raise InputError(
-            'eval_strategy is set, and there is nothing to evaluate on. Pass --eval_data, or set it to "no".'
+            "eval_strategy is set, and there is nothing to evaluate on. Pass --eval_data or --eval_fraction."
         )
-    if job.sft.get("use_cpu") and (job.use_gpu or job.sft.get("ddp_backend") == "nccl"):
+    if job.training.get("use_cpu") and (job.use_gpu or job.training.get("ddp_backend") == "nccl"):
         raise InputError("use_cpu cannot go with use_gpu, or with ddp_backend nccl. Take one of them out.")
-    if not storage.is_uri(job.sft["output_dir"]) and storage.is_in_working_dir(job.sft["output_dir"]):
+    if not storage.is_uri(job.training["output_dir"]) and storage.is_in_working_dir(job.training["output_dir"]):
         raise InputError(
             "output_dir is a relative path, and Ray deletes a job's working folder when the job ends. "
             "Give a URI such as s3://bucket/run, or the full path of a shared disk."
         )
     if job.address is None:
-        if job.sft.get("deepspeed"):
+        if job.training.get("deepspeed"):
             require_deepspeed()
-        with model_errors(job.model):
-            AutoConfig.from_pretrained(job.model, trust_remote_code=job.sft.get("trust_remote_code", False))
-    return replace(job, resume=_checkpoint_to_resume(job))
+        job.loader.config()
+    job = replace(job, resume=_checkpoint_to_resume(job))
+    job.loader.check(job.merge_adapter, installed_here=job.address is None)
+    job.driver_config()
+    if job.workers:
+        job.batch_sizes(job.workers)
+    for corpus in corpora["eval"].values() if job.eval_fraction else ():
+        corpus.first_table()
+    if job.address is None:  # on a cluster, the model may be where only the workers can find it
+        from raysplit.cli.weightless import rehearse
+
+        rehearse(job, corpora["train"])
+    return job
 
 
 def _checkpoint_to_resume(job: Job) -> bool | str | None:
     """True leaves it to the workers to find the latest in `output_dir`, which the driver may not see."""
     from raysplit.hf.checkpoint import latest_checkpoint
 
-    output, kept = job.sft["output_dir"], str(job.storage_path)
+    output, kept = job.training["output_dir"], job.rays_storage
     is_remote = storage.is_uri(output)
     local = None if is_remote else latest_checkpoint(output)
     # One storage_path may serve many runs, so only the checkpoints of this output_dir count.

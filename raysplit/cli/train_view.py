@@ -1,8 +1,10 @@
-"""What `raysplit train` shows: one progress bar, and a summary."""
+"""What `raysplit train` shows: a progress bar or plain lines, and a summary."""
 
 import contextlib
+import re
+import sys
 import threading
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 from tqdm import tqdm
@@ -16,6 +18,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.actor = launch.start_progress_actor()
+        self.has_terminal = sys.stderr.isatty()
         self.latest: dict[Any, Any] = {}
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._draw, name="raysplit-progress", daemon=True)
@@ -42,7 +45,9 @@ class Progress:
                 last = self._done.wait(0.5)
                 before = dict(latest)
                 latest.update(ray.get(self.actor.tell.remote({}), timeout=600))
-                if "step" in latest and latest != before:
+                for line in ray.get(self.actor.take_lines.remote(), timeout=600):
+                    bar.write(line) if bar else print(line, flush=True)
+                if self.has_terminal and "step" in latest and latest != before:
                     if bar is None:
                         bar = stack.enter_context(
                             tqdm(initial=latest["step"], total=latest["steps"], unit="step", smoothing=0)
@@ -52,7 +57,9 @@ class Progress:
                     bar.update(latest["step"] - bar.n)
 
 
-def print_summary(by_rank: list[Stats], history: list[dict[str, Any]], empty: int, epoch: float) -> None:
+def print_summary(results: dict[str, Any]) -> None:
+    """The table and the sentence after it are of this run alone. After a resume, one more line is of the whole."""
+    by_rank, updates = [Stats.of_state(each) for each in results["by_rank"]], results["updates"]
     if not by_rank:
         print("The checkpoint was at the end of its run, so there was nothing left to train.")
         return
@@ -64,15 +71,31 @@ def print_summary(by_rank: list[Stats], history: list[dict[str, Any]], empty: in
             for name, each in [*enumerate(by_rank), ("all", total)]
         ],
     )
-    losses = [entry["loss"] for entry in history if "loss" in entry]
-    course = f"went from {losses[0]:.3f} to {losses[-1]:.3f}" if len(losses) > 1 else None
-    mean = next(entry["train_loss"] for entry in reversed(history) if "train_loss" in entry)
-    print(f"The loss {course or f'averaged {mean:.3f}'} in {history[-1]['step']} updates ({epoch:.2f} epochs).")
-    if evaluated := [entry["eval_loss"] for entry in history if "eval_loss" in entry]:
-        print(f"The evaluation loss is {evaluated[-1]:.3f}.")
+    if total.sources:
+        tables.show(
+            ["source", "rows", "tokens", "passes begun"],
+            [[name, *astuple(each)] for name, each in total.sources.items()],
+        )
+    first, metrics = results["resumed_at"], results["metrics"]
+    losses = [entry["loss"] for entry in results["log_history"] if "loss" in entry and entry["step"] > first]
+    course = (
+        f"went from {losses[0]:.3f} to {losses[-1]:.3f}"
+        if len(losses) > 1
+        else f"averaged {[metrics['train_loss'], *losses][-1]:.3f}"
+    )
+    epochs = f"({results['epochs']:.2f} epochs)"
+    print(f"The loss {course} in {updates - first} updates{'' if first else ' ' + epochs}.")
+    if first:
+        print(
+            f"With those before the resume, that makes {metrics['stream/rows']:,} rows in {updates} updates {epochs}."
+        )
+    for name, value in metrics.items():
+        if found := re.fullmatch(r"eval(?:_(.+))?_loss", name):
+            print(f"The evaluation loss{f' on {found[1]}' if found[1] else ''} is {value:.3f}.")
     losses_of_data = {
-        "rows with empty text were skipped": empty,
-        "rows were dropped for having no labels, or by dataloader_drop_last": total.dropped - empty,
+        "rows with empty text were skipped": results["empty_rows"],
+        "rows were dropped: too long, without labels, or by dataloader_drop_last": total.dropped
+        - results["empty_rows"],
         "tokens were truncated": total.truncated,
         "rows were split over packs": total.split,
     }

@@ -2,60 +2,50 @@
 
 import contextlib
 import functools
+import json
 import shutil
 import threading
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import transformers
-import trl
 
+from raysplit.cli.config import as_config
 from raysplit.cli.data.corpus import Examples
+from raysplit.cli.data.counted import Counted
 from raysplit.cli.job import Job
 from raysplit.cluster import storage
-from raysplit.core.convert import Row
+from raysplit.core.errors import InputError
 from raysplit.health.watchdog import watchdog
 from raysplit.hf.arguments import prepare_arguments
 from raysplit.hf.context import TrainerContext
-from raysplit.hf.dataset import StreamDataset
-from raysplit.hf.source import Source
 from raysplit.hf.trainer import prepare_trainer
-from raysplit.stream.options import DEFAULT_TIMEOUT_S
 
-
-class Counted:
-    """A shard of a corpus as TRL's examples. It counts the rows with no text."""
-
-    def __init__(self, examples: Examples, shard: Any, timeout: float = DEFAULT_TIMEOUT_S) -> None:
-        source = Source(shard, None, None, timeout)
-        recipe = examples.recipe(source.head)
-        self._examples, self.empty = examples, 0
-        self.dataset = StreamDataset(
-            source, replace(recipe, calls=(replace(recipe.calls[0], keywords={"function": self._of_row}),))
-        )
-
-    def _of_row(self, row: Row) -> Row | None:
-        example = self._examples.of_row(row)
-        self.empty += example is None
-        return example
+CONFIG_NAME, RESULTS_NAME, MERGED = "raysplit_config.yaml", "raysplit_results.json", "merged"
+_SHOWN = ("loss", "learning_rate", "epoch")
 
 
 class ProgressReporter(transformers.TrainerCallback):
-    """Sends rank 0's progress to the driver, which draws the one bar."""
+    """Sends rank 0's progress to the driver, which draws the one bar, or prints `in_lines`."""
 
-    def __init__(self, progress: Any) -> None:
-        self._progress = progress
+    def __init__(self, progress: Any, context: TrainerContext, in_lines: bool) -> None:
+        self._progress, self._context, self._in_lines = progress, context, in_lines
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._context.run and (resume := self._context.run.resume):
+            self._progress.say.remote(f"Resuming from {resume.source}, after update {resume.step}.")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.is_world_process_zero:
-            self._progress.tell.remote({"step": state.global_step, "steps": state.max_steps})
+        self._progress.tell.remote({"step": state.global_step, "steps": state.max_steps})
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if state.is_world_process_zero:
-            self._progress.tell.remote({name: logs[name] for name in ("loss", "eval_loss") if name in logs})
+        self._progress.tell.remote({name: logs[name] for name in ("loss", "eval_loss") if name in logs})
+        shown = [name for name in logs if name in _SHOWN or (name.startswith("eval_") and name.endswith("_loss"))]
+        if self._in_lines and any(name.endswith("loss") for name in shown):
+            values = ", ".join(f"{name} {logs[name]:.4g}" for name in shown)
+            self._progress.say.remote(f"step {state.global_step}/{state.max_steps}: {values}")
 
 
 @contextlib.contextmanager
@@ -76,45 +66,109 @@ def _listening(progress: Any, context: TrainerContext) -> Iterator[None]:
         done.set()
 
 
-def train(job: Job, corpora: dict[str, Examples], use_gpu: bool, progress: Any) -> None:
+def shard_name(kind: str, name: str) -> str:
+    return f"{kind}_{name}" if name else kind
+
+
+def train(job: Job, corpora: dict[str, dict[str, Examples]], use_gpu: bool, progress: Any, in_lines: bool) -> None:
+    """`corpora` are those to "train" on and to "eval" on, by name."""
     import ray.train
 
     # DeepSpeed calls these for every layer, and torch warns every time.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    # On CPUs, bf16 is slower than fp32 unless the processor has instructions for it.
-    precision = {} if use_gpu or "bf16" in job.sft else {"bf16": False}
+    timeout = job.collective_timeout_s
     with watchdog(job.timeout_s, job.startup_timeout_s):
-        args = prepare_arguments(job.sft_config(**precision, disable_tqdm=True))
-        timeout = job.collective_timeout_s
-        examples = {name: Counted(each, ray.train.get_dataset_shard(name), timeout) for name, each in corpora.items()}
-        sets = {f"{name}_dataset": each.dataset for name, each in examples.items()}
-        trainer = trl.SFTTrainer(job.model, args=args, callbacks=[ProgressReporter(progress)], **sets)
-        trainer = prepare_trainer(trainer, timeout=timeout)
-        trainer.remove_callback(transformers.PrinterCallback)
-        examples["train"].empty = 0  # TRL has looked at the first row several times
+        shards = {
+            kind: {name: ray.train.get_dataset_shard(shard_name(kind, name)) for name in each}
+            for kind, each in corpora.items()
+        }
+        trainer, trained = build(job, corpora, shards, use_gpu)
+        if trainer.is_world_process_zero():
+            trainer.add_callback(ProgressReporter(progress, trainer.raysplit, in_lines))
         with _listening(progress, trainer.raysplit):
             trainer.train(resume_from_checkpoint=job.resume or None)
-        news = (
-            {"stopped_at": trainer.state.global_step}
-            if trainer.raysplit.run.stopping
-            else _finish(job, trainer, examples)
-        )
-        if trainer.state.is_world_process_zero:
+        stopped = trainer.raysplit.run.stopping
+        news = {"stopped_at": trainer.state.global_step} if stopped else {"results": finish(job, trainer, trained)}
+        if trainer.is_world_process_zero():
             ray.get(progress.tell.remote(news), timeout=timeout)
 
 
-def _finish(job: Job, trainer: Any, examples: dict[str, Counted]) -> dict[str, Any]:
-    state, context = trainer.state, trainer.raysplit
-    is_evaluated = any("eval_loss" in each for each in state.log_history if each["step"] == state.global_step)
-    if "eval" in examples and not is_evaluated:
+def build(
+    job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, dict[str, Any]], use_gpu: bool
+) -> tuple[Any, list[Counted]]:
+    """The prepared trainer, and what it trains on."""
+    # On CPUs, bf16 is slower than fp32 unless the processor has instructions for it.
+    precision = {} if use_gpu or "bf16" in job.training else {"bf16": False}
+    args, timeout = prepare_arguments(job.config(**precision, disable_tqdm=True)), job.collective_timeout_s
+    args.model_init_kwargs = job.loader.init_kwargs(args.model_init_kwargs)
+    trained, held = (
+        {name: Counted(each, shards[kind][name], timeout) for name, each in corpora[kind].items()}
+        for kind in ("train", "eval")
+    )
+    evaluated = {name: each.dataset for name, each in held.items()}
+    trainer = job.trl_class("Trainer")(
+        **job.loader.for_trainer(args),
+        args=args,
+        train_dataset=job.mixed({name: each.dataset for name, each in trained.items()}),
+        eval_dataset=evaluated.get("", evaluated or None),
+    )
+    trainer = prepare_trainer(trainer, timeout=timeout)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.raysplit.order_is_meant = not job.shuffle_dataset
+    for each in trained.values():
+        each.empty = 0  # TRL has looked at the first row several times
+    if trainer.is_world_process_zero():
+        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+        Path(args.output_dir, CONFIG_NAME).write_text(as_config(job), encoding="utf-8")
+    return trainer, list(trained.values())
+
+
+def finish(job: Job, trainer: Any, trained: list[Counted]) -> dict[str, Any]:
+    """Evaluates, saves, and gives the results."""
+    state, context, folder = trainer.state, trainer.raysplit, Path(trainer.args.output_dir)
+    last = [entry for entry in state.log_history if entry["step"] == state.global_step]
+    # The best checkpoint has been loaded, if that was asked for, so the last evaluation is not of this model.
+    is_evaluated = (
+        any(name.startswith("eval_") for entry in last for name in entry) and not trainer.args.load_best_model_at_end
+    )
+    if trainer.eval_dataset is not None and not is_evaluated:
         trainer.evaluate()
-    trainer.save_model()
-    if storage.is_uri(output := job.sft["output_dir"]):
-        folder = Path(trainer.args.output_dir)
+    _save_whole(trainer)
+    results = {
+        "version": 1,
+        "updates": state.global_step,
+        "epochs": state.epoch,
+        "resumed_at": context.run.resume.step if context.run.resume else 0,
+        "metrics": {name: value for entry in state.log_history for name, value in entry.items()},
+        "by_rank": [each.state() for each in context.run.stats],
+        "empty_rows": int(
+            context.comm.gather("the summary", context.timeout, [sum(each.empty for each in trained)]).sum()
+        ),
+        "log_history": state.log_history,
+    }
+    with (
+        context.comm.pulse.during("saving", patient=True),
+        context.comm.fail_together("saving the results", context.timeout),
+    ):
+        if trainer.is_world_process_zero():
+            if not any(folder.glob("*.safetensors")):
+                raise InputError(f"No weights were written to {folder}. Look for Trainer's warning above.")
+            (folder / RESULTS_NAME).write_text(json.dumps(results, indent=2))
+            if job.merge_adapter:
+                job.loader.save_merged(
+                    folder, folder / MERGED, job.training.get("model_init_kwargs"), trainer.processing_class
+                )
+    if storage.is_uri(output := job.training["output_dir"]):
         upload = functools.partial(storage.upload, folder, output) if context.comm.rank == 0 else lambda: None
         context.comm.transfer("uploading the model", context.timeout, upload)
         shutil.rmtree(folder, ignore_errors=True)
-    empty = int(context.comm.gather("the summary", context.timeout, [examples["train"].empty]).sum())
-    return {
-        "summary": {"by_rank": context.run.stats, "history": state.log_history, "empty": empty, "epoch": state.epoch}
-    }
+    return results
+
+
+def _save_whole(trainer: Any) -> None:
+    """Checkpoints may be left in shards, as the config says. The model at the end has to load."""
+    if trainer.is_deepspeed_enabled:
+        trainer.deepspeed._config.zero_config.gather_16bit_weights_on_model_save = True
+    if trainer.is_fsdp_enabled:
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+    trainer.save_model()

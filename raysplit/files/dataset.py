@@ -24,6 +24,7 @@ def read_files(
     shuffle: bool = False,
     seed: int | None = None,
     split: str | None = "train",
+    subset: str | None = None,
     separator: str | None = None,
     quoting: bool | None = None,
     header_line: int | None = None,
@@ -34,10 +35,11 @@ def read_files(
     `as_dataset` and `iter_torch_batches` give the rows back with their own columns, exactly as the files have them.
 
     Args:
-        places: Files, folders, globs or URIs.
+        places: Files, folders, globs or URIs; data sets on the Hugging Face Hub; folders from `save_to_disk`.
         shuffle: Shuffles across all files, anew in each epoch.
         seed: Makes the shuffle repeatable.
-        split: What to read of a folder or a glob with several splits: "train", "validation", "test", or None for all.
+        split: What to read of a place with several splits, or None for all.
+        subset: Of a data set on the Hub, or in a folder that is laid out like one.
         separator: Between the cells of CSV and TSV. By default it is worked out, as are the next two.
         quoting: False if double quotes are plain text.
         header_line: The line that names the columns, from 1.
@@ -51,7 +53,7 @@ def read_files(
         raise InputError(f"shuffle_window must be a number of bytes, at least 1024, not {shuffle_window!r}.")
     names = [os.fspath(each) for each in ([places] if isinstance(places, str | os.PathLike) else places)]
     seed = secrets.randbits(63) if shuffle and seed is None else seed
-    files = FileSet(find_files(names, split), Dialect(separator, quoting, header_line), seed, shuffle_window)
+    files = FileSet(find_files(names, split, subset), Dialect(separator, quoting, header_line), seed, shuffle_window)
     if not files.rows:
         raise InputError(f"The data set {', '.join(names)} is empty. It has no rows. Check the path.")
     return to_ray(files)

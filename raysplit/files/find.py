@@ -19,6 +19,7 @@ import pyarrow.fs
 
 from raysplit.cluster import compat
 from raysplit.core.errors import InputError
+from raysplit.files import published
 from raysplit.health.logs import logger
 
 FORMATS = {
@@ -30,6 +31,7 @@ FORMATS = {
     ".csv": "CSV",
     ".tsv": "CSV",
     ".txt": "text",
+    ".arrow": "Arrow",
 }
 _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
@@ -66,6 +68,10 @@ class File:
     def format(self) -> str | None:
         return FORMATS.get(self.extension)
 
+    @property
+    def is_columnar(self) -> bool:
+        return self.format in ("Parquet", "Arrow")
+
     @contextlib.contextmanager
     def open(self) -> Iterator[tuple[Any, Any]]:
         """The decompressed bytes, and the file under them, whose position says how much has been read."""
@@ -73,15 +79,19 @@ class File:
             yield (_DECOMPRESSORS[self.compression](raw) if self.compression else raw), raw
 
 
-def find_files(places: Sequence[str], split: str | None = None) -> list[File]:
+def find_files(places: Sequence[str], split: str | None = None, subset: str | None = None) -> list[File]:
     """A file that several places name is read once. Of a folder or a glob with several splits, `split` is taken."""
-    if split not in (None, *_SPLITS):
-        raise InputError(f"split must be one of {list(_SPLITS)}, or None for every file, not {split!r}.")
-    files = list({file.path: file for place in places for file in _of_split(place, _find(place), split)}.values())
+    files = list({file.path: file for place in places for file in _of_place(place, split, subset)}.values())
     by_split = _by_split(files)
     if split == "train" and "train" in by_split and (others := by_split.get("validation") or by_split.get("test")):
         logger.warning("%s is trained on, because it was named. If it is for evaluation, leave it out.", others[0].name)
     return files
+
+
+def _of_place(place: str, split: str | None, subset: str | None) -> list[File]:
+    if (names := published.data_files(place, split, subset, is_usual_split=split in (None, *_SPLITS))) is not None:
+        return [file for name in names for file in _find(name)]
+    return _of_split(place, _find(place), split)
 
 
 def _by_split(files: list[File]) -> dict[str | None, list[File]]:
@@ -130,7 +140,8 @@ def _find(place: str) -> list[File]:
         File(filesystem, each.path, each.size, _name(place, each.path))
         for each in sorted(listed, key=lambda each: each.path)
     ]
-    files = [file for file in files if file.format]
+    # Beside other data, Arrow files are what `datasets` has cached.
+    files = [file for file in files if file.format not in (None, "Arrow")] or [file for file in files if file.format]
     if not files and not is_folder and not listed:
         raise InputError(f"There is no file at {place}. Check the path; a relative one starts from {os.getcwd()}.")
     if not files:

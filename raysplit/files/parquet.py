@@ -1,7 +1,8 @@
-"""Parquet files, a row group at a time."""
+"""Parquet files, a row group at a time, and the Arrow files of `save_to_disk`, a batch at a time."""
 
 import contextlib
 import io
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -40,28 +41,56 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
         yield pq.ParquetFile(stream)
 
 
+@contextlib.contextmanager
+def _arrow_batches(file: File) -> Iterator[pa.ipc.RecordBatchStreamReader]:
+    """A local file is mapped, so that passing over a batch costs nothing."""
+    with reading(file), file.open() as (stream, _):
+        is_local = file.filesystem.type_name == "local" and not file.compression
+        yield pa.ipc.open_stream(pa.memory_map(file.path) if is_local else stream)
+
+
 def read_footer(file: File) -> Footer:
-    with _opened(file) as parquet:
-        for field in parquet.schema_arrow:
-            if columns.holds(field.type, canonical.is_pickled):
-                raise InputError(f"{file.name} holds pickles in column {field.name!r}. Save it without that column.")
-        groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
-        return Footer(
-            parquet.schema_arrow, [each.num_rows for each in groups], [each.total_byte_size for each in groups]
-        )
+    if file.format == "Arrow":
+        with _arrow_batches(file) as batches:
+            counts = [(batch.num_rows, batch.nbytes) for batch in batches]
+            footer = Footer(batches.schema, [rows for rows, _ in counts], [size for _, size in counts])
+    else:
+        with _opened(file) as parquet:
+            groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+            sizes = [each.total_byte_size for each in groups]
+            footer = Footer(parquet.schema_arrow, [each.num_rows for each in groups], sizes)
+    for field in footer.schema:
+        if columns.holds(field.type, canonical.is_pickled):
+            raise InputError(f"{file.name} holds pickles in column {field.name!r}. Save it without that column.")
+    return footer
 
 
 def read_groups(file: File, start: int, stop: int, as_records: bool) -> Iterator[pa.Table]:
     """`as_records` makes each row travel whole, for files whose columns Ray would otherwise have to merge."""
+    decoder = None
+    for number, table in (_arrow_tables if file.format == "Arrow" else _parquet_tables)(file, start, stop):
+        if as_records:
+            decoder = decoder or Decoder.of_schema(table.schema)
+            table = pa.table({columns.RECORD: objects.from_values(decoder.rows(canonical.canonical(table)))})
+        yield with_places(table, file.name, "row", np.arange(number, number + table.num_rows))
+
+
+def _parquet_tables(file: File, start: int, stop: int) -> Iterator[tuple[int, pa.Table]]:
+    """Each with the number of its first row."""
     with _opened(file) as parquet:
         groups = [parquet.metadata.row_group(index) for index in range(stop)]
         number = 1 + sum(each.num_rows for each in groups[:start])
         row_bytes = max(each.total_byte_size / max(1, each.num_rows) for each in groups[start:])
         rows = min(1 << 16, max(1, int(_BATCH_BYTES / max(1, row_bytes))))
-        decoder = Decoder.of_schema(parquet.schema_arrow) if as_records else None
         for batch in parquet.iter_batches(rows, range(start, stop)):
-            table = pa.Table.from_batches([batch]).replace_schema_metadata(parquet.schema_arrow.metadata)
-            if decoder is not None:
-                table = pa.table({columns.RECORD: objects.from_values(decoder.rows(canonical.canonical(table)))})
-            yield with_places(table, file.name, "row", np.arange(number, number + table.num_rows))
-            number += table.num_rows
+            yield number, pa.Table.from_batches([batch]).replace_schema_metadata(parquet.schema_arrow.metadata)
+            number += batch.num_rows
+
+
+def _arrow_tables(file: File, start: int, stop: int) -> Iterator[tuple[int, pa.Table]]:
+    with _arrow_batches(file) as batches:
+        number = 1
+        for index, batch in enumerate(itertools.islice(batches, stop)):
+            if index >= start:
+                yield number, pa.Table.from_batches([batch])
+            number += batch.num_rows

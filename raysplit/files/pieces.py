@@ -5,11 +5,12 @@ their rows in a random order. Data that fits one window is so shuffled whole. Th
 epoch, and not on the cluster, so `raysplit plan` can tell what a run will do.
 """
 
+import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -46,12 +47,16 @@ class PieceReader:
     dialect: Dialect
     as_records: bool  # for Parquet
     check: Callable[[File], object] | None  # of each file, by the task that reads its start
+    select: Callable[[pa.Table], pa.Table] | None = None  # keeps some of the rows
 
     def tables(self, piece: Piece) -> Iterator[pa.Table]:
+        return map(self.select, self._all_rows(piece)) if self.select else self._all_rows(piece)
+
+    def _all_rows(self, piece: Piece) -> Iterator[pa.Table]:
         file = piece.file
         if self.check and not piece.start:
             self.check(file)
-        if file.format == "Parquet":
+        if file.is_columnar:
             yield from parquet.read_groups(file, piece.start, piece.stop, self.as_records)
             return
         whole = records.Records(file, self.dialect) if piece.stop == _WHOLE else None
@@ -112,7 +117,7 @@ class FileSet:
         """With no `seed`, rows keep the order of the files."""
         self.files, self.seed, self._window = files, seed, window
         with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
-            columnar = [file for file in files if file.format == "Parquet"]
+            columnar = [file for file in files if file.is_columnar]
             footers = dict(zip((file.path for file in columnar), pool.map(parquet.read_footer, columnar), strict=True))
             total = sum(file.size for file in files)
             size = _TASK_BYTES if seed is None else max(window // _PIECES_IN_A_WINDOW, total // _MOST_PIECES, 1)
@@ -124,6 +129,13 @@ class FileSet:
         self.size = sum(piece.size for piece in self._pieces)
         rows, self.is_counted = _count([file for file in files if file.path not in footers], dialect)
         self.rows = rows + sum(sum(footer.rows) for footer in footers.values())  # an estimate unless `is_counted`
+
+    def part(self, select: Callable[[pa.Table], pa.Table], share: float, shuffled: bool) -> "FileSet":
+        """Only the rows that `select` keeps, which are about `share` of them."""
+        part = copy.copy(self)
+        part._reader, part.seed = replace(self._reader, select=select), self.seed if shuffled else None
+        part.rows, part.size, part.is_counted = max(1, round(self.rows * share)), round(self.size * share), False
+        return part
 
     @property
     def block_rows(self) -> int:

@@ -71,7 +71,10 @@ SEAMS = (
     Seam(
         "trl.trainer.sft_trainer:SFTTrainer",
         calls="_prepare_dataset",
-        uses="_func add_eos build_labels completion_only_loss fused_lm_head log_probs mask_columns padding_free tokenize_fn truncate",
+        uses="""
+            _func add_eos build_labels completion_only_loss fused_lm_head log_probs mask_columns padding_free
+            tokenize_fn truncate
+        """,
     ),
     Seam(
         "trl.trainer.dpo_trainer:DPOTrainer",
@@ -95,7 +98,7 @@ SEAMS = (
     ),
     Seam("deepspeed.runtime.lr_schedules:WarmupDecayLR", uses="inverse_log_warm_up total_num_steps warmup_num_steps"),
     Seam("ray._private.ray_constants", has="ENABLE_RAY_CLUSTER"),
-    Seam("ray.data.context:DataContext", has="_execution_idx"),
+    Seam("ray.data.context:DataContext", uses="_execution_idx"),
     Seam("ray.data.dataset:Dataset", has="_from_parent", uses="_logical_plan"),
     Seam("ray.data.datasource.path_util", has="_resolve_paths_and_filesystem"),
     Seam("ray.data.datasource.file_based_datasource:FileBasedDatasource", uses="_shuffle"),

@@ -1,8 +1,8 @@
 """Making ranks with uneven batches, or fillers, compute what one process would.
 
 Each rank's loss is left to be the mean over its own batch, whoever wrote `compute_loss`. Multiplied by the batch's
-part of the update's tokens or rows, and by the data-parallel size that DDP and ZeRO divide by, the gradients add up to those
-of the mean over the whole update.
+part of the update's tokens or rows, and by the data-parallel size that DDP and ZeRO divide by, the gradients add up to
+those of the mean over the whole update.
 """
 
 import contextlib

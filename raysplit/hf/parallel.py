@@ -64,6 +64,26 @@ class Parallelism:
         return rank - rank % (self.group_size if training else self.tensor)
 
 
+def keep_head_whole(trainer: Any) -> None:
+    """TRL multiplies by the output layer's weight itself. If AutoTP split that, the loss would be silently wrong."""
+    trainer.accelerator.state.deepspeed_plugin.deepspeed_config["tensor_parallel"].setdefault(
+        "vocab_parallel_lm_head", False
+    )
+    model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    heads = {name for name, module in model.named_modules() if module is model.get_output_embeddings()}
+    model.tp_plan = {name: style for name, style in (model.tp_plan or {}).items() if name not in heads}
+
+
+def check_head_is_whole(trainer: Any) -> None:
+    for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+        head = getattr(model, "module", model).get_output_embeddings()
+        if head is not None and type(head).__module__.startswith("deepspeed."):
+            raise InputError(
+                "AutoTP has split a model's output layer, and TRL's loss needs the whole of it. Give tensor_parallel "
+                "a partition_config that leaves lm_head out, and no vocab_parallel_lm_head. Or use ZeRO-3."
+            )
+
+
 def fit_ulysses(trainer: Any) -> None:
     """Fills in what accelerate needs and can be known, and leaves the slicing to `sequence_slice`."""
     handler = trainer.accelerator.parallelism_config.sp_handler
@@ -96,7 +116,7 @@ def check_right_padded(batch: Mapping[str, Any]) -> None:
 
 
 def sequence_slice(batch: Mapping[str, Any], batch_size: int, part: int, parts: int) -> dict[str, Any]:
-    """One of the equal `parts` of each row. Rows and tokens without loss make the batch up to the size that it needs."""
+    """One of the equal `parts` of each row. Rows and tokens with no loss make the batch up to its size."""
     ids, labels = batch.get("input_ids"), batch.get("labels")
     if not isinstance(ids, torch.Tensor) or not isinstance(labels, torch.Tensor) or labels.shape != ids.shape:
         raise InputError("Ulysses is for causal language models: each batch needs input_ids, and labels of that shape.")

@@ -22,7 +22,7 @@ from raysplit.hf.construction import is_sharded
 from raysplit.hf.context import LossWeight, TrainerContext
 from raysplit.hf.evaluate import Evaluation
 from raysplit.hf.loader import is_streamed
-from raysplit.hf.parallel import Parallelism, fit_ulysses
+from raysplit.hf.parallel import Parallelism, check_head_is_whole, fit_ulysses, keep_head_whole
 from raysplit.hf.run import Run
 from raysplit.hf.saving import Saving
 from raysplit.hf.sharded import Sharded
@@ -66,6 +66,8 @@ def prepare_trainer(
     groups = Parallelism.of_trainer(trainer) if support.has_streams(trainer) else Parallelism()
     prepared.__class__ = _subclass(prepared.__class__, streams, is_sharded(trainer.model))
     prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups)
+    if groups.tensor > 1 and prepared.is_trl("_BaseTrainer"):
+        keep_head_whole(prepared)
     if streams and groups.sequence > 1:
         fit_ulysses(prepared)
     prepared.accelerator.gather = prepared.gather_real
@@ -138,6 +140,8 @@ class Prepared(Evaluation):
             prepared = super()._prepare_for_training(*arguments)
         if self.is_deepspeed_enabled:
             universal.finish_loading(self.model_wrapped, self.accelerator.state.deepspeed_plugin.deepspeed_config)
+        if self.raysplit.parallelism.tensor > 1 and self.is_trl("_BaseTrainer"):
+            check_head_is_whole(self)
         # The other ranks may still be reading a copy that this one would delete.
         comm.gather("the start of training", self.raysplit.timeout)
         return prepared

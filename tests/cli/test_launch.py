@@ -33,7 +33,7 @@ def test_this_machine_is_not():
 
 
 def test_the_driver_builds_settings_that_only_gpus_can_use(tmp_path):
-    job = Job(model="m", data=["d"], sft={"output_dir": str(tmp_path), "ddp_backend": "nccl", "bf16": True})
+    job = Job(model="m", data=["d"], training={"output_dir": str(tmp_path), "ddp_backend": "nccl", "bf16": True})
     assert job.driver_config().device.type == "cpu"
 
 

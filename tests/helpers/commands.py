@@ -4,7 +4,11 @@ import json
 import subprocess
 import sys
 
-from raysplit.cli.main import main
+import torch.distributed as dist
+
+from raysplit.cli import worker
+from raysplit.cli.config import read_job
+from raysplit.cli.main import _parser, main
 from tests.helpers import tiny
 from tests.helpers.places import ROOT
 
@@ -23,3 +27,27 @@ def command(*words, cwd, status=0):
     )
     assert run.returncode == status, run.stderr[-3000:]
     return run
+
+
+def job_of(*words):
+    flags, rest = _parser().parse_known_args(["train", *map(str, words)])
+    flags.rest = rest
+    return read_job(flags)
+
+
+def work(*words):
+    """What a worker of `raysplit train` does, on a rank with no Ray. Returns the results."""
+    job, rank, world = job_of(*words), dist.get_rank(), dist.get_world_size()
+    corpora = dict(zip(("train", "eval"), job.corpora(), strict=True))
+    examples = {kind: {name: each.examples for name, each in sets.items()} for kind, sets in corpora.items()}
+    shards = {
+        kind: {name: list(each.blocks())[rank::world] for name, each in sets.items()} for kind, sets in corpora.items()
+    }
+    trainer, trained = worker.build(job, examples, shards, use_gpu=False)
+    trainer.train(job.resume)
+    return worker.finish(job, trainer, trained)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -17,6 +17,7 @@ from raysplit.health.logs import warn_once
 from tests.helpers.places import ROOT
 from tests.helpers.trainers import classifier
 
+SUFFIXES = {"_dataset", "_loss", "_strategy"}
 PYTHONS = {"_actions", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
 # A release of Ray that lacks this has no checkpointing of its own to refuse. The other is raysplit's own.
 OPTIONAL = {"_checkpointer", "_raysplit_process"}
@@ -36,7 +37,7 @@ def test_every_private_name_of_another_library_is_in_the_table():
                 )
             elif isinstance(node, ast.FunctionDef):
                 (mentioned if hasattr(transformers.Trainer, node.name) else own).add(node.name)
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value != "_strategy":
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value not in SUFFIXES:
                 mentioned.add(node.value)
             elif isinstance(node, ast.ImportFrom) and not node.module.startswith("raysplit"):
                 mentioned.update(alias.name for alias in node.names)

@@ -1,11 +1,14 @@
 """Users' files, with the layout that makes training examples of their rows."""
 
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
+from xxhash import xxh3_64_intdigest
 
 from raysplit.cli.data import layout as layouts
 from raysplit.cli.data.layout import Layout
@@ -30,8 +33,9 @@ from raysplit.hf.recipe import Call, Recipe
 _SAMPLE_BYTES = 2 << 20
 _ROWS_TO_NAME_COLUMNS = 100  # JSON rows may leave keys out
 _FILES_CHECKED_EARLY = 64
-_USE_DPO = "For preference data, use TRL's DPOTrainer. "
-_CHANGE_THE_MEANING = (*guards.MEDIA, "chosen", "rejected", "label", "labels", "kto_tag")
+_USE_DPO = "For preference data, use --method dpo. "
+_CHANGE_THE_MEANING = (*guards.MEDIA, "chosen", "rejected", "label", "labels", "kto_tag", "margin")
+_MAY_BE_THE_PROMPT = ("prompt", "question", "instruction", "input", "query", "context", "messages", "conversation")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,9 +46,15 @@ class Reading:
     text_column: str | None = None
     dialect: Dialect = Dialect()
     drop_columns: Sequence[str] = ()
+    method: str = "sft"
     split: str = "train"
+    subset: str | None = None
     seed: int | None = None  # of the shuffle, if there is one
     as_chat: bool = False  # the model has a chat template
+
+    @property
+    def layouts(self) -> Sequence[Layout]:
+        return layouts.candidates(self.templates, self.text_column, self.method)
 
 
 @dataclass(frozen=True)
@@ -68,7 +78,7 @@ class Examples:
         unused = [name for name in self.layout.unused(row) if name not in self.reading.drop_columns]
         if example is None and not self.layout.is_chosen:
             filled = [name for name in unused if layouts.has_text(row[name])]
-            if other := next((each for each in layouts.FOR_SFT if each.fits(filled)), None):
+            if other := next((each for each in self.reading.layouts if each.fits(filled)), None):
                 raise InputError(
                     f"The row has {list(other.columns)}, and the first rows have {list(self.layout.columns)}. "
                     "Give all rows one layout."
@@ -76,7 +86,25 @@ class Examples:
         for name in unused:
             if layouts.plain(name) in _CHANGE_THE_MEANING and example and guards.is_given(row[name]):
                 self._check_left_out(name, example)
+            elif layouts.plain(name) in _MAY_BE_THE_PROMPT and example and _lacks_a_prompt(example, row[name]):
+                raise InputError(
+                    f"The row has {name!r}, and chosen and rejected hold only answers. If that is the prompt, pass "
+                    f'--prompt "{{{name}}}". To train without it, pass --drop_columns {name}.'
+                )
         return example
+
+    def select(self, fraction: float, held_out: bool, table: pa.Table) -> pa.Table:
+        """By a hash of the example, so that rows which differ only in a column that is not trained on stay together."""
+        try:
+            examples = [self.layout.example(row, False) for row, _ in self.recipe(table).rows(canonical(table))]
+        except InputError:  # the row goes on to training, whose error names its place
+            halves = table.slice(0, len(table) // 2), table.slice(len(table) // 2)
+            if len(table) > 1:
+                return pa.concat_tables(self.select(fraction, held_out, half) for half in halves)
+            examples = [None]
+        texts = [json.dumps(each, sort_keys=True, default=str) if each else "" for each in examples]
+        sides = [bool(text) and xxh3_64_intdigest(text.encode()) < fraction * 2**64 for text in texts]
+        return table.filter(pa.array([side == held_out for side in sides], pa.bool_()))
 
     def _check_left_out(self, name: str, example: Row) -> None:
         """An error where the example would not mean what the row does, and otherwise a warning."""
@@ -84,14 +112,22 @@ class Examples:
         if kind in ("chosen", "rejected"):
             is_sound = not turns or turns[-1]["role"] == "assistant"
         else:
-            is_sound = kind not in guards.MEDIA and "text" in example
+            is_sound = kind not in guards.MEDIA and ("text" in example or "chosen" in example or kind == "margin")
         if not (is_sound or self.layout.is_chosen):
             fix = _USE_DPO if kind in ("chosen", "rejected") else ""
             raise InputError(
-                f"The row has {name!r}, which SFT on {list(self.layout.columns)} would leave out. "
+                f"The row has {name!r}, which training on {list(self.layout.columns)} would leave out. "
                 f"{fix}To train without it, pass --drop_columns {name}."
             )
         warn_once(f"Column {name!r} is left out of training. If that is meant, pass --drop_columns {name}.")
+
+
+def _lacks_a_prompt(example: Row, other: Any) -> bool:
+    """A pair may hold its prompt at the start of both of its sides."""
+    if "prompt" in example or "chosen" not in example or not layouts.has_text(other):
+        return False
+    chosen = example["chosen"]
+    return chosen[0]["role"] == "assistant" if chats.is_chat(chosen) else str(other).strip() not in chosen
 
 
 @dataclass(frozen=True)
@@ -102,7 +138,7 @@ class Corpus:
     @staticmethod
     def open(places: Sequence[str], reading: Reading) -> "Corpus":
         """Reads a sample, so that most faults show before a cluster starts."""
-        files, tried = find_files(places, reading.split), layouts.candidates(reading.templates, reading.text_column)
+        files, tried = find_files(places, reading.split, reading.subset), reading.layouts
         found = [_choose_layout(reading.dialect, tried, file) for file in files[:_FILES_CHECKED_EARLY]]
         layout, names = next(filter(None, found), (tried[0], []))
         for file, other in zip(files, found, strict=False):
@@ -129,6 +165,21 @@ class Corpus:
             raise InputError(f"The data set {', '.join(places)} is empty. {cause}. Check the path and the columns.")
         return replace(corpus, examples=replace(corpus.examples, first=first))
 
+    def hold_out(self, fraction: float) -> tuple["Corpus", "Corpus"]:
+        """The rows to train on, and the rest."""
+        kept, held = (partial(self.examples.select, fraction, side) for side in (False, True))
+        return (
+            replace(self, files=self.files.part(kept, 1 - fraction, shuffled=True)),
+            replace(self, files=self.files.part(held, fraction, shuffled=False)),
+        )
+
+    def first_table(self) -> pa.Table:
+        if (table := next((table for table in self.files.in_file_order() if table.num_rows), None)) is None:
+            raise InputError(
+                f"eval_fraction leaves no row of {self.files.files[0].name} on one side. Change it, or add rows."
+            )
+        return table
+
     def examples_in(self, table: pa.Table) -> list[Row]:
         recipe = self.examples.recipe(table)
         return [row for row, _ in recipe.calls[0].apply(recipe.rows(canonical(table)))]
@@ -151,9 +202,13 @@ def _choose_layout(dialect: Dialect, tried: Sequence[Layout], file: File) -> tup
         return layout, found
     if not found:
         return None
-    name = next(name for name in (tried[0].columns if len(tried) == 1 else ["text"]) if not Layout((name,)).fits(found))
+    in_pairs = "chosen" in tried[0].columns or any(name == "chosen" for name, _ in tried[0].templates)
+    needed = tried[-1].columns if len(tried) == 1 or in_pairs else ["text"]
+    name = next(name for name in needed if not Layout((name,)).fits(found))
     fix = 'Name the columns with --text, as in --text "{question}\\n{answer}".'
-    if Layout(("chosen", "rejected")).fits(found):
+    if in_pairs:
+        fix = 'Name the columns with --prompt, --chosen and --rejected, as in --chosen "{better}".'
+    elif Layout(("chosen", "rejected")).fits(found):
         fix = _USE_DPO + fix
     if file.format == "CSV":
         fix += " If those are not its columns, pass --separator or --header_line."
@@ -161,7 +216,7 @@ def _choose_layout(dialect: Dialect, tried: Sequence[Layout], file: File) -> tup
 
 
 def _columns(file: File, dialect: Dialect) -> list[str]:
-    if file.format == "Parquet":
+    if file.is_columnar:
         return parquet.read_footer(file).schema.names
     records = Records(file, dialect)
     first = list(itertools.islice(records, 0 if file.format == "CSV" else _ROWS_TO_NAME_COLUMNS))

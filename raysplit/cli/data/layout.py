@@ -2,11 +2,12 @@
 
 import string
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raysplit.core.convert import Row
 from raysplit.core.errors import InputError
+from raysplit.health.logs import warn_once
 from raysplit.hf import chats, guards
 
 _CHAT_EXTRAS = ("tools", "chat_template_kwargs", "system")
@@ -58,14 +59,25 @@ class Layout:
         values = {name: look_up(record, name) for name in self.columns}
         if not any(map(has_text, values.values())):
             return None
+        example = self._example(record, values, as_chat)
+        if "margin" in self.extras and has_text(margin := look_up(record, "margin")):
+            return {**example, "margin": _as_number(margin)}
+        return example
+
+    def _example(self, record: Row, values: Row, as_chat: bool) -> Row:
         if self.templates:
             return {name: template.fill(values) for name, template in self.templates}
         extras = {name: value for name in self.extras if guards.is_given(value := look_up(record, name))}
+        extras.pop("margin", None)
         if "instruction" in values:
             return _from_alpaca(values | extras, as_chat)
         if "input_ids" in values:
             return _from_tokens(values | extras)
         if not any(isinstance(value, list | dict) for value in values.values()) and len(values) > 1:
+            for name in extras.keys() & _CHAT_EXTRAS:
+                warn_once(
+                    f"Column {name!r} is left out, because the rows are plain text and no chats. Put it in --prompt."
+                )
             return {name: as_text(value, name) for name, value in (values | extras).items() if name not in _CHAT_EXTRAS}
         return _from_chats(values | extras)
 
@@ -83,7 +95,27 @@ FOR_SFT = (
 )
 
 
-def candidates(templates: Mapping[str, str], text_column: str | None) -> Sequence[Layout]:
+FOR_PAIRS = (
+    Layout(("prompt", "chosen", "rejected"), _CHAT_EXTRAS),
+    Layout(("conversations", "chosen", "rejected"), _CHAT_EXTRAS),
+    Layout(("chosen", "rejected"), _CHAT_EXTRAS),
+)
+
+
+def candidates(templates: Mapping[str, str], text_column: str | None, method: str) -> Sequence[Layout]:
+    if method != "sft":
+        if templates.keys() & {"text", "completion"}:
+            raise InputError(
+                f"--text and --completion are for SFT. With {method}, use --prompt, --chosen and --rejected."
+            )
+        pairs = (
+            [Layout.of_templates(**{"chosen": "{chosen}", "rejected": "{rejected}", **templates})]
+            if templates
+            else FOR_PAIRS
+        )
+        return [replace(each, extras=(*each.extras, "margin")) for each in pairs] if method == "reward" else pairs
+    if templates.keys() & {"chosen", "rejected"}:
+        raise InputError("--chosen and --rejected are for preference data. Add --method dpo, or --method reward.")
     if set(templates) not in (set(), {"text"}, {"prompt", "completion"}):
         raise InputError("Give either --text, or both --prompt and --completion.")
     if templates:
@@ -134,6 +166,13 @@ def _from_tokens(values: Row) -> Row:
         if len(value) != len(values["input_ids"]):
             raise InputError(f"The row's {name} does not have one entry for each of its input_ids. Give it one.")
     return values
+
+
+def _as_number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The row's margin is {value!r}, which is not a number. Correct it.") from error
 
 
 def plain(name: str) -> str:
