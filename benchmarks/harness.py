@@ -38,6 +38,11 @@ def ratio(results, one, other):
     return statistics.median(a / b for a, b in zip(results[one], results[other], strict=True))
 
 
+def spread(results, one, other):
+    ratios = [a / b for a, b in zip(results[one], results[other], strict=True)]
+    return f"range {min(ratios):.2f} to {max(ratios):.2f}"
+
+
 def seconds(action, clock=time.perf_counter):
     """On workers, from when all start until all have finished."""
     meet = dist.barrier if dist.is_initialized() else lambda: None

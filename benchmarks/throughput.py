@@ -3,38 +3,44 @@
 import statistics
 from collections import deque
 
+import numpy as np
+import pyarrow as pa
+import ray.data
 import ray.train
 
-from benchmarks.data import integer_rows
-from benchmarks.harness import Figure, on_workers, ratio, seconds, stream, take_turns
+from benchmarks.data import in_blocks
+from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, stream, take_turns
 
 ROWS, TURNS = 200_000, 7
-TARGETS = {8: 5, 256: 1}
+TARGETS = {("tensors", 8): 5, ("tensors", 256): 1.2, ("lists", 256): 1.2}
 
 
-def race(batch_size):
+def race(name, batch_size):
     def ours(**arguments):
-        return seconds(lambda: deque(stream("rows", batch_size=batch_size, **arguments), 0))
+        return seconds(lambda: deque(stream(name, batch_size=batch_size, **arguments), 0))
 
     def rays():
-        return seconds(lambda: deque(ray.train.get_dataset_shard("rows").iter_torch_batches(batch_size=batch_size), 0))
+        return seconds(lambda: deque(ray.train.get_dataset_shard(name).iter_torch_batches(batch_size=batch_size), 0))
 
     ours()  # the first epoch starts Ray's processes
-    contenders = {
-        "Ray": rays,
-        "default": ours,
-        "no ledger": lambda: ours(resumable=False),
-        "ids": lambda: ours(id_column="id"),
-    }
-    return take_turns(contenders, TURNS)
+    contenders = {"Ray": rays, "default": ours, "no ledger": lambda: ours(resumable=False)}
+    return take_turns(contenders | ({"ids": lambda: ours(id_column="id")} if name == "lists" else {}), TURNS)
 
 
 def measure():
-    datasets = {"rows": integer_rows(ROWS).materialize()}
-    races = on_workers(lambda: {size: race(size) for size in TARGETS}, 2, datasets)[0]
-    for size, times in races.items():
-        gain, speed = ratio(times, "Ray", "default"), {name: ROWS / statistics.median(times[name]) for name in times}
+    values = np.arange(ROWS)[:, None] + np.arange(128)
+    lists = pa.ListArray.from_arrays(np.arange(ROWS + 1, dtype=np.int32) * 128, values.ravel())
+    datasets = {
+        "tensors": ray.data.from_numpy(np.split(values, ROWS // 5000)),
+        "lists": in_blocks(pa.table({"id": np.arange(ROWS), "tokens": lists}), 5000),
+    }
+    races = on_workers(lambda: {case: race(*case) for case in TARGETS}, 2, datasets)[0]
+    for (name, size), times in races.items():
+        gain, speed = ratio(times, "Ray", "default"), {each: ROWS / statistics.median(times[each]) for each in times}
         result = f"{gain:.2f}x Ray's ({speed['default']:,.0f} against {speed['Ray']:,.0f})"
-        yield Figure(f"rows/s at batch {size}", result, f"at least {TARGETS[size]}x", gain >= TARGETS[size])
-        without, with_ids = (ratio(times, "no ledger", name) for name in ("default", "ids"))
-        yield Figure(f"ledger on against off, batch {size}", f"{without:.2f}x without ids, {with_ids:.2f}x with")
+        result += f", {spread(times, 'Ray', 'default')}"
+        yield Figure(
+            f"rows/s, {name}, batch {size}", result, f"at least {TARGETS[name, size]}x", gain >= TARGETS[name, size]
+        )
+        costs = [f"{ratio(times, 'no ledger', each):.2f}x {each}" for each in ("default", "ids") if each in times]
+        yield Figure(f"ledger on against off, {name}, batch {size}", ", ".join(costs))

@@ -71,7 +71,8 @@ def keep_head_whole(trainer: Any) -> None:
     )
     model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
     heads = {name for name, module in model.named_modules() if module is model.get_output_embeddings()}
-    model.tp_plan = {name: style for name, style in (model.tp_plan or {}).items() if name not in heads}
+    if model.tp_plan:
+        model.tp_plan.update(dict.fromkeys(heads, "replicated"))
 
 
 def check_head_is_whole(trainer: Any) -> None:

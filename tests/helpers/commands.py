@@ -44,6 +44,8 @@ def work(*words):
         kind: {name: list(each.blocks())[rank::world] for name, each in sets.items()} for kind, sets in corpora.items()
     }
     trainer, trained = worker.build(job, examples, shards, use_gpu=False)
+    for each, corpus in zip(trained, corpora["train"].values(), strict=True):
+        each.dataset.source.num_rows = corpus.files.rows  # Ray's shards know this
     trainer.train(job.resume)
     return worker.finish(job, trainer, trained)
 

@@ -74,7 +74,7 @@ def test_a_trainer_resumes_a_mix_with_new_weights_and_stages_count_updates(kit, 
         "save_steps": 3,
     }
     first, _ = mixed_run(kit, saving)
-    stages = {0: {"qa": 0, "chat": 1}, 4: {"qa": 1, "chat": 0}}
+    stages = {0: {"qa": 1e-6, "chat": 1}, 4: {"qa": 1, "chat": 0}}
     second, _ = mixed_run(kit, saving, str(kit.output / "checkpoint-3"), stages)
     assert all(row in expected["chat"] for batch in second[:2] for row in batch)
     assert sorted(row for batch in first[:6] + second[2:] for row in batch if row in expected["qa"]) == sorted(

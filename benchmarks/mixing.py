@@ -1,0 +1,89 @@
+"""A mix against one source, in speed and in memory, and its shares against those of Ray's `Dataset.mix`."""
+
+import multiprocessing
+import resource
+from collections import deque
+
+import numpy as np
+import pyarrow as pa
+import ray.data
+import ray.train
+
+import raysplit
+from benchmarks.data import integer_rows, token_rows
+from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, stream, take_turns
+
+ROWS, TURNS = 400_000, 5
+WEIGHTS = {"a": 0.4, "b": 0.3, "c": 0.2, "d": 0.1}
+
+
+def mixed(prefix, **arguments):
+    shards = {name: ray.train.get_dataset_shard(prefix + name) for name in WEIGHTS}
+    return raysplit.iter_torch_batches(raysplit.mix(shards, weights=WEIGHTS), timeout=300, **arguments)
+
+
+def race():
+    def run(batches):
+        taken = seconds(lambda: deque(batches, 0))
+        batches.close()
+        return taken
+
+    contenders = {"one": lambda: run(stream("one")), "four": lambda: run(mixed(""))}
+    take_turns(contenders, 1)  # the first epoch starts Ray's processes
+    ways = {"ours": mixed("tagged_", batch_size=8), "Ray": stream("rays", batch_size=8)}
+    counts = {
+        name: [np.bincount(batch["source"], minlength=4).tolist() for batch in each] for name, each in ways.items()
+    }
+    return take_turns(contenders, TURNS), counts
+
+
+def worst_error(by_rank):
+    """Over all ranks, in any 20 steps of the first nine tenths."""
+    served = np.sum(by_rank, axis=0).cumsum(axis=0)
+    spans = (served[20:] - served[:-20])[: len(served) * 9 // 10]
+    return np.abs(spans / spans.sum(axis=1, keepdims=True) - list(WEIGHTS.values())).max()
+
+
+class Blocks:
+    def __iter__(self):
+        for _ in range(200):
+            yield token_rows([256] * 1000)
+
+
+def peak_mb(count):
+    """In a new process, with no Ray."""
+    shards = {f"source {number}": Blocks() for number in range(count)}
+    source = raysplit.mix(shards, weights=dict.fromkeys(shards, 1)) if count > 1 else Blocks()
+    for _ in zip(range(700), raysplit.iter_torch_batches(source), strict=False):
+        pass
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+
+def measure():
+    sets = {name: integer_rows(int(ROWS * weight)).materialize() for name, weight in {"one": 1, **WEIGHTS}.items()}
+    tagged = [
+        ray.data.from_arrow([pa.table({"source": [number] * 1000})] * int(40 * weight))
+        for number, weight in enumerate(WEIGHTS.values())
+    ]
+    sets |= {f"tagged_{name}": each for name, each in zip(WEIGHTS, tagged, strict=True)}
+    sets["rays"] = tagged[0].mix(*tagged[1:], weights=list(WEIGHTS.values()))
+    times, counts = zip(*on_workers(race, 2, sets), strict=True)
+    share = ratio(times[0], "one", "four")
+    yield Figure(
+        "rows/s of four sources, against one",
+        f"{share:.2f}x, {spread(times[0], 'one', 'four')}",
+        "at least 0.8x",
+        share >= 0.8,
+    )
+    ours, rays = (worst_error([rank[name] for rank in counts]) for name in ("ours", "Ray"))
+    yield Figure(
+        "worst error in a share over 20 steps", f"{100 * ours:.1f} points, against {100 * rays:.0f} for Dataset.mix"
+    )
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        one, fifty = pool.map(peak_mb, (1, 50), 1)
+    yield Figure(
+        "peak memory of 50 sources, against one",
+        f"{fifty / one:.2f}x ({fifty:.0f} MB against {one:.0f})",
+        "within 2x",
+        fifty <= 2 * one,
+    )

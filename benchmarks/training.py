@@ -1,0 +1,67 @@
+"""Real training on two CPU workers: a balanced stream against a plain one, and against `Trainer` in memory."""
+
+import statistics
+import tempfile
+
+import datasets
+import numpy as np
+import ray.train
+import torch
+import transformers
+
+import raysplit
+from benchmarks import data
+from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, take_turns
+
+ROWS, TURNS = 640, 3
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 176,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "vocab_size": 256,
+}
+
+
+def pad(rows):
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True)
+    return {"input_ids": ids, "attention_mask": ids, "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def train(rows, strategy):
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "logging_strategy": "no"}
+        sizes = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "num_train_epochs": 1}
+        args = raysplit.prepare_arguments(
+            transformers.TrainingArguments(folder, train_sampling_strategy=strategy, **quiet, **sizes)
+        )
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, use_cache=False))
+
+        def run():
+            trainer = transformers.Trainer(
+                model, args, pad, rows or raysplit.as_dataset(ray.train.get_dataset_shard("rows"))
+            )
+            trainer.remove_callback(transformers.PrinterCallback)
+            (trainer if rows else raysplit.prepare_trainer(trainer)).train()
+
+        return seconds(run)
+
+
+def race(table):
+    rows = datasets.Dataset(table)
+    train(None, "batch_rebalance")  # starts Ray's processes
+    contenders = {
+        "plain": lambda: train(None, "sequential"),
+        "balanced": lambda: train(None, "batch_rebalance"),
+        "in memory": lambda: train(rows, "batch_rebalance"),
+    }
+    return take_turns(contenders, TURNS)
+
+
+def measure():
+    table = data.token_rows(np.random.default_rng(0).permutation(data.t0_lengths())[:ROWS].clip(max=2048))
+    times = on_workers(lambda: race(table), 2, {"rows": data.in_blocks(table, 64)})[0]
+    for peer, target in (("plain", 2.5), ("in memory", 1)):
+        gain, taken = ratio(times, peer, "balanced"), [statistics.median(times[name]) for name in ("balanced", peer)]
+        result = f"{gain:.2f}x ({taken[0]:.1f} s against {taken[1]:.1f} s), {spread(times, peer, 'balanced')}"
+        yield Figure(f"training with batch_rebalance, against {peer}", result, f"at least {target}x", gain >= target)
