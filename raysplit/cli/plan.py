@@ -30,8 +30,8 @@ from raysplit.core.stats import Stats
 from raysplit.health.logs import logger
 from raysplit.hf.lengths import STRATEGIES
 from raysplit.hf.loader import open_stream
-from raysplit.hf.parallel import check_ulysses
 from raysplit.hf.run import NO_LOSS_FIX
+from raysplit.hf.ulysses import check_ulysses
 from raysplit.stream.options import Options
 from raysplit.zero.config import hidden_size
 

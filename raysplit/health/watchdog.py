@@ -120,11 +120,11 @@ class Watchdog:
                 self._check()
         if not self.failure or self._stopping.is_set():
             return
-        if compat.in_train_worker():
-            with contextlib.suppress(Exception):  # if Ray's internals have moved, the process must still end
+        with contextlib.suppress(Exception):  # if Ray's internals have moved, the process must still end
+            if compat.in_train_worker():
                 compat.fail_train_worker(self.failure)
-        elif self._watched == threading.main_thread().ident:
-            signal.pthread_kill(self._watched, signal.SIGINT)
+            elif self._watched == threading.main_thread().ident:
+                signal.pthread_kill(self._watched, signal.SIGINT)
         if not self._stopping.wait(_GRACE_S):
             os._exit(1)  # nothing else ends a thread that is blocked in native code
 

@@ -10,8 +10,8 @@ from raysplit.hf.context import BatchWeight
 from raysplit.hf.dataset import StreamDataset
 from raysplit.hf.loader import is_streamed, model_inputs, open_stream
 from raysplit.hf.loss import Weighting
-from raysplit.hf.parallel import check_right_padded
 from raysplit.hf.probe import check_packing
+from raysplit.hf.ulysses import check_right_padded
 from raysplit.stream.stream import Stream
 
 

@@ -18,9 +18,10 @@ from raysplit.core.units import Units
 from raysplit.files.features import Decoder
 from raysplit.hf.dataset import StreamDataset
 from raysplit.hf.lengths import STRATEGIES, RowLengths, cost_model
-from raysplit.hf.parallel import Parallelism, check_ulysses
+from raysplit.hf.parallel import Parallelism
 from raysplit.hf.replay import RecipeTransform
 from raysplit.hf.source import BEFORE_THE_GROUP
+from raysplit.hf.ulysses import check_ulysses
 from raysplit.stream.collate import Collator, Cut
 from raysplit.stream.device import Placement
 from raysplit.stream.inputs import Input

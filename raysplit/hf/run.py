@@ -17,11 +17,11 @@ from raysplit.hf.checkpoint import Resume
 from raysplit.hf.context import BatchWeight
 from raysplit.hf.loader import batch_tokens, model_inputs, open_stream
 from raysplit.hf.loss import Weighting
-from raysplit.hf.parallel import sequence_slice
 from raysplit.hf.probe import check_packing
 from raysplit.hf.progress import BatchGeometry, Progress
 from raysplit.hf.settings import order_warning
 from raysplit.hf.sizes import Size
+from raysplit.hf.ulysses import sequence_slice
 from raysplit.stream.epoch import Step
 from raysplit.stream.state import Position, SourcePosition
 
@@ -153,7 +153,7 @@ class Run:
             batches = [model_inputs(trainer, stream, batch) for batch in batches]
             weights = [trainer.batch_weight(batch, step.size) for batch, step in zip(batches, steps, strict=True)]
             tokens = [batch_tokens(batch, step.size) for batch, step in zip(batches, steps, strict=True)]
-            batches = [self._own_part(batch) for batch in batches]
+            own, shares = zip(*map(self._own_part, batches), strict=True)
         # Under tensor parallelism a group's ranks all see the whole batch, and only the first counts it.
         own_sizes = [step.size * (self._comm.rank % self._groups.tensor == 0) for step in steps]
         mine = [sum(weights), own_sizes, tokens, self._count().state(), self._reason_to_stop()]
@@ -166,13 +166,17 @@ class Run:
         self._paid += int(padded.max(axis=1).sum()) * len(counts)
         self.stopping = next(filter(None, reasons), None)
         each = self.geometry.world / max(1, sum(totals))
-        by_batch = zip(weights, zip(*sizes, strict=True), strict=True)
-        self.weights = deque(BatchWeight(weight, list(by_rank), weight * each) for weight, by_rank in by_batch)
-        return batches, sum(totals)
+        by_batch = zip(weights, zip(*sizes, strict=True), shares, strict=True)
+        self.weights = deque(
+            BatchWeight(count, list(by_rank), count * share * each) for count, by_rank, share in by_batch
+        )
+        return list(own), sum(totals)
 
-    def _own_part(self, batch: Any) -> Any:
-        parts = self._groups.sequence
-        return sequence_slice(batch, self.geometry.batch_size, self._comm.rank % parts, parts) if parts > 1 else batch
+    def _own_part(self, batch: Any) -> tuple[Any, float]:
+        """What this rank computes of its batch, and that part's share of the loss."""
+        if (parts := self._groups.sequence) == 1:
+            return batch, 1
+        return sequence_slice(batch, self.geometry.batch_size, self._comm.rank % parts, parts)
 
     def _reason_to_stop(self) -> str | None:
         """It travels with the update's weights, so asking costs no message of its own."""

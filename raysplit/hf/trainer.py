@@ -22,11 +22,12 @@ from raysplit.hf.construction import is_sharded
 from raysplit.hf.context import LossWeight, TrainerContext
 from raysplit.hf.evaluate import Evaluation
 from raysplit.hf.loader import is_streamed
-from raysplit.hf.parallel import Parallelism, check_head_is_whole, fit_ulysses, keep_head_whole
+from raysplit.hf.parallel import Parallelism, check_head_is_whole, keep_head_whole
 from raysplit.hf.run import Run
 from raysplit.hf.saving import Saving
 from raysplit.hf.sharded import Sharded
 from raysplit.hf.training import Pacing, Stopping, Training
+from raysplit.hf.ulysses import Slicing, fit_ulysses
 from raysplit.stream.comm import shared_comm
 from raysplit.stream.options import DEFAULT_TIMEOUT_S
 from raysplit.zero import universal
@@ -64,11 +65,12 @@ def prepare_trainer(
     prepared: Any = trainer
     streams = is_streamed(trainer.train_dataset)
     groups = Parallelism.of_trainer(trainer) if support.has_streams(trainer) else Parallelism()
-    prepared.__class__ = _subclass(prepared.__class__, streams, is_sharded(trainer.model))
+    slices = streams and groups.sequence > 1
+    prepared.__class__ = _subclass(prepared.__class__, streams, is_sharded(trainer.model), slices)
     prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups)
     if groups.tensor > 1 and prepared.is_trl("_BaseTrainer"):
         keep_head_whole(prepared)
-    if streams and groups.sequence > 1:
+    if slices:
         fit_ulysses(prepared)
     prepared.accelerator.gather = prepared.gather_real
     callbacks = prepared.callback_handler.callbacks
@@ -84,8 +86,9 @@ def prepare_trainer(
 
 
 @functools.cache
-def _subclass(own: type, streams_training: bool, sharded: bool) -> type:
-    bases = (Prepared, *[Training] * streams_training, *[Sharded] * sharded, own)
+def _subclass(own: type, streams_training: bool, sharded: bool, slices: bool) -> type:
+    theirs = [own] * (own is not Trainer)
+    bases = (Prepared, *[Training] * streams_training, *[Sharded] * sharded, *theirs, *[Slicing] * slices)
     return type(own.__name__, bases, {"__module__": __name__})
 
 

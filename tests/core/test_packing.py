@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raysplit.core.binpack import assign_in_order
 from raysplit.core.columns import EMPTY
 from raysplit.core.packing import Packer, Packing, Wrapping, pad_packs, token_counts
 from raysplit.core.stats import Stats
@@ -51,6 +52,16 @@ def test_packs_keep_documents_whole_and_columns_aligned(lengths, limit, overflow
     assert (batch["weight"] == -batch["input_ids"]).all()
     assert set(batch["input_ids"][real & (batch["position_ids"] == 0)]) == {piece[0] for piece in pieces}
     assert (batch["labels"] == np.where(real & (batch["position_ids"] > 0), batch["input_ids"], -100)).all()
+
+
+@given(lengths=st.lists(st.integers(1, 30), max_size=80))
+def test_packs_made_in_order_start_from_the_first_document_left_and_take_each_once(lengths):
+    left = set(range(len(lengths)))
+    for group in assign_in_order(lengths, 30):
+        assert group[0] == min(left) and set(group) <= left and sum(lengths[index] for index in group) <= 30
+        left -= set(group)
+        assert not left or sum(lengths[index] for index in group) + lengths[min(left)] > 30
+    assert not left
 
 
 @given(lengths=LENGTHS, limit=st.integers(1, 50))

@@ -1,5 +1,7 @@
 """A packed stream far larger than the object store, where designs that only agree on when to stop deadlock."""
 
+import time
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -15,6 +17,7 @@ pytestmark = pytest.mark.cluster
 
 BLOCKS, ROWS, STORE = 120, 100, 80 << 20
 BALLAST = 40_000  # bytes in each row that packing leaves behind, so that the data is large and the test short
+SMALL = BLOCKS * ROWS + 1  # the first token of a second source, which is small and slow
 
 
 def length(block):
@@ -28,23 +31,42 @@ def make_block(batch):
         yield pa.table({"input_ids": lists, "ballast": [bytes(BALLAST)] * ROWS})
 
 
-def count_tokens():
-    shard, counts, steps = ray.train.get_dataset_shard("train"), np.zeros(BLOCKS * ROWS + 1, np.int64), 0
+def slow_block(batch):
+    time.sleep(1)
+    return {"input_ids": [[SMALL + int(row)] * 50 for row in batch["id"]]}
+
+
+def count_tokens(shard):
+    counts, steps = np.zeros(SMALL + 40, np.int64), 0
     stream = raysplit.iter_torch_batches(shard, batch_size=2, packing=raysplit.Packing(2048), timeout=90)
     for batch in stream:
         dist.barrier()
         steps += 1
         if not stream.step.is_filler:
             np.add.at(counts, batch["input_ids"].numpy().ravel(), 1)
+    stream.close()
     return steps, counts[1:]
 
 
-def test_every_token_is_seen_once_under_backpressure(tmp_path):
+def mixed():
+    shards = {name: ray.train.get_dataset_shard(name) for name in ("large", "slow")}
+    return count_tokens(raysplit.mix(shards, weights={"large": 9, "slow": 1}, stop="all"))
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
     assert BLOCKS * ROWS * BALLAST > 5 * STORE
     with raysplit.local_cluster(object_store_memory=STORE, runtime_env={"env_vars": WORKER_ENVIRONMENT}):
-        dataset = ray.data.range(BLOCKS, override_num_blocks=BLOCKS).map_batches(make_block, batch_size=None)
-        steps, counts = zip(
-            *run_cases({"count": count_tokens}, tmp_path, 2, datasets={"train": dataset})["count"], strict=True
-        )
+        large = ray.data.range(BLOCKS, override_num_blocks=BLOCKS).map_batches(make_block, batch_size=None)
+        slow = ray.data.range(40, override_num_blocks=4).map_batches(slow_block, batch_size=None)
+        cases = {"alone": lambda: count_tokens(ray.train.get_dataset_shard("large")), "mixed": mixed}
+        return run_cases(cases, tmp_path_factory.mktemp("pressure"), 2, datasets={"large": large, "slow": slow})
+
+
+@pytest.mark.parametrize(("case", "small_rows"), [("alone", 0), ("mixed", BLOCKS * ROWS / 9)])
+def test_every_token_is_seen_once_under_backpressure(results, case, small_rows):
+    steps, counts = zip(*results[case], strict=True)
+    large, small = np.split(sum(counts), [BLOCKS * ROWS])
     assert steps[0] == steps[1]
-    assert sum(counts).tolist() == [length(block) for block in range(BLOCKS) for _ in range(ROWS)]
+    assert large.tolist() == [length(block) for block in range(BLOCKS) for _ in range(ROWS)]
+    assert np.ptp(small) <= 50 and small.sum() / 50 == pytest.approx(small_rows, abs=1)

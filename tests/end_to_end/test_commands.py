@@ -8,7 +8,9 @@ import sys
 import pytest
 import transformers as hf
 
-from tests.helpers.commands import CONFIGS, command, planned
+from tests.helpers import tiny
+from tests.helpers.commands import CONFIGS, command, planned, write_rows
+from tests.helpers.trainers import chat
 
 pytestmark = pytest.mark.cluster
 
@@ -27,14 +29,36 @@ def test_train_takes_the_steps_that_plan_said_and_resumes(cluster, settings, cap
 
     address = ray.get_runtime_context().gcs_address
     job = [CONFIGS / "ddp.yaml", *settings, "--address", address, "--eval_data", settings[1]]
-    report = planned(capsys, *job[:-4])
+    report = planned(capsys, *job)
     first = command("train", *job, cwd=tmp_path).stdout
     assert re.search(rf"all +{report['steps']} +600 +{report['trained_tokens']:,} ", first), first
     assert "1 rows with empty text were skipped" in first and "The evaluation loss is" in first
     second = command(
         "train", *job[:-2], "--resume_from_checkpoint", "true", "--num_train_epochs", 2, cwd=tmp_path
     ).stdout
-    assert re.search(r"all +\d+ +600 ", second) and "(2.00 epochs)" in second
+    assert re.search(r"all +\d+ +600 ", second) and "checkpoint-" in second.partition("Resuming from")[2]
+    assert f"1,200 rows in {2 * report['updates']} updates (2.00 epochs)" in second, second
+    assert f"step {report['updates'] + 1}/" in second and "step 1/" not in second
+
+
+def test_the_mix_in_configs_trains_an_adapter_on_a_group_that_shares_its_sequences(cluster, models, tmp_path):
+    import ray
+
+    write_rows(tmp_path / "math.jsonl", [{"question": text, "answer": text[::-1]} for text in tiny.texts(60, 9, 30)])
+    write_rows(tmp_path / "chats.jsonl", map(chat, tiny.texts(90, 9, 30)))
+    (tmp_path / "zero.json").write_text(json.dumps(tiny.zero(2)))
+    job = [CONFIGS / "mix.yaml", "--model", models / "llama", "--use_peft", "--merge_adapter", "--eval_fraction", 0.2]
+    job += ["--deepspeed", "zero.json", "--parallelism_config", '{"sp_size": 2}', "--packing", "false"]
+    job += ["--per_device_train_batch_size", 8, "--workers", 2, "--address", ray.get_runtime_context().gcs_address]
+    said = command("train", *job, cwd=tmp_path).stdout
+    metrics = json.loads((tmp_path / "raysplit-output" / "raysplit_results.json").read_text())["metrics"]
+    assert "Ulysses in groups of 2" in said and "loss on math" in said and "loss on chat" in said, said
+    assert metrics["stream/math/tokens"] / metrics["stream/tokens"] == pytest.approx(0.7, abs=0.02)
+    merged, start = (
+        tiny.weights(hf.AutoModelForCausalLM.from_pretrained(each))
+        for each in (tmp_path / "raysplit-output" / "merged", models / "llama")
+    )
+    assert 0 < tiny.distance(merged, start) < 0.1
 
 
 def test_doctor_runs_a_job_and_its_exit_status_says_whether_it_passed(cluster, tmp_path):

@@ -23,6 +23,8 @@ OUTCOMES = {
     "migration": "packs.stats.rows, trainer.state.log_history[-1]['stream/rows']",
     "trainer": "sorted(by_id), trainer.state.epoch",
     "resume": "seen",
+    "balancing": "batches.stats.rows",
+    "mixing": "batches.stats.sources['eval'].rows, trainer.state.log_history[-1]",
     "troubleshooting": "step",
     "deepspeed": "engine.global_steps * 2 == packs.stats.steps > 0, trainer.state.epoch",
 }
@@ -48,7 +50,7 @@ def test_the_commands_parse_and_every_page_with_code_is_run():
     lines = [line for page in PAGES for code in blocks(page, "sh") for line in code.replace("\\\n", "").splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("raysplit ")]
     rests = [_parser().parse_known_args(words)[1] for words in commands]
-    assert {word for rest in rests for word in rest if word.startswith("-")} == {"--output_dir"}
+    assert len(rests) > 5 and not any(rests)
     assert {page.stem for page in PAGES if blocks(page)} == {*OUTCOMES, "README", "cluster"}
 
 
@@ -107,5 +109,9 @@ def test_the_examples_in_the_docs_do_what_they_say(outcomes):
     assert (sum(packed), trained) == (41, (82, 82))
     assert outcomes["trainer"] == [(list(range(7)), 2)] * 2
     assert sorted(sum(outcomes["resume"], [])) == list(range(41))
+    assert sum(outcomes["balancing"]) == 41
+    small, logs = zip(*outcomes["mixing"], strict=True)
+    assert sum(small) == logs[0]["stream/answers/rows"] == 7
+    assert logs[0]["stream/answers/tokens"] / logs[0]["stream/tokens"] == pytest.approx(0.2, abs=0.03)
     assert outcomes["troubleshooting"] == [2, 2]
     assert outcomes["deepspeed"] == [(True, 3)] * 2

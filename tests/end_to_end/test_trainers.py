@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import ray
 import ray.train
+import torch.distributed as dist
 import transformers as hf
 import trl
 
@@ -15,13 +16,14 @@ import raysplit
 from tests.helpers import issue_42008, tiny, vision
 from tests.helpers.jobs import run_cases
 from tests.helpers.set_up import check_set_up, in_order
-from tests.helpers.trainers import TEXTS, Kit, encode
+from tests.helpers.trainers import HELD_OUT, TEXTS, Kit, encode, outcome, sft
 from tests.helpers.watching import watch_gradients
 
 pytestmark = pytest.mark.cluster
 
 # Sorted by length, so that equal rows are far from equal packs.
 SUMS = sorted((" ".join(f"{n}+{k}={n + k}" for k in range(8 + n * 7 % 90)) for n in range(120)), key=len)
+ONE_UPDATE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3, "num_train_epochs": 2}
 
 
 def sft_args(kit, **settings):
@@ -51,6 +53,21 @@ def packed_job(kit):
     }
 
 
+def sharded_job(kit):
+    """FSDP2, with seven rows in each update."""
+    args = sft_args(kit, model_init_kwargs={"distributed_config": {"fsdp_size": 3}}, **ONE_UPDATE)
+    sets = {"train_dataset": shard("seven"), "eval_dataset": shard("held_out")}
+    trainer = raysplit.prepare_trainer(trl.SFTTrainer(kit.path("llama"), args=args, **sets))
+    return outcome(trainer), trainer.model.lm_head.weight.to_local().shape[0]
+
+
+def grouped_loop():
+    """Ranks 0 and 1 are one group, and rank 2 another."""
+    group = dist.new_subgroups_by_enumeration([[0, 1], [2]])[0]
+    stream = raysplit.iter_torch_batches(ray.train.get_dataset_shard("sums"), batch_size=7, group=group)
+    return [batch["text"][: stream.step.size] for batch in stream]
+
+
 def endless_job(kit):
     args = sft_args(kit, packing=True, max_length=64, max_steps=3, per_device_train_batch_size=1)
     trainer = trl.SFTTrainer(kit.path("llama"), args=args, train_dataset=shard("stalls"))
@@ -78,9 +95,8 @@ def results(cluster, models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("jobs")
     kit = Kit(models, folder / "out", True)
     (folder / "gone.jsonl").write_text('{"text": "x"}\n')
-    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3, "num_train_epochs": 2}
-    on_driver = tiny.arguments(hf.TrainingArguments, kit.output, **sizes)
-    zero_on_driver = tiny.arguments(hf.TrainingArguments, kit.output, **sizes, deepspeed=tiny.zero(3))
+    on_driver = tiny.arguments(hf.TrainingArguments, kit.output, **ONE_UPDATE)
+    zero_on_driver = tiny.arguments(hf.TrainingArguments, kit.output, **ONE_UPDATE, deepspeed=tiny.zero(3))
     raysplit.prepare_arguments(on_driver)  # takes the DeepSpeed config out of this process again
     vision.chats().to_parquet(folder / "chats.parquet")
     datasets = {
@@ -89,6 +105,8 @@ def results(cluster, models, tmp_path_factory):
         "empty": ray.data.range(5).filter(lambda row: False),
         "other_columns": ray.data.from_items([{"question": "a", "answer": "b"}] * 5),
         "sums": ray.data.from_items([{"text": text} for text in SUMS], override_num_blocks=6),
+        "seven": ray.data.from_items([{"text": text} for text in TEXTS], override_num_blocks=2),
+        "held_out": ray.data.from_items([{"text": text} for text in HELD_OUT], override_num_blocks=4),
         "embedded": ray.data.from_huggingface(vision.chats(), override_num_blocks=2),
         "parquet": ray.data.read_parquet(str(folder / "chats.parquet")),
         **issue_42008.datasets(folder),
@@ -114,6 +132,8 @@ def results(cluster, models, tmp_path_factory):
         "no use_cpu": lambda: order("model args prepare", use_cpu=False),
         "embedded": lambda: vision.trained(kit, shard("embedded")),
         "parquet": lambda: vision.trained(kit, shard("parquet")),
+        "grouped": grouped_loop,
+        "sharded": lambda: sharded_job(kit),
         "packed": lambda: packed_job(kit),
     }
     cases["stalls"] = lambda: endless_job(kit)
@@ -133,6 +153,18 @@ def test_packed_zero3_trains_each_row_once_an_epoch(results):
         assert (got["held"], got["world"], got["state"].epoch, got["last_lr"]) == (0, (3, 3), 2, 0)
         assert losses[-1] < 0.8 * losses[0]
         assert rates == sorted(set(rates), reverse=True)
+
+
+def test_fsdp2_equals_one_process(results, alone):
+    expected = outcome(sft(alone))
+    for got, rows_held in results["sharded"]:
+        assert tiny.distance(got["weights"], expected["weights"]) < 1e-5 and rows_held < tiny.VOCABULARY / 2
+        assert got["eval"]["eval_loss"] == pytest.approx(expected["eval"]["eval_loss"], abs=1e-4)
+
+
+def test_the_ranks_of_a_process_group_share_their_batches(results):
+    leader, follower, other = results["grouped"]
+    assert leader == follower and len(leader) == len(other) and Counter(sum(leader + other, [])) == Counter(SUMS)
 
 
 @pytest.mark.parametrize("source", ["embedded", "parquet"])

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.cluster
 STALLS = {
     "stuck": ((faults.loop, faults.sleep_for_ever, [1]), "rank 1 is stuck in its own code"),
     "rank 0 stuck": ((faults.loop, faults.sleep_for_ever, [0]), "rank 0 is stuck in its own code"),
+    "Ray out of reach": ((faults.stuck_with_ray_out_of_reach,), "rank 1 is stuck in its own code"),
     "frozen": ((faults.loop, faults.hold_the_gil, [2]), "rank 2 died or froze"),
     "left": ((faults.loop, faults.leave, [2]), "rank 2 left the loop early"),
     "skipped": ((faults.loop, faults.skip, [1]), "rank 1 left the loop early or skipped a collective"),

@@ -6,8 +6,6 @@ import transformers as hf
 
 from tests.helpers.trainers import HELD_OUT, Kit, accuracy, classifier, encode
 
-pytestmark = pytest.mark.cluster
-
 
 def evaluations(kit):
     """Sets of 11 and 2 rows, evaluated at every step, and then predictions with their ids."""
@@ -36,6 +34,7 @@ def batched_metrics(kit):
     return classifier(Kit(kit.models, kit.output, kit.streamed, settings), compute_metrics=running).evaluate()
 
 
+@pytest.mark.cluster
 def test_evaluation_scores_each_row_once_and_matches_predictions_to_rows(ranks, kit, alone):
     history, predictions, _ = evaluations(alone)
     assert [entry.get("eval_many_rows", entry.get("eval_few_rows")) for entry in history] == [11, 2, 11, 2]
@@ -47,7 +46,20 @@ def test_evaluation_scores_each_row_once_and_matches_predictions_to_rows(ranks, 
         torch.testing.assert_close(got_predictions, predictions, atol=1e-4, rtol=0)
 
 
+@pytest.mark.cluster
 def test_batch_eval_metrics(ranks, kit, alone):
     wanted = batched_metrics(alone)
     for got in ranks(batched_metrics, kit):
         assert (got["eval_rows"], got["eval_losses"], got["eval_accuracy"]) == (11, 11, wanted["eval_accuracy"])
+
+
+def test_rows_are_grouped_by_length_only_when_the_loss_alone_is_kept(kit):
+    def evaluated(**keywords):
+        trainer = classifier(Kit(kit.models, kit.output, True, {"per_device_eval_batch_size": 3}), **keywords)
+        collate, lengths = trainer.data_collator, []
+        trainer.data_collator = lambda rows: lengths.append([len(row["input_ids"]) for row in rows]) or collate(rows)
+        return trainer.evaluate()["eval_loss"], lengths
+
+    (plain_loss, plain), (loss, grouped) = evaluated(), evaluated(compute_metrics=None)
+    assert sum(plain, []) == list(map(len, HELD_OUT)) and loss == pytest.approx(plain_loss, abs=1e-5)
+    assert sum(sorted(map(sorted, grouped)), []) == sorted(map(len, HELD_OUT))

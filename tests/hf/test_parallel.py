@@ -105,7 +105,8 @@ def test_a_resume_trains_the_rows_that_are_left(ranks, kit, kind):
 
 def refusals(kit):
     found = []
-    for name, settings in (("sft_packed", {}), ("sft", {"train_sampling_strategy": "batch_rebalance"}), ("dpo", {})):
+    rebalanced, smoothed = {"train_sampling_strategy": "batch_rebalance"}, {"label_smoothing_factor": 0.1}
+    for name, settings in (("sft_packed", {}), ("sft", rebalanced), ("dpo", {}), ("own_loss", smoothed)):
         with pytest.raises(raysplit.RaysplitError) as caught:
             RECIPES[name](under("ulysses", kit, **settings)).train()
         found.append(str(caught.value))
@@ -115,8 +116,9 @@ def refusals(kit):
 
 
 def test_what_cannot_work_is_refused_with_the_reason(ranks, kit):
-    (packing, balance, pairs), warnings = ranks(refusals, kit, world=2)[0]
+    (packing, balance, pairs, loss), warnings = ranks(refusals, kit, world=2)[0]
     assert "would attend to each other" in packing and "group_by_length" in balance and "whole sequences" in pairs
+    assert "would ignore this trainer's compute_loss and label_smoothing_factor" in loss
     assert any("fsdp=True shards nothing" in each for each in warnings)
     with pytest.raises(raysplit.RaysplitError, match="untested on a stream. Use DeepSpeed's AutoTP"):
         Parallelism.of(None, {"cp_size": 2})

@@ -8,6 +8,9 @@ import wrapt
 
 
 def install():
+    from raysplit.cli.launch import quieten
+
+    quieten()  # the command's own hook, which this one takes the place of
     wrapt.register_post_import_hook(_watch, "raysplit.hf.trainer")
 
 

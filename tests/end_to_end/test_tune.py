@@ -1,0 +1,48 @@
+"""Ray Tune's ASHA stops a trial that saves no checkpoint, by the metrics of its evaluations."""
+
+import time
+
+import pytest
+import ray.train
+import ray.tune
+import transformers as hf
+from ray.train.torch import TorchTrainer
+from ray.tune.integration.ray_train import TuneReportCallback
+
+from tests.helpers.jobs import deadline
+from tests.helpers.trainers import Kit, causal
+
+pytestmark = pytest.mark.cluster
+
+STEPS = 6
+
+
+class Slow(hf.TrainerCallback):
+    def on_step_begin(self, *_, **__):
+        time.sleep(0.5)
+
+
+def test_asha_stops_the_trial_that_does_not_learn(cluster, models, tmp_path):
+    def train(config):
+        settings = {"eval_strategy": "steps", "eval_steps": 2, "learning_rate": config["rate"]}
+        settings["max_steps"] = STEPS if config["rate"] else 10**6
+        trainer = causal(Kit(models, tmp_path / "out", True, settings))
+        trainer.add_callback(Slow())
+        trainer.train()
+
+    def trial(config):
+        run = ray.train.RunConfig(storage_path=str(tmp_path / "ray"), callbacks=[TuneReportCallback()])
+        TorchTrainer(train, train_loop_config=config, run_config=run).fit()
+
+    asha = ray.tune.schedulers.ASHAScheduler("step", max_t=10**7, grace_period=4, reduction_factor=2)
+    tuner = ray.tune.Tuner(
+        trial,
+        param_space={"rate": ray.tune.grid_search([0.1, 0.0])},
+        tune_config=ray.tune.TuneConfig(metric="eval_loss", mode="min", scheduler=asha, max_concurrent_trials=1),
+        run_config=ray.tune.RunConfig(storage_path=str(tmp_path / "tune"), verbose=0),
+    )
+    with deadline(240):
+        learns, idle = sorted(tuner.fit(), key=lambda result: -result.config["rate"])
+    assert not learns.error and not idle.error
+    assert sorted(set(learns.metrics_dataframe["step"])) == [2, 4, STEPS]
+    assert list(idle.metrics_dataframe["step"]) == [2, 4] and idle.metrics["eval_loss"] > learns.metrics["eval_loss"]
