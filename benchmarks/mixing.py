@@ -1,8 +1,9 @@
 """A mix against one source, in speed and in memory, and its shares against those of Ray's `Dataset.mix`."""
 
 import multiprocessing
-import resource
+import re
 from collections import deque
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +11,10 @@ import ray.data
 import ray.train
 
 import raysplit
-from benchmarks.data import integer_rows, token_rows
+from benchmarks.data import gsm8k_texts, in_blocks, integer_rows, token_rows, tokenizer
 from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, stream, take_turns
 
-ROWS, TURNS = 400_000, 5
+ROWS, TEXTS, TURNS = 400_000, 20_000, 3
 WEIGHTS = {"a": 0.4, "b": 0.3, "c": 0.2, "d": 0.1}
 
 
@@ -28,13 +29,26 @@ def race():
         batches.close()
         return taken
 
-    contenders = {"one": lambda: run(stream("one")), "four": lambda: run(mixed(""))}
-    take_turns(contenders, 1)  # the first epoch starts Ray's processes
+    def one_and_four(prefix, **arguments):
+        one, four = (lambda: run(stream(f"{prefix}one", **arguments))), lambda: run(mixed(prefix, **arguments))
+        take_turns({"one": one, "four": four}, 1)  # the first epoch starts Ray's processes
+        return take_turns({"one": one, "four": four}, TURNS)
+
+    encode = tokenizer()
+    times = {
+        "text that is tokenised and packed": one_and_four(
+            "text_",
+            batch_size=1,
+            transform=lambda rows: {"input_ids": encode(rows["text"].tolist())["input_ids"]},
+            packing=raysplit.Packing(2048),
+        ),
+        "integers, with no work done on them": one_and_four(""),
+    }
     ways = {"ours": mixed("tagged_", batch_size=8), "Ray": stream("rays", batch_size=8)}
     counts = {
         name: [np.bincount(batch["source"], minlength=4).tolist() for batch in each] for name, each in ways.items()
     }
-    return take_turns(contenders, TURNS), counts
+    return times, counts
 
 
 def worst_error(by_rank):
@@ -56,11 +70,13 @@ def peak_mb(count):
     source = raysplit.mix(shards, weights=dict.fromkeys(shards, 1)) if count > 1 else Blocks()
     for _ in zip(range(700), raysplit.iter_torch_batches(source), strict=False):
         pass
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
 def measure():
     sets = {name: integer_rows(int(ROWS * weight)).materialize() for name, weight in {"one": 1, **WEIGHTS}.items()}
+    texts = pa.table({"text": gsm8k_texts() * 3})
+    sets |= {f"text_{name}": in_blocks(texts[: int(TEXTS * weight)]) for name, weight in {"one": 1, **WEIGHTS}.items()}
     tagged = [
         ray.data.from_arrow([pa.table({"source": [number] * 1000})] * int(40 * weight))
         for number, weight in enumerate(WEIGHTS.values())
@@ -68,13 +84,10 @@ def measure():
     sets |= {f"tagged_{name}": each for name, each in zip(WEIGHTS, tagged, strict=True)}
     sets["rays"] = tagged[0].mix(*tagged[1:], weights=list(WEIGHTS.values()))
     times, counts = zip(*on_workers(race, 2, sets), strict=True)
-    share = ratio(times[0], "one", "four")
-    yield Figure(
-        "rows/s of four sources, against one",
-        f"{share:.2f}x, {spread(times[0], 'one', 'four')}",
-        "at least 0.8x",
-        share >= 0.8,
-    )
+    for kind, turns in times[0].items():
+        share = ratio(turns, "one", "four")
+        result = f"{share:.2f}x, {spread(turns, 'one', 'four')}"
+        yield Figure(f"rows/s of four sources against one: {kind}", result, "at least 0.8x", share >= 0.8)
     ours, rays = (worst_error([rank[name] for rank in counts]) for name in ("ours", "Ray"))
     yield Figure(
         "worst error in a share over 20 steps", f"{100 * ours:.1f} points, against {100 * rays:.0f} for Dataset.mix"

@@ -11,15 +11,16 @@ import transformers
 
 import raysplit
 from benchmarks import data
-from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, take_turns
+from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, stream, take_turns
 
-ROWS, TURNS = 640, 3
+TURNS = 3
 SIZES = {
     "hidden_size": 64,
     "intermediate_size": 176,
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "vocab_size": 256,
+    "use_cache": False,
 }
 
 
@@ -29,39 +30,40 @@ def pad(rows):
 
 
 def train(rows, strategy):
+    """`rows` are in memory, or the name of a Ray data set."""
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "logging_strategy": "no"}
         sizes = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "num_train_epochs": 1}
         args = raysplit.prepare_arguments(
             transformers.TrainingArguments(folder, train_sampling_strategy=strategy, **quiet, **sizes)
         )
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, use_cache=False))
+        model, streams = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)), isinstance(rows, str)
 
         def run():
-            trainer = transformers.Trainer(
-                model, args, pad, rows or raysplit.as_dataset(ray.train.get_dataset_shard("rows"))
-            )
+            data = raysplit.as_dataset(ray.train.get_dataset_shard(rows)) if streams else rows
+            trainer = transformers.Trainer(model, args, pad, data)
             trainer.remove_callback(transformers.PrinterCallback)
-            (trainer if rows else raysplit.prepare_trainer(trainer)).train()
+            (raysplit.prepare_trainer(trainer) if streams else trainer).train()
 
         return seconds(run)
 
 
-def race(table):
-    rows = datasets.Dataset(table)
-    train(None, "batch_rebalance")  # starts Ray's processes
-    contenders = {
-        "plain": lambda: train(None, "sequential"),
-        "balanced": lambda: train(None, "batch_rebalance"),
-        "in memory": lambda: train(rows, "batch_rebalance"),
-    }
-    return take_turns(contenders, TURNS)
+def race(peer, table):
+    list(stream("rows"))  # starts Ray's processes
+    theirs = ("rows", "sequential") if peer == "plain" else (datasets.Dataset(table), "batch_rebalance")
+    return take_turns({"balanced": lambda: train("rows", "batch_rebalance"), peer: lambda: train(*theirs)}, TURNS)
+
+
+def against(peer, rows, target):
+    table = data.token_rows(np.random.default_rng(0).permutation(data.t0_lengths())[:rows].clip(max=2048))
+    times = on_workers(lambda: race(peer, table), 2, {"rows": data.in_blocks(table, 64)})[0]
+    gain, taken = ratio(times, peer, "balanced"), [statistics.median(times[name]) for name in ("balanced", peer)]
+    result = f"{gain:.2f}x ({taken[0]:.1f} s against {taken[1]:.1f} s), {spread(times, peer, 'balanced')}"
+    return Figure(
+        f"training on {rows} rows with batch_rebalance, against {peer}", result, f"at least {target}x", gain >= target
+    )
 
 
 def measure():
-    table = data.token_rows(np.random.default_rng(0).permutation(data.t0_lengths())[:ROWS].clip(max=2048))
-    times = on_workers(lambda: race(table), 2, {"rows": data.in_blocks(table, 64)})[0]
-    for peer, target in (("plain", 2.5), ("in memory", 1)):
-        gain, taken = ratio(times, peer, "balanced"), [statistics.median(times[name]) for name in ("balanced", peer)]
-        result = f"{gain:.2f}x ({taken[0]:.1f} s against {taken[1]:.1f} s), {spread(times, peer, 'balanced')}"
-        yield Figure(f"training with batch_rebalance, against {peer}", result, f"at least {target}x", gain >= target)
+    yield against("plain", 640, 2.5)
+    yield against("in memory", 1920, 1)

@@ -114,7 +114,7 @@ def plot(report: dict[str, Any], lengths: np.ndarray, path: str) -> None:
         (0.2, [report["steps"]] * len(ranks), _BLUE, "raysplit"),
     ):
         bars = right.bar(ranks + shift, steps, 0.4, color=colour, label=label)
-        if len(ranks) <= 8:
+        if len(ranks) <= 4:
             right.bar_label(bars, fontsize=9)
     right.set(title="Steps an epoch", xlabel="rank", ylabel="steps", ylim=(0, 1.25 * max(*alone, report["steps"])))
     right.legend(loc="upper center", ncols=2)

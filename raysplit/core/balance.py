@@ -1,6 +1,6 @@
 """Which step and which rank each unit goes to, so that ranks pad and wait less. Pure.
 
-Every rank works out the same plan from the same numbers, so the arithmetic is all in integers.
+Every rank works out the same plan from the same numbers, so the arithmetic is all exact.
 """
 
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raysplit.core.columns import offsets_of
+from raysplit.core.columns import offsets_of, ranges
 
-_BEAM, _CAPS = 16, 24  # partial plans that the search keeps, and the caps that it tries for each
-_MOST_RUNS = 64  # with more ranks than this, neighbouring ranks get runs of one size
+_BEAM, _CAPS = 8, 24  # partial plans that the search keeps, and the caps that it tries for each
+_MOST_RUNS = 32  # with more ranks than this, neighbouring ranks get runs of one size
 
 
 class Places(NamedTuple):
@@ -72,35 +72,31 @@ def _search(costs: np.ndarray, most: np.ndarray, steps: int, world: int) -> np.n
 
     Given a cap on a step's cost, it is best to make each run as long as the cap allows. So only the caps are searched.
     """
-    starts, totals, caps = np.zeros(1, np.int64), np.zeros(1, np.int64), np.zeros((1, 0), np.int64)
-    shares = np.arange(_CAPS) ** 2
+    size = -(-world // _MOST_RUNS)
+    ranks = np.minimum(size, world - np.arange(0, world, size))  # in each group of neighbours
+    plans, totals, shares = np.zeros((1, 1), np.int64), np.zeros(1, np.int64), np.arange(_CAPS) ** 2
     for step in range(steps):
-        later = (steps - step - 1) * world
+        later, starts = (steps - step - 1) * world, plans[:, -1]
         low = costs[starts]
         high = low * -(-(len(costs) - later - starts) // world)
         for _ in range(1 if later else 2):
             tried = low[:, None] + (high - low)[:, None] * shares // shares[-1]
-            ends, paid = (
-                each.reshape(tried.shape)
-                for each in _cut(costs, most, starts.repeat(_CAPS), tried.ravel(), world, later)[:2]
-            )
+            edges = _cut(costs, most, starts.repeat(_CAPS), tried.ravel(), ranks, later)
             # The last step must take every row that is left. Its second pass looks closer at the least cap that does.
-            least, rows = (ends == len(costs)).argmax(axis=1), np.arange(len(starts))
+            least, rows = (edges[-1].reshape(tried.shape) == len(costs)).argmax(axis=1), np.arange(len(starts))
             low, high = tried[rows, np.maximum(least - 1, 0)], tried[rows, least]
-        ends, sums = ends.ravel(), (totals[:, None] + paid).ravel()
-        order = np.lexsort((sums, -ends))
+        rows_in_a_run = np.diff(edges, axis=0) if size == 1 else -(-np.diff(edges, axis=0) // ranks[:, None])
+        sums = totals.repeat(_CAPS) + (costs[edges[:-1]] * rows_in_a_run).max(axis=0)
+        order = np.lexsort((sums, -edges[-1]))
         # A plan is worth keeping only if it is cheaper than all that have got further.
         best = order[np.append(True, sums[order][1:] < np.minimum.accumulate(sums[order])[:-1])]
         best = best[np.unique(np.arange(_BEAM) * (len(best) - 1) // (_BEAM - 1))] if later else best[:1]
-        starts, totals, caps = ends[best], sums[best], np.column_stack([caps[best // _CAPS], tried.ravel()[best]])
-    if starts[0] < len(costs):  # groups of ranks leave some room unused, and here there was none to spare
+        plans, totals = np.hstack([plans[best // _CAPS], edges[1:, best].T]), sums[best]
+    if plans[0, -1] < len(costs):  # groups of ranks leave some room unused, and here there was none to spare
         return _longest_runs(most, steps * world)
-    edges = [0]
-    for step, cap in enumerate(caps[0]):
-        groups = _cut(costs, most, np.array(edges[-1:]), cap[None], world, (steps - step - 1) * world)[2]
-        for ranks, end in groups:
-            edges += (edges[-1] + -(-(int(end[0]) - edges[-1]) * np.arange(1, ranks + 1) // ranks)).tolist()
-    return np.array(edges)
+    ranks = np.tile(ranks, steps)
+    first, count, among = (each.repeat(ranks) for each in (plans[0, :-1], np.diff(plans[0]), ranks))
+    return np.append(0, first - (-count * ranges(0 * ranks + 1, ranks) // among))
 
 
 def _longest_runs(most: np.ndarray, runs: int) -> np.ndarray:
@@ -111,18 +107,16 @@ def _longest_runs(most: np.ndarray, runs: int) -> np.ndarray:
 
 
 def _cut(
-    costs: np.ndarray, most: np.ndarray, at: np.ndarray, caps: np.ndarray, world: int, later: int
-) -> tuple[np.ndarray, np.ndarray, list[tuple[int, np.ndarray]]]:
-    """One step, for many starts and caps at once: where it ends, its dearest run, and where each group of runs ends."""
-    dearest, groups, size = np.zeros_like(at), [], -(-world // _MOST_RUNS)
-    for first in range(0, world, size):
-        ranks = min(size, world - first)
-        cost = costs[at]
-        # Every later run must still get a row.
-        end = np.minimum(at + np.minimum(caps // cost, most[at]) * ranks, len(costs) - later - (world - first - ranks))
-        np.maximum(dearest, cost * (end - at if size == 1 else -(-(end - at) // ranks)), out=dearest)
-        groups.append((ranks, at := end))
-    return at, dearest, groups
+    costs: np.ndarray, most: np.ndarray, at: np.ndarray, caps: np.ndarray, ranks: np.ndarray, later: int
+) -> np.ndarray:
+    """One step, for many starts and caps at once: [edge, try], where each group of `ranks` has its runs."""
+    # Dividing whole numbers as floats is exact at these sizes, and several times as fast.
+    edges, costs, caps = [at], costs.astype(float), caps.astype(float)
+    limits = len(costs) - later - (ranks.sum() - ranks.cumsum())  # every later run must still get a row
+    for count, limit in zip(ranks.tolist(), limits, strict=True):
+        rows = np.minimum((caps / costs[at]).astype(np.int64), most[at])
+        edges.append(at := np.minimum(at + (rows if count == 1 else rows * count), limit))
+    return np.array(edges)
 
 
 def deal_like_with_like(units: np.ndarray, costs: np.ndarray, sizes: np.ndarray, padded: bool) -> list[Step]:
@@ -167,8 +161,8 @@ def give_to_ranks(steps: list[Step], owners: np.ndarray, world: int) -> Places:
         units, sizes = np.concatenate(batches), list(map(len, batches))
         pairs, counts = np.unique(np.repeat(np.arange(world), sizes) * world + owners[units], return_counts=True)
         ranks, taken = [-1] * world, [False] * world
-        for pair in pairs[np.argsort(-counts, kind="stable")].tolist():
-            batch, rank = divmod(pair, world)
+        pairs = pairs[np.argsort(-counts, kind="stable")]
+        for batch, rank in zip((pairs // world).tolist(), (pairs % world).tolist(), strict=True):
             if ranks[batch] < 0 and not taken[rank]:
                 ranks[batch], taken[rank] = rank, True
         free = (rank for rank in range(world) if not taken[rank])

@@ -16,6 +16,7 @@ FILE, AT = "__raysplit_file", "__raysplit_at"  # where `read_files` found it
 SOURCE, PASS = "__raysplit_source", "__raysplit_pass"  # in a mix: the source's number, and the pass over it
 HIDDEN = (KEY, FIRST, RECORD, FILE, AT, SOURCE, PASS)
 
+_LONG_RUN = 16  # rows
 EMPTY = pa.table({})
 
 
@@ -50,6 +51,14 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if not isinstance(column, pa.ChunkedArray):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def select(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """As `take`, but rows that come in long runs are not copied. They then keep all of `table` alive."""
+    starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
+    if not 0 < len(starts) * _LONG_RUN <= len(rows):
+        return table.take(rows)
+    return pa.concat_tables(map(table.slice, rows[starts].tolist(), np.diff(starts, append=len(rows)).tolist()))
 
 
 def list_lengths(array: pa.Array) -> np.ndarray:

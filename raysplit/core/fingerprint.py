@@ -17,6 +17,7 @@ from raysplit.core import canonical, columns, tensors
 
 _NULL = np.uint64(0x9E3779B97F4A7C15)
 _SLICE_BYTES = 4 << 20  # every value is widened to 8 bytes, so big tables go a slice at a time
+_SHORT_BYTES = 4096
 _IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _NO_FINGERPRINT = "Rows that hold it have no fingerprint, so pass id_column or resumable=False."
 
@@ -94,9 +95,11 @@ def _tensor_codes(array: pa.Array) -> np.ndarray:
 
 
 def _list_codes(items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Each list is hashed where it lies, with no copy."""
+    """Long lists are hashed where they lie, with no copy."""
     if len(items) and (lengths == lengths[0]).all():
-        return _hashes(items.reshape(len(lengths), -1))
+        size = items.nbytes // len(lengths)
+        # numpy makes a scalar of a short row's bytes in half the time that it takes to make a view.
+        return _hashes(items.view(f"V{size}") if size <= _SHORT_BYTES else items.reshape(len(lengths), -1))
     offsets = columns.offsets_of(lengths).tolist()
     return _hashes(map(items.__getitem__, map(slice, offsets, offsets[1:])))
 

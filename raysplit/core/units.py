@@ -42,11 +42,15 @@ class Units:
         bounds = self.bounds[start : None if stop is None else stop + 1]
         return Units(self.table.slice(bounds[0], bounds[-1] - bounds[0]), bounds - bounds[0])
 
-    def take(self, indices: np.ndarray) -> Units:
+    def take(self, indices: np.ndarray, may_share: bool = False) -> Units:
+        """With `may_share`, the result may be made of slices of these units."""
         if not len(indices):
             return NO_UNITS
         sizes = np.diff(self.bounds)[indices]
-        return Units(self.table.take(columns.ranges(self.bounds[indices], sizes)), columns.offsets_of(sizes))
+        rows = columns.ranges(self.bounds[indices], sizes)
+        return Units(
+            columns.select(self.table, rows) if may_share else self.table.take(rows), columns.offsets_of(sizes)
+        )
 
     def copy(self) -> Units:
         """The same units in memory of their own: a slice keeps its whole block alive."""

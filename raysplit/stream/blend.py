@@ -66,10 +66,13 @@ class Blend:
         summed = np.bincount(slots, self._row_amounts(units.table), len(units) * len(self.sources))
         return summed.astype(np.int64).reshape(len(units), len(self.sources))
 
-    def total(self, label: str, table: pa.Table) -> np.ndarray:
-        """Collective. By source, what all ranks' rows count for."""
-        mine = np.bincount(columns.numbers(table, SOURCE), self._row_amounts(table), len(self.sources))
-        return self._comm.gather(label, self._options.timeout, mine.astype(np.int64).tolist()).sum(axis=0)
+    def totals(self, label: str, *tables: pa.Table) -> np.ndarray:
+        """Collective. [table, source]: what all ranks' rows count for."""
+        mine = [
+            np.bincount(columns.numbers(each, SOURCE), self._row_amounts(each), len(self.sources)) for each in tables
+        ]
+        everyone = self._comm.gather(label, self._options.timeout, np.ravel(mine).astype(np.int64).tolist())
+        return everyone.sum(axis=0).reshape(len(tables), -1)
 
     def set_weights(self, weights: np.ndarray) -> None:
         """The shares follow new weights from here on, and make up for nothing that came before."""
@@ -120,6 +123,9 @@ class Blend:
                 supply.request(rows)
             headers = meet(supplies, self._comm, label, self._options.timeout, self._ordered, since)
             since = time.monotonic() if headers.ready.all() else since
+            with self._comm.fail_together(label, self._options.timeout):
+                for number in wanted:
+                    self.sources[number].add_arrivals()
             for number, by_rank in zip(wanted, headers, strict=True):
                 self.sources[number].take_in(label, by_rank, stats)
                 self._waiting[0, number] += by_rank.units.sum()
@@ -128,8 +134,11 @@ class Blend:
         self._round_rows = min(2 * self._round_rows, _GATHERED_ROWS)
         return since
 
-    def take(self, label: str, on_the_way: np.ndarray) -> Taken:
-        """Collective. As many rows as can be put in order. `on_the_way` were taken earlier, and have no step yet."""
+    def take(self, label: str, on_the_way: np.ndarray, step_rows: int, begun: int) -> Taken:
+        """Collective. As many rows as can be put in order. `on_the_way` were taken earlier, and have no step yet.
+
+        Within each `step_rows`, of which `begun` have been taken, a source's rows stay together, so none is copied.
+        """
         comm, timeout, live = self._comm, self._options.timeout, np.flatnonzero(self.weights).tolist()
         with comm.fail_together(label, timeout):
             mine = np.concatenate([self._described(self.sources[number]) for number in live])
@@ -146,6 +155,7 @@ class Blend:
             )
             queues.append(own)
         order, ends = mixing.choose(waiting, (self.served + on_the_way)[live], self.weights[live], self.mix.stop)
+        order = order[np.argsort((begun + np.arange(len(order))) // step_rows * len(live) + order, kind="stable")]
         chosen, parts = np.empty(len(order), np.int64), []
         for index, (number, own) in enumerate(zip(live, queues, strict=True)):
             places, source = np.flatnonzero(order == index), self.sources[number]
@@ -158,7 +168,7 @@ class Blend:
             source.rows = source.rows.slice(count)
         with comm.fail_together(label, timeout):
             rows, own_order = join.concat(parts), order[owners[chosen] == comm.rank]
-            rows = rows.take(np.argsort(np.argsort(own_order, kind="stable"))) if len(own_order) else rows
+            rows = columns.select(rows, np.argsort(np.argsort(own_order, kind="stable"))) if len(own_order) else rows
         return Taken(rows, owners[chosen], ends)
 
     def _described(self, source: MixedSource) -> np.ndarray:

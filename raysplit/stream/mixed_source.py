@@ -66,16 +66,18 @@ class MixedSource:
             return iter(self._kept)
         return (self._kept[n].take(rng.permutation(len(self._kept[n]))) for n in rng.permutation(len(self._kept)))
 
+    def add_arrivals(self) -> None:
+        assert self.supply is not None
+        arrived, self.supply.pool = self.supply.pool.table, NO_UNITS
+        self.rows = join.concat([self.rows, self._numbered(arrived, self.at.reading)])
+
     def take_in(self, label: str, headers: np.recarray, stats: Stats) -> None:
-        """Collective. After the ranks have met: adds the rows that came, and ends the pass if it has been read."""
+        """Collective. After the ranks have met: counts the rows that came, and ends the pass if it has been read."""
         supply, comm, timeout = self.supply, self._comm, self._options.timeout
         assert supply is not None
-        arrived, supply.pool = supply.pool.table, NO_UNITS
         used, made = int(headers.used.sum()), headers.made.sum() / 1000
         self.usage = Usage(self.at.usage.rows + used, float(self.at.usage.units + made))
         self.used = used + (supply.ledger.earlier if supply.ledger else 0)
-        with comm.fail_together(label, timeout):
-            self.rows = join.concat([self.rows, self._numbered(arrived, self.at.reading)])
         if headers.exhausted.all():
             if not made and self.used == used:
                 cause = f"All its {used} rows were dropped" if used else "It has no rows"

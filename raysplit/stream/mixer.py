@@ -44,9 +44,10 @@ class Mixer:
     def next(self) -> Round:
         comm, label, options, blend = self._comm, self._label, self._options, self._blend
         since, until_stage = time.monotonic(), self._enter_stage()
+        step_rows = 1 if self._packer else (options.batch_size or 1) * len(self._context.groups.leaders)
         while True:
             since = blend.read(label, self._context.stats, since)
-            rows, owners, is_last = blend.take(label, self._on_the_way)
+            rows, owners, is_last = blend.take(label, self._on_the_way, step_rows, len(self._owners))
             self._rows_taken += len(owners)
             with comm.fail_together(label, options.timeout):
                 made = self._packer.pack_documents(rows, is_last) if self._packer else Units.of_rows(rows)
@@ -101,8 +102,8 @@ class Mixer:
             self._step + len(sizes),
             self._units_dealt + len(dealt),
         )
-        blend.served = blend.served + blend.total(label, mine.table)
-        self._on_the_way = blend.total(label, self._undealt())
+        served, self._on_the_way = blend.totals(label, mine.table, self._undealt())
+        blend.served = blend.served + served
         dropped = self._units if is_last else NO_UNITS
         if is_last:
             blend.served, self._dropped, self._units = blend.served + self._on_the_way, dropped, NO_UNITS
@@ -145,7 +146,7 @@ class Mixer:
 
     def position(self, label: str, step: int, unused: Units) -> Position:
         """Nothing is stored as a pack or a batch, so that new weights hold from the first step after a resume."""
-        served = self._blend.served - self._blend.total(label, Units.concat([unused, self._dropped]).table)
+        served = self._blend.served - self._blend.totals(label, Units.concat([unused, self._dropped]).table)[0]
         taken = [] if self._given_back else [unused.table, self._undealt()]
         sources = self._blend.positions(label, join.concat([*taken, self._dropped.table]), served.clip(0).tolist())
         return replace(self._context.start, step=step, sources={**self._dormant, **sources}, pools=(), carries=())

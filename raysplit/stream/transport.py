@@ -36,11 +36,11 @@ def carry_out(
     if moving.any():
         payloads = [b""] * comm.world
         for target in np.unique(ranks[leaving]).tolist():
-            payloads[target] = units.take(np.flatnonzero(leaving & (ranks == target))).to_bytes()
+            payloads[target] = units.take(np.flatnonzero(leaving & (ranks == target)), may_share=True).to_bytes()
         arrivals = comm.exchange(label, timeout, payloads)
     with comm.fail_together(label, timeout):
         # The units that came follow this rank's own, in the order in which the plan lists them.
         held = Units.concat([units, *(Units.from_bytes(payload) for payload in arrivals if payload)])
         when = np.concatenate([np.where(leaving, -1, steps), places.step[moving & (places.rank == comm.rank)]])
-        mine = held.take(np.argsort(when, kind="stable")[(when < 0).sum() :])
-    return mine, units.take(np.flatnonzero(steps < 0)), int(leaving.sum())
+        mine = held.take(np.argsort(when, kind="stable")[(when < 0).sum() :], may_share=True)
+    return mine, units.take(np.flatnonzero(steps < 0), may_share=True).copy(), int(leaving.sum())

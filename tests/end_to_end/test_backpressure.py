@@ -63,7 +63,7 @@ def results(tmp_path_factory):
         return run_cases(cases, tmp_path_factory.mktemp("pressure"), 2, datasets={"large": large, "slow": slow})
 
 
-@pytest.mark.parametrize(("case", "small_rows"), [("alone", 0), ("mixed", BLOCKS * ROWS / 9)])
+@pytest.mark.parametrize(("case", "small_rows"), [("alone", 0), ("mixed", BLOCKS * ROWS / 9)], ids=["alone", "mixed"])
 def test_every_token_is_seen_once_under_backpressure(results, case, small_rows):
     steps, counts = zip(*results[case], strict=True)
     large, small = np.split(sum(counts), [BLOCKS * ROWS])

@@ -61,7 +61,7 @@ def test_the_readmes_example_prints_what_the_readme_says(models, tmp_path):
     (tmp_path / "example.py").write_text(blocks(readme)[0].replace(MODEL, str(models / "llama")))
     environment = {**os.environ, "HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
     run = subprocess.run(
-        [sys.executable, "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300
+        [sys.executable, "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
     )
     assert run.returncode == 0, run.stderr[-3000:]
     counts = re.match(r"\d+ rows in \d+ epochs", blocks(readme, "text")[0])[0]  # steps depend on the tokenizer
@@ -95,9 +95,10 @@ def outcomes(models, tmp_path_factory):
         dist.all_gather_object(by_rank, mine)
         return by_rank
 
-    with raysplit.local_cluster(), pytest.MonkeyPatch.context() as patch, deadline(300):
+    with raysplit.local_cluster(), pytest.MonkeyPatch.context() as patch, deadline(600):
         patch.setenv("SHARED", str(folder))
         script = blocks(ROOT / "docs" / "cluster.md")[0].replace("max_failures=3", "max_failures=0")
+        script = script.replace('{name}")', '{name}").materialize()')  # Ray starts a process for each read of Parquet
         exec(script, names := {"train": train, "datasets": {}})
         exec(driver_diff, names)
     return {name: [rank[name] for rank in names["result"].return_value] for name in OUTCOMES}

@@ -58,7 +58,7 @@ def sharded_job(kit):
     args = sft_args(kit, model_init_kwargs={"distributed_config": {"fsdp_size": 3}}, **ONE_UPDATE)
     sets = {"train_dataset": shard("seven"), "eval_dataset": shard("held_out")}
     trainer = raysplit.prepare_trainer(trl.SFTTrainer(kit.path("llama"), args=args, **sets))
-    return outcome(trainer), trainer.model.lm_head.weight.to_local().shape[0]
+    return outcome(trainer), trainer.model.model.layers[0].mlp.up_proj.weight.to_local().shape[0]
 
 
 def grouped_loop():
@@ -158,7 +158,7 @@ def test_packed_zero3_trains_each_row_once_an_epoch(results):
 def test_fsdp2_equals_one_process(results, alone):
     expected = outcome(sft(alone))
     for got, rows_held in results["sharded"]:
-        assert tiny.distance(got["weights"], expected["weights"]) < 1e-5 and rows_held < tiny.VOCABULARY / 2
+        assert tiny.distance(got["weights"], expected["weights"]) < 1e-5 and rows_held == 48 / 3
         assert got["eval"]["eval_loss"] == pytest.approx(expected["eval"]["eval_loss"], abs=1e-4)
 
 
@@ -200,7 +200,7 @@ def test_the_second_script_of_ray_42008(results, case, steps, epochs):
     ("case", "words"),
     [
         ("missing", "gone.jsonl"),
-        ("empty", "The data set is empty"),
+        ("empty", 'The data set "empty" is empty'),
         ("no_column", "There is no column 'text'. The columns are ['question', 'answer']"),
         ("forgot_sft", "raysplit.prepare_trainer(trainer)"),
         ("forgot_plain", "raysplit.prepare_trainer(trainer)"),

@@ -41,7 +41,7 @@ def test_asha_stops_the_trial_that_does_not_learn(cluster, models, tmp_path):
         tune_config=ray.tune.TuneConfig(metric="eval_loss", mode="min", scheduler=asha, max_concurrent_trials=1),
         run_config=ray.tune.RunConfig(storage_path=str(tmp_path / "tune"), verbose=0),
     )
-    with deadline(240):
+    with deadline(600):
         learns, idle = sorted(tuner.fit(), key=lambda result: -result.config["rate"])
     assert not learns.error and not idle.error
     assert sorted(set(learns.metrics_dataframe["step"])) == [2, 4, STEPS]

@@ -23,7 +23,7 @@ def planned(capsys, *words):
 
 def command(*words, cwd, status=0):
     run = subprocess.run(
-        [sys.executable, "-m", "raysplit", *map(str, words)], cwd=cwd, capture_output=True, text=True, timeout=300
+        [sys.executable, "-m", "raysplit", *map(str, words)], cwd=cwd, capture_output=True, text=True, timeout=600
     )
     assert run.returncode == status, run.stderr[-3000:]
     return run

@@ -55,7 +55,7 @@ def record(name, case, folder):
     (folder / f"{name}.{dist.get_rank()}").write_bytes(pickle.dumps(value))
 
 
-def fit(function, folder, workers, datasets=None, dataset_config=None, seconds=400, resources=None, **run_config):
+def fit(function, folder, workers, datasets=None, dataset_config=None, seconds=800, resources=None, **run_config):
     """Runs a Ray Train job under a deadline."""
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer

@@ -43,7 +43,7 @@ def all_masked(kit):
 
 
 def masked_at_first(kit):
-    texts = [*tiny.texts(60, longest=30), "the one row that has labels, at the end"]
+    texts = [*tiny.texts(59, longest=30), "the one row that has labels, at the end"]
     return outcome(masked(replace(kit, texts=texts, settings={"num_train_epochs": 1}), lambda text: text == texts[-1]))
 
 
