@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import raysplit
 
 PACKAGE = Path(raysplit.__file__).parent
@@ -50,6 +52,7 @@ def test_the_import_and_the_help_load_no_heavy_library():
     assert not loaded_after(code) & {"ray", "torch", "transformers", "trl", "deepspeed", "numpy", "pyarrow"}
 
 
+@pytest.mark.slow
 def test_a_stream_runs_without_ray_or_transformers():
     code = "import pyarrow, raysplit\nassert len([*raysplit.iter_torch_batches([pyarrow.table({'a': [1]})])]) == 1"
     assert not loaded_after(code) & {"ray", "transformers", "trl", "deepspeed"}

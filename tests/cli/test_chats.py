@@ -137,6 +137,7 @@ def test_masks_reach_trl(models, tmp_path, flags, capsys, row, settings):
     assert shown(capsys, flags(row, **settings)) == [expected] and expected[0][1] is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("only", [True, False])
 def test_a_turn_with_weight_0_has_no_loss(flags, capsys, only):
     chat = turns(
@@ -171,6 +172,7 @@ def test_plan_shows_rows_without_colour_and_counts_loss_before_the_cut(flags, ca
     )
 
 
+@pytest.mark.slow
 def test_arrow_structs_lose_their_padding_with_one_warning(models, tmp_path, flags, capsys, caplog):
     other = calling(
         content="", tool_calls=[{"type": "function", "function": {"name": "bus", "arguments": {"line": 4}}}]
@@ -213,6 +215,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_row_that_would_be_trained_as_something_else_is_named(models, tmp_path, flags, capsys, fault):
     row, settings, words = FAULTS[fault]
@@ -233,6 +236,7 @@ def test_a_label_beside_a_chat_is_refused_until_it_is_dropped_and_beside_text_ge
     assert planned(capsys, *flags({"text": "a", "label": 1}))["rows"] == 1 and "'label' is left out" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "settings", "words"),
     [

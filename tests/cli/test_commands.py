@@ -19,6 +19,7 @@ from tests.helpers.commands import ANSWERS, CONFIGS, planned
 from tests.helpers.places import SAMPLES
 
 
+@pytest.mark.slow
 def test_plan_counts_what_the_rows_hold_and_draws_it(settings, capsys, tmp_path):
     report = planned(capsys, CONFIGS / "zero3.yaml", *settings, "--plot", tmp_path / "plan.png")
     lengths = [len(f"q\n{answer}") + 1 for answer in ANSWERS]

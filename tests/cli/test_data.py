@@ -36,6 +36,7 @@ def texts(*words):
     ]
 
 
+@pytest.mark.slow
 def test_plan_shows_each_sources_share_and_warns_of_many_passes(model, tmp_path, capsys, caplog):
     write_rows(tmp_path / "math.jsonl", [{"question": text[:5], "answer": text} for text in TEXTS])
     write_rows(tmp_path / "chats.jsonl", map(chat, TEXTS[:12]))

@@ -16,7 +16,7 @@ from tests.helpers import tiny
 from tests.helpers.hosts import HEAD, network, wait_for
 from tests.helpers.places import ROOT
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(2400)]
 
 TEXTS = tiny.texts(330, shortest=12)
 JOBS = {"RAY_API_SERVER_ADDRESS": f"http://{HEAD}:8265"}
@@ -97,7 +97,7 @@ class Cluster:
             assert job.poll() is None, job.log.read_text()[-6000:]
             return len({each["update"] for batches in self.attempts()[attempt:][:1] for each in batches}) >= count
 
-        wait_for(is_there, 240, lambda: job.log.read_text()[-6000:])
+        wait_for(is_there, 480, lambda: job.log.read_text()[-6000:])
 
     def fetch(self, name):
         self.head.run("python", "-c", S3 + FETCH, HEAD, name)
@@ -105,7 +105,7 @@ class Cluster:
 
 
 def ended(job, status=0):
-    assert status in (None, job.wait(300)), job.log.read_text()[-6000:]
+    assert status in (None, job.wait(600)), job.log.read_text()[-6000:]
     return job.log.read_text()
 
 

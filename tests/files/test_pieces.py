@@ -98,6 +98,7 @@ def topics(tmp_path_factory):
     return sorted_by_topic(tmp_path_factory.mktemp("topics") / "rows.jsonl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("windows", [1, 10])
 def test_a_sorted_file_is_shuffled_well_also_at_ten_times_the_window(topics, windows):
     files = opened(topics, seed=1, window=topics.stat().st_size // windows + 1)
@@ -115,6 +116,7 @@ def test_a_seed_repeats_and_epochs_differ(tmp_path):
     assert sorted(first) == sorted(later) == list(range(5000))
 
 
+@pytest.mark.slow
 def test_compressed_files_larger_than_the_window_are_read_side_by_side(tmp_path):
     for topic in range(TOPICS):
         rows = (json.dumps({"n": topic, "text": f"{n:0200}"}) + "\n" for n in range(12_000))
@@ -123,6 +125,7 @@ def test_compressed_files_larger_than_the_window_are_read_side_by_side(tmp_path)
     assert np.bincount(order).tolist() == [12_000] * TOPICS and np.bincount(order[:1000], minlength=TOPICS).min() > 150
 
 
+@pytest.mark.slow
 def test_one_large_file_is_read_by_many_tasks_and_its_rows_are_estimated(tmp_path):
     text = pa.array([f"{n:01000}" for n in range(40_000)])
     pq.write_table(pa.table({"text": text}), tmp_path / "a.parquet", row_group_size=2000)

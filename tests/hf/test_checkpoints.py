@@ -20,6 +20,8 @@ from tests.helpers.trainers import TEXTS, Kit, causal, packed
 from tests.helpers.watching import watch_gradients
 from tests.hf.test_trainer import ROWS, assert_same_run, build
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"optim": "adamw_torch", "learning_rate": 1e-2, "warmup_steps": 2}
 
 

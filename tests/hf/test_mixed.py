@@ -12,6 +12,8 @@ from tests.helpers import replay, tiny
 from tests.helpers.jobs import my_part
 from tests.helpers.trainers import chat
 
+pytestmark = pytest.mark.slow
+
 ROWS = {
     "qa": [{"prompt": text[::3], "completion": text} for text in tiny.texts(24, shortest=6)],
     "chat": [{"dialogue": chat(text)["messages"]} for text in tiny.texts(8, shortest=6, seed=1)],

@@ -19,6 +19,7 @@ from tests.stream.test_resume import CASES
 EVEN = {"weights": {"a": 1, "b": 1}}
 
 
+@pytest.mark.slow
 @values.cycles(20)
 @given(**mixes.MIX_CYCLES)
 def test_each_source_is_exact_through_stops_resumes_and_new_weights(**cycle):
@@ -31,6 +32,7 @@ def amounts(steps, by):
     return np.array([np.bincount(step, minlength=3) for step in counted])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["rows", "tokens"])
 @pytest.mark.parametrize("balance", [None, "update", "window"])
 @pytest.mark.parametrize("packing", [None, Packing(256)])
@@ -57,6 +59,7 @@ def test_the_first_source_to_run_out_ends_the_epoch_and_the_others_go_on_where_t
     assert [each.sources["b"].passes for each in ran.stats] == [1, 1, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_stop_all_repeats_small_sources_also_one_with_fewer_rows_than_ranks():
     ran = run_mix({"a": [5] * 2, "b": [3] * 60}, {**EVEN, "stop": "all"}, world=4, batch_size=2)
     assert sorted(ran.rows("b")) == list(range(60)) and Counter(ran.rows("a")) == {0: 30, 1: 30}
@@ -66,6 +69,7 @@ def test_stop_all_repeats_small_sources_also_one_with_fewer_rows_than_ranks():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{"batch_size": 5}, {"batch_size": 1, "packing": Packing(20)}], ids=["rows", "packs"])
 def test_weights_change_in_stages_also_in_a_later_epoch(sizes):
     stages = {0: {"a": 1, "b": 0, "c": 0}, 7: {"a": 0, "b": 1, "c": 0}, 25: {"a": 1, "b": 0, "c": 4}}
@@ -75,6 +79,7 @@ def test_weights_change_in_stages_also_in_a_later_epoch(sizes):
     assert np.abs(by_step[25:].sum(axis=0) - [30, 0, 120]).max() <= 3
 
 
+@pytest.mark.slow
 def test_a_resume_follows_new_weights_and_sources_from_its_first_step(caplog):
     lengths = dict.fromkeys("abc", [2] * 400)
 

@@ -65,6 +65,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("worlds", [(2, 2, 2), (3, 1, 2)])
 def test_a_stop_at_every_step_and_a_second_stop(case, worlds):

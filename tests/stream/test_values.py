@@ -36,6 +36,7 @@ def test_any_schema_comes_through_blocks_shuffles_moves_and_resumes(**cycle):
     values.check_values(**cycle)
 
 
+@pytest.mark.slow
 @QUICK
 @given(**values.TOKEN_CYCLES)
 def test_tokens_in_equal_tokens_trained_plus_tokens_reported(**cycle):
