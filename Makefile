@@ -24,7 +24,7 @@ matrix: matrix-oldest matrix-newest
 matrix-%:
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet $(if $(filter oldest,$*),-c constraints-oldest.txt,--upgrade --upgrade-strategy eager) \
-		-e ".[deepspeed,peft]" hypothesis pillow pytest pytest-timeout
+		-e ".[deepspeed,peft]" aiohttp hypothesis pillow pytest pytest-timeout
 	.venv-$*/bin/pip list 2>/dev/null | grep -E '^(ray|torch|transformers|trl|accelerate|datasets|deepspeed) '
 	PATH="$(CURDIR)/.venv-$*/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(CURDIR)/.venv-$*/extensions" pytest $(MATRIX)
 

@@ -162,6 +162,13 @@ def restore_address_choice(before: bool) -> None:
     ray_constants.ENABLE_RAY_CLUSTER = before
 
 
+def reread_environment() -> None:
+    """Ray's client reads at import whether to send a token. Call this only while Ray is not running."""
+    from ray._raylet import Config
+
+    Config.initialize("")
+
+
 def ignore_missing_dashboard() -> None:
     """Without a dashboard, Ray Train warns every second that the State API is unavailable."""
     logger = logging.getLogger("ray.train.v2._internal.execution.controller.placement_group_cleaner")

@@ -31,11 +31,13 @@ def local_cluster(**ray_init_arguments: Any) -> Iterator[Any]:
     """
     if "address" in ray_init_arguments:
         raise InputError("local_cluster() takes no address. To join a cluster, call ray.init(address=...) instead.")
-    with private_environment():
+    with contextlib.ExitStack() as afterwards, private_environment():
         import ray
 
         if ray.is_initialized():
             raise InputError("Ray is already running in this process. Use that cluster, or call ray.shutdown() first.")
+        compat.reread_environment()
+        afterwards.callback(compat.reread_environment)
         runtime_env = dict(ray_init_arguments.pop("runtime_env", None) or {})
         runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
         runtime_env.setdefault("worker_process_setup_hook", f"{compat.__name__}.ignore_missing_dashboard")

@@ -98,6 +98,7 @@ SEAMS = (
     ),
     Seam("deepspeed.runtime.lr_schedules:WarmupDecayLR", uses="inverse_log_warm_up total_num_steps warmup_num_steps"),
     Seam("ray._private.ray_constants", has="ENABLE_RAY_CLUSTER"),
+    Seam("ray._raylet:Config", has="initialize"),
     Seam("ray.data.context:DataContext", uses="_execution_idx"),
     Seam("ray.data.dataset:Dataset", has="_from_parent", uses="_logical_plan"),
     Seam("ray.data.datasource.path_util", has="_resolve_paths_and_filesystem"),

@@ -15,6 +15,7 @@ from tests.helpers.trainers import chat
 pytestmark = pytest.mark.cluster
 
 
+@pytest.mark.soak
 def test_the_demo_prints_little_and_saves_a_model_that_loads(models, tmp_path):
     run = command("demo", "--model", models / "llama", cwd=tmp_path)
     assert "2 CPU workers with ZeRO-3" in run.stdout or "GPU workers" in run.stdout
