@@ -29,7 +29,8 @@ class MixedSource:
     ) -> None:
         self.name, self._number, self._shard, self._options, self._comm = name, number, shard, options, comm
         self.at = replace(at, rows=(), id_column=options.id_column)  # as of the start of this read
-        self.rows = self._numbered(share_of(at.rows, comm.rank, comm.world).table, at.reading)
+        # These may be the rows of several ranks, one after another.
+        self.rows = _in_order_of_passes(self._numbered(share_of(at.rows, comm.rank, comm.world).table, at.reading))
         self.supply: Supply | None = None
         self.usage = at.usage
         self.used = 0  # source rows of this pass, those from before a resume among them
@@ -102,7 +103,7 @@ class MixedSource:
         """The waiting rows, behind this source's of those that were `taken` and not used."""
         own = taken.filter(columns.numbers(taken, SOURCE) == self._number) if taken.num_rows else EMPTY
         rows = join.concat([own, self.rows])
-        return rows.take(np.argsort(columns.numbers(rows, PASS), kind="stable")) if own.num_rows else rows
+        return _in_order_of_passes(rows) if own.num_rows else rows
 
     def _with_ledger(self, label: str) -> SourcePosition:
         return replace(self.at, usage=self.usage, **(self.supply.stored(label) if self.supply else {}))
@@ -116,3 +117,8 @@ class MixedSource:
     def close(self) -> None:
         if self.supply is not None:
             self.supply.reader.close()
+
+
+def _in_order_of_passes(rows: pa.Table) -> pa.Table:
+    """Rows are taken from the front, and a pass must be finished before the next is begun."""
+    return rows.take(np.argsort(columns.numbers(rows, PASS), kind="stable")) if rows.num_rows else rows

@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from raysplit.cli import doctor
+from raysplit.cli.data.layout import candidates
 from raysplit.cli.main import main
 from tests.helpers import hub, tiny
 from tests.helpers.commands import CONFIGS, job_of, planned, write_rows
@@ -190,3 +191,10 @@ def test_a_data_set_on_a_mock_hub(tmp_path):
         run = subprocess.run([sys.executable, "-c", READ], env=own, capture_output=True, text=True, timeout=120)
     assert json.loads(run.stdout or "null") == hub.rows("south", "held"), run.stderr[-3000:]
     assert "There is no file at town/typo, and as a data set on the Hub it cannot be read" in run.stderr
+
+
+def test_an_empty_margin_is_0_and_one_that_is_not_finite_is_refused():
+    layout, row = candidates({}, None, "reward")[0], {"prompt": "a", "chosen": "b", "rejected": "c"}
+    assert [layout.example({**row, "margin": cell}, False)["margin"] for cell in ("1.5", "", None)] == [1.5, 0, 0]
+    with pytest.raises(ValueError, match="margin is 'NaN', which is not a number"):
+        layout.example({**row, "margin": "NaN"}, False)

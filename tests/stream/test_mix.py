@@ -98,6 +98,13 @@ def test_a_resume_follows_new_weights_and_sources_from_its_first_step(caplog):
     assert "['c'] are new" in caplog.text and "['a'] are no longer" in caplog.text
 
 
+def test_a_resume_on_fewer_ranks_finishes_a_pass_before_the_next_that_was_read_ahead():
+    lengths, mixing = {"a": [1] * 400, "b": [1] * 90}, {**EVEN, "stop": "all"}
+    first = run_mix(lengths, mixing, 4, steps=6, blocks=(6,), batch_size=6)
+    rows = first.rows("b") + run_mix(lengths, mixing, 1, first.state, batch_size=2).rows("b")
+    assert all(sorted(rows[start : start + 90]) == list(range(90)) for start in range(0, 360, 90))
+
+
 def test_a_break_loses_no_row_and_runs_repeat():
     def epochs():
         shards = {name: [pa.table({name: range(60)})] for name in "ab"}

@@ -1,5 +1,7 @@
 """Which columns make a training example, and how."""
 
+import contextlib
+import math
 import string
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -60,8 +62,8 @@ class Layout:
         if not any(map(has_text, values.values())):
             return None
         example = self._example(record, values, as_chat)
-        if "margin" in self.extras and has_text(margin := look_up(record, "margin")):
-            return {**example, "margin": _as_number(margin)}
+        if "margin" in self.extras:  # TRL goes by a batch's first row, so all rows must have one
+            return {**example, "margin": _as_number(margin) if has_text(margin := look_up(record, "margin")) else 0.0}
         return example
 
     def _example(self, record: Row, values: Row, as_chat: bool) -> Row:
@@ -169,10 +171,10 @@ def _from_tokens(values: Row) -> Row:
 
 
 def _as_number(value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The row's margin is {value!r}, which is not a number. Correct it.") from error
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(float(value)):
+            return float(value)
+    raise InputError(f"The row's margin is {value!r}, which is not a number. Correct it.")
 
 
 def plain(name: str) -> str:
