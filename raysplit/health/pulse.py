@@ -6,8 +6,11 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
+
+_BURST_S = 10
 
 
 @dataclass
@@ -26,7 +29,9 @@ class Pulse:
     def beat(self, step: int | None = None, begins: bool = False) -> None:
         """Progress. With `begins`, a step begins here, and the one before it has ended if there was one."""
         self.last = time.monotonic()
-        self.started = self.started or not (self.first_update or (begins and self.phase == "starting"))
+        if not (self.started or self.first_update or (begins and self.phase == "starting")):
+            self.started = True
+            self.news.set()  # the other ranks must learn of the shorter limit
         if step is not None:
             self.step = step
         if self.phase == "starting":
@@ -74,17 +79,24 @@ class BytesMoved:
     """Tells a large download, upload or load from a stall, by what this process reads and writes."""
 
     def __init__(self) -> None:
-        self._mark = self._total()
+        self._mark, self._since = self._total(), time.monotonic()
 
     def grew(self) -> bool:
-        """By at least a megabyte, since it last did. Logs and heartbeats come to far less."""
-        if (total := self._total()) - self._mark < 1 << 20:
-            return False
-        self._mark = total
-        return True
+        """By a megabyte within ten seconds. A trickle, as of logs, never adds up to that."""
+        total, now = self._total(), time.monotonic()
+        grew = total - self._mark >= 1 << 20
+        if grew or now - self._since > _BURST_S:
+            self._mark, self._since = total, now
+        return grew
 
     @staticmethod
     def _total() -> int:
         if not hasattr(process := psutil.Process(), "io_counters"):  # macOS
             return 0
-        return sum(process.io_counters()[2:])
+        total = sum(process.io_counters()[2:])
+        # On rank 0 a thread of torch's serves the job's store, and so moves every rank's heartbeats.
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # it has just ended
+                if (thread / "comm").read_bytes().startswith(b"pt_tcpstore"):
+                    total -= sum(int(line.split()[1]) for line in (thread / "io").read_bytes().splitlines()[:2])
+        return total

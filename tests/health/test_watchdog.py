@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cluster
 STALLS = {
     "stuck": ((faults.loop, faults.sleep_for_ever, [1]), "rank 1 is stuck in its own code"),
     "rank 0 stuck": ((faults.loop, faults.sleep_for_ever, [0]), "rank 0 is stuck in its own code"),
-    "Ray out of reach": ((faults.stuck_with_ray_out_of_reach,), "rank 1 is stuck in its own code"),
+    "Ray out of reach": ((faults.loop, faults.sleep_with_ray_out_of_reach, [1]), "rank 1 is stuck in its own code"),
     "frozen": ((faults.loop, faults.hold_the_gil, [2]), "rank 2 died or froze"),
     "left": ((faults.loop, faults.leave, [2]), "rank 2 left the loop early"),
     "skipped": ((faults.loop, faults.skip, [1]), "rank 1 left the loop early or skipped a collective"),
@@ -23,7 +23,7 @@ STALLS = {
     "all stuck": ((faults.loop, faults.sleep_for_ever, [0, 1, 2]), "the job has stalled, and it is not possible"),
     "first barrier": ((faults.first_barrier,), "rank 2 is stuck in its own code"),
     "modules": ((faults.different_modules,), "the ranks ran different modules under ZeRO"),
-    "device": ((faults.waits_for_the_device,), "(?s)the job has stalled.*suspect the network or the backend"),
+    "device": ((faults.waits_for_the_device,), "the job has stalled(?s:.*)suspect the network or the backend"),
     "no data": ((faults.source_runs_dry,), "all ranks are waiting for Ray Data"),
 }
 SLOW_LOOPS, SLOW_TRAINERS = ("start", "slow", "beats"), ("compile", "evaluation", "metrics", "save")

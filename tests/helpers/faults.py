@@ -52,10 +52,10 @@ def loop(rank, fault, culprit, stays=True):
     time.sleep(20 if stays else 0)
 
 
-def stuck_with_ray_out_of_reach(rank):
+def sleep_with_ray_out_of_reach():
     """raysplit takes this for a Ray Train worker, and finds none of a worker's internals."""
     raysplit.cluster.compat.in_train_worker = lambda: True
-    loop(rank, sleep_for_ever, [1])
+    sleep_for_ever()
 
 
 def sleep_for_ever():
