@@ -11,7 +11,7 @@ import numpy as np
 
 from raysplit.core.columns import offsets_of, ranges
 
-_BEAM, _CAPS = 8, 24  # partial plans that the search keeps, and the caps that it tries for each
+_BEAM, _CAPS = 16, 24  # partial plans that the search keeps, and the caps that it tries for each
 _MOST_RUNS = 32  # with more ranks than this, neighbouring ranks get runs of one size
 
 
@@ -74,6 +74,7 @@ def _search(costs: np.ndarray, most: np.ndarray, steps: int, world: int) -> np.n
     """
     size = -(-world // _MOST_RUNS)
     ranks = np.minimum(size, world - np.arange(0, world, size))  # in each group of neighbours
+    beam = _BEAM if size == 1 else _BEAM // 2  # with many ranks, a wider one costs time and gains little
     plans, totals, shares = np.zeros((1, 1), np.int64), np.zeros(1, np.int64), np.arange(_CAPS) ** 2
     for step in range(steps):
         later, starts = (steps - step - 1) * world, plans[:, -1]
@@ -90,7 +91,7 @@ def _search(costs: np.ndarray, most: np.ndarray, steps: int, world: int) -> np.n
         order = np.lexsort((sums, -edges[-1]))
         # A plan is worth keeping only if it is cheaper than all that have got further.
         best = order[np.append(True, sums[order][1:] < np.minimum.accumulate(sums[order])[:-1])]
-        best = best[np.unique(np.arange(_BEAM) * (len(best) - 1) // (_BEAM - 1))] if later else best[:1]
+        best = best[np.unique(np.arange(beam) * (len(best) - 1) // (beam - 1))] if later else best[:1]
         plans, totals = np.hstack([plans[best // _CAPS], edges[1:, best].T]), sums[best]
     if plans[0, -1] < len(costs):  # groups of ranks leave some room unused, and here there was none to spare
         return _longest_runs(most, steps * world)

@@ -61,7 +61,8 @@ def look(pulse: Pulse, rank: int, thread: int, allowed_s: float, closely: bool) 
     while _within(own[-1:], "raysplit/health/watchdog.py", "raysplit/health/status.py", "/contextlib.py"):
         own.pop()  # a rank that is leaving looks at itself
     helper = list(stacks.get(pulse.helper or 0, []))
-    status.in_zero = _within(own, "deepspeed/runtime/zero/")
+    zeros = [frame for frame in own if _within([frame], "deepspeed/runtime/zero/")]
+    status.in_zero = bool(zeros)
     if _within(helper, "raysplit/stream/reader.py") or _within(own, "ray/data/"):
         status.doing = "data"
     elif helper:
@@ -69,7 +70,7 @@ def look(pulse: Pulse, rank: int, thread: int, allowed_s: float, closely: bool) 
     elif (
         pulse.meeting
         or _within(own[-1:], "torch/distributed/", "deepspeed/comm/")
-        or (status.in_zero and "wait(" in (own[-1].line or ""))
+        or any(".wait" in (frame.line or "") for frame in zeros[-1:])
         or any(_READS_THE_DEVICE.search(frame.line or "") for frame in own[-1:])
         or _within(own, "ray/train/collective/", "train_fn_utils")
     ):
