@@ -11,9 +11,9 @@ import transformers
 
 import raysplit
 from benchmarks import data
-from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, stream, take_turns
+from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, take_turns
 
-TURNS = 3
+TURNS = 5
 SIZES = {
     "hidden_size": 64,
     "intermediate_size": 176,
@@ -29,13 +29,15 @@ def pad(rows):
     return {"input_ids": ids, "attention_mask": ids, "labels": ids.masked_fill(ids == 0, -100)}
 
 
-def train(rows, strategy):
+def train(rows, strategy, max_steps=-1):
     """`rows` are in memory, or the name of a Ray data set."""
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "logging_strategy": "no"}
         sizes = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "num_train_epochs": 1}
         args = raysplit.prepare_arguments(
-            transformers.TrainingArguments(folder, train_sampling_strategy=strategy, **quiet, **sizes)
+            transformers.TrainingArguments(
+                folder, max_steps=max_steps, train_sampling_strategy=strategy, **quiet, **sizes
+            )
         )
         model, streams = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)), isinstance(rows, str)
 
@@ -49,8 +51,9 @@ def train(rows, strategy):
 
 
 def race(peer, table):
-    list(stream("rows"))  # starts Ray's processes
     theirs = ("rows", "sequential") if peer == "plain" else (datasets.Dataset(table), "batch_rebalance")
+    train("rows", "batch_rebalance", max_steps=2)  # a first run pays for imports, and starts Ray's processes
+    train(*theirs, max_steps=2)
     return take_turns({"balanced": lambda: train("rows", "batch_rebalance"), peer: lambda: train(*theirs)}, TURNS)
 
 

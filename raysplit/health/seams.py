@@ -140,12 +140,21 @@ def _missing(seam: Seam) -> list[str]:
     try:
         owner = importlib.import_module(module)
         for name in filter(None, path.split(".")):
-            owner = getattr(owner, name)
+            owner = _original(getattr(owner, name), name)
     except (ImportError, AttributeError):
         return [seam.owner]
     used = set(_names_in(owner)) if seam.uses or seam.calls else set()
     lost = {name for name in f"{seam.has} {seam.calls}".split() if not hasattr(owner, name)}
     return [f"{path or module}.{name}" for name in sorted(lost | (set(f"{seam.uses} {seam.calls}".split()) - used))]
+
+
+def _original(thing: Any, name: str) -> Any:
+    """A profiler or a script may have put a function of its own in a method's place, which calls the method."""
+    if not inspect.isfunction(thing) or thing.__code__.co_name == name or hasattr(thing, "__wrapped__"):
+        return thing
+    known = inspect.getclosurevars(thing)
+    held = (*known.nonlocals.values(), *known.globals.values())
+    return next((each for each in held if inspect.isfunction(each) and each.__name__ == name), thing)
 
 
 def _names_in(thing: Any) -> Iterator[str]:

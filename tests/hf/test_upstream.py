@@ -61,6 +61,15 @@ def test_a_method_that_has_gone_is_named(monkeypatch):
         seams.check_seams(imported_only=True)
 
 
+def test_a_method_that_a_script_has_wrapped_is_checked_as_itself(monkeypatch):
+    step = transformers.Trainer.training_step
+    monkeypatch.setattr(transformers.Trainer, "training_step", lambda *arguments: step(*arguments))
+    seams.check_seams(imported_only=True)
+    monkeypatch.setattr(transformers.Trainer, "training_step", lambda *arguments: None)
+    with pytest.raises(raysplit.RaysplitError, match="training_step.current_gradient_accumulation_steps"):
+        seams.check_seams(imported_only=True)
+
+
 def test_a_newer_release_gets_one_warning(monkeypatch, caplog):
     monkeypatch.setitem(seams.TESTED, "transformers", ("5.0.0", "5.1.0"))
     warn_once.cache_clear()
