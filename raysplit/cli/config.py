@@ -90,9 +90,8 @@ def _trls_settings(
     for key in ("parallelism_config", "model_init_kwargs"):
         given |= {key: as_dict(key, given[key])} if given.get(key) is not None else {}
     of_the_model = {each.name for each in fields(parser.dataclass_types[1])}
-    return tuple(
-        {key: value for key, value in given.items() if (key in of_the_model) == side} for side in (False, True)
-    )  # type: ignore[return-value]
+    loading = {key: given.pop(key) for key in list(given) if key in of_the_model}
+    return given, loading
 
 
 def as_dict(key: str, value: Any) -> dict[str, Any]:

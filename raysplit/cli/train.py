@@ -79,16 +79,11 @@ def _datasets(job: Job, corpora: dict[str, dict[str, Corpus]]) -> dict[str, Any]
 
 def _engine(job: Job) -> str:
     config, groups = job.training.get("deepspeed"), job.parallelism
-    engine = (
-        f"ZeRO-{config.get('zero_optimization', {}).get('stage', 0)}"
-        if config
-        else "FSDP2"
-        if job.distributed_config
-        else "DDP"
-    )
-    return engine + f" and {'AutoTP' if groups.tensor > 1 else 'Ulysses'} in groups of {groups.group_size}" * (
-        groups.group_size > 1
-    )
+    if not config:
+        return "FSDP2" if job.distributed_config else "DDP"
+    zero = f"ZeRO-{config.get('zero_optimization', {}).get('stage', 0)}"
+    kind = "AutoTP" if groups.tensor > 1 else "Ulysses"
+    return f"{zero} and {kind} in groups of {groups.group_size}" if groups.group_size > 1 else zero
 
 
 def _workers(job: Job) -> launch.Workers:

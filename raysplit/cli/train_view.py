@@ -92,10 +92,10 @@ def print_summary(results: dict[str, Any]) -> None:
     for name, value in metrics.items():
         if found := re.fullmatch(r"eval(?:_(.+))?_loss", name):
             print(f"The evaluation loss{f' on {found[1]}' if found[1] else ''} is {value:.3f}.")
+    dropped = total.dropped - results["empty_rows"]
     losses_of_data = {
         "rows with empty text were skipped": results["empty_rows"],
-        "rows were dropped: too long, without labels, or by dataloader_drop_last": total.dropped
-        - results["empty_rows"],
+        "rows were dropped: too long, without labels, or by dataloader_drop_last": dropped,
         "tokens were truncated": total.truncated,
         "rows were split over packs": total.split,
     }

@@ -34,9 +34,8 @@ def _join(name: str, parts: list[pa.Array]) -> pa.Array | pa.ChunkedArray:
         if all(each is not None for each in lists):
             return _promoted(name, lists)
     if all(_promotes_exactly(one, other) for index, one in enumerate(kinds) for other in kinds[:index]):
-        with contextlib.suppress(
-            pa.ArrowInvalid
-        ):  # a value is out of the wider type's range, as 2**60 + 1 is for floats
+        # A value may be out of the wider type's range, as 2**60 + 1 is for floats.
+        with contextlib.suppress(pa.ArrowInvalid):
             return _promoted(name, parts)
     if len(kinds) == 2 and objects.TYPE in kinds:
         # Once the odd rows have gone, those left of their round go back to the usual type, which is faster.

@@ -83,8 +83,8 @@ def find_files(places: Sequence[str], split: str | None = None, subset: str | No
     """A file that several places name is read once. Of a folder or a glob with several splits, `split` is taken."""
     files = list({file.path: file for place in places for file in _of_place(place, split, subset)}.values())
     by_split = _by_split(files)
-    if split == "train" and "train" in by_split and (others := by_split.get("validation") or by_split.get("test")):
-        logger.warning("%s is trained on, because it was named. If it is for evaluation, leave it out.", others[0].name)
+    if split == "train" and len(by_split) > 1 and (others := by_split.get("validation") or by_split.get("test")):
+        logger.warning("%s is trained on with the other files. If it is for evaluation, leave it out.", others[0].name)
     return files
 
 

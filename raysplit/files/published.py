@@ -20,9 +20,8 @@ _FOR_EVALUATION = ("validation", "test")
 def hub_name(place: str) -> str | None:
     """`owner/name` is a path if there is a folder called `owner` here."""
     found = _ON_THE_HUB.fullmatch(place)
-    return (
-        found[1] if found and not _FILE_ENDING.search(place) and not os.path.exists(place.partition("/")[0]) else None
-    )
+    is_path = _FILE_ENDING.search(place) or os.path.exists(place.partition("/")[0])
+    return found[1] if found and not is_path else None
 
 
 def data_files(place: str, split: str | None, subset: str | None, is_usual_split: bool) -> list[str] | None:

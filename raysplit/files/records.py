@@ -98,12 +98,8 @@ class Records:
                 raise too_big(str(Place(self._file.name, "line", lines_before + buffer.count("\n", 0, at) + 1)))
             if stop is None:
                 more = text.read(max(_CHUNK, len(buffer) - at))
-                lines_before, buffer, at, ended = (
-                    lines_before + buffer.count("\n", 0, at),
-                    buffer[at:] + more,
-                    0,
-                    not more,
-                )
+                lines_before += buffer.count("\n", 0, at)
+                buffer, at, ended = buffer[at:] + more, 0, not more
             else:
                 yield buffer[at:stop]
                 at = stop

@@ -19,6 +19,7 @@ _NO_LOSS = "__raysplit_no_loss"  # the spans of tokens that belong to turns with
 _CHECKS_OF_A_SHAPE = 4  # a template treats chats of one shape alike, and rendering each again would cost too much
 _PROBE = 24  # letters and digits
 _STAND_IN = "\ue000"
+_NO_LOSS_ELSEWHERE = {"train": False, "training": False, "loss": False, "loss_mask": 0, "masked": True}  # on a turn
 _TEMPLATE_FIX = "Use a template that has a place for it (chat_template_path), or take such rows out."
 
 
@@ -103,6 +104,9 @@ def _check_turn(turn: Row, template: str) -> None:
     role = turn["role"]
     if role not in chats.ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
         raise InputError(f"A turn has the unknown role {role!r}. Rename it to system, user, assistant or tool.")
+    for key in (key for key, value in _NO_LOSS_ELSEWHERE.items() if turn.get(key) == value):
+        if role == "assistant" and turn.get("weight") != 0:
+            warn_once(f"{key!r} on a turn has no effect. To take a turn's loss away, give it `weight: 0`.")
     if isinstance(turn["content"], list) and turn["role"] != "tool":
         kinds = sorted({str(part.get("type")) for part in turn["content"] if isinstance(part, dict)} - {"text"})
         if any(media in kind for kind in kinds for media in MEDIA):

@@ -85,12 +85,10 @@ def order_warning(args: Any, stream: Stream, facts: ShardFacts) -> str | None:
     is_shuffled = facts.shuffled or stream.options.local_shuffle_buffer_size is not None
     if args.train_sampling_strategy == "sequential":
         return 'train_sampling_strategy is "sequential", but the training set is shuffled.' if is_shuffled else None
+    if is_shuffled:
+        return None
     return (
-        None
-        if is_shuffled
-        else (
-            "The training set is not shuffled, so rows are trained in the order in which they are stored. Use "
-            "raysplit.read_files(shuffle=True) or Ray Data's random_shuffle(). If the order is random already, or is "
-            'meant, set train_sampling_strategy="sequential".'
-        )
+        "The training set is not shuffled, so rows are trained in the order in which they are stored. Use "
+        "raysplit.read_files(shuffle=True) or Ray Data's random_shuffle(). If the order is random already, or is "
+        'meant, set train_sampling_strategy="sequential".'
     )

@@ -48,9 +48,8 @@ class Blend:
         self._round_rows = max(self._step_rows, _FEWEST_ROWS)  # on a rank; it grows
         # By source: rows, their amount and their bytes, over all that have been seen waiting.
         self._seen = np.zeros((3, len(sources)))
-        self._waiting = np.zeros(
-            (2, len(sources)), np.int64
-        )  # by source: rows, and the amount that is left of its goal
+        # By source: rows, and the amount that is left of its goal.
+        self._waiting = np.zeros((2, len(sources)), np.int64)
 
     def tokens(self, table: pa.Table) -> np.ndarray:
         counts_them = self.mix.by == "tokens" and not self._options.packing and table.num_rows

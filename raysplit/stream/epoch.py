@@ -91,11 +91,9 @@ class Epoch:
         counted = columns.firsts(table) * self._leads, token_counts(table) * self._leads
         rows, tokens = (np.diff(columns.offsets_of(counts)[edges]).tolist() for counts in counted)
         totals, units = this.sizes.sum(axis=1).tolist(), bounds.tolist()
-        for step, batch in enumerate(
-            windows.batches(
-                this, units, collator, placement, worker, self._collating, self._comm.pulse, self._options.timeout
-            )
-        ):
+        pulse, timeout = self._comm.pulse, self._options.timeout
+        batches = windows.batches(this, units, collator, placement, worker, self._collating, pulse, timeout)
+        for step, batch in enumerate(batches):
             if step == 0:
                 self._dealer.prefetch()
             size = units[step + 1] - units[step]
@@ -110,7 +108,7 @@ class Epoch:
             stats.capacity += size * packing.max_length if packing and self._leads else 0
             if self.step.is_last:
                 stats.add(self._left_over())
-            self._comm.pulse.beat(self._index, begins=True)
+            pulse.beat(self._index, begins=True)
             yield placement.move(batch)
 
     @contextlib.contextmanager

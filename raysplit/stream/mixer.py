@@ -97,11 +97,9 @@ class Mixer:
         places.step[dealt], places.rank[dealt] = mixing.ranks_in_steps(owners[dealt], sizes)
         mine, self._units, moved = carry_out(comm, label, options.timeout, units, places, counts)
         self._context.stats.moved += moved
-        self._owners, self._step, self._units_dealt = (
-            owners[waiting],
-            self._step + len(sizes),
-            self._units_dealt + len(dealt),
-        )
+        self._owners = owners[waiting]
+        self._step += len(sizes)
+        self._units_dealt += len(dealt)
         served, self._on_the_way = blend.totals(label, mine.table, self._undealt())
         blend.served = blend.served + served
         dropped = self._units if is_last else NO_UNITS
@@ -113,9 +111,8 @@ class Mixer:
         """Also ends the round early, where the packs that are left would put the shares off."""
         blend, multiple = self._blend, self._options.steps_multiple_of
         amounts, counts = gather_numbers(self._comm, self._label, self._options.timeout, blend.amounts(packs))
-        turns = np.argsort(
-            columns.ranges(0 * counts, counts), kind="stable"
-        )  # each rank's first, then each one's second
+        # Each rank's first pack, then each one's second, and so on.
+        turns = np.argsort(columns.ranges(0 * counts, counts), kind="stable")
         order, errors = mixing.even_order(amounts[turns], blend.served, blend.weights / blend.weights.sum())
         order = turns[order]
         if is_last or not len(sizes):

@@ -236,6 +236,26 @@ def test_a_label_beside_a_chat_is_refused_until_it_is_dropped_and_beside_text_ge
     assert planned(capsys, *flags({"text": "a", "label": 1}))["rows"] == 1 and "'label' is left out" in caplog.text
 
 
+def test_a_mask_under_another_name_is_refused(flags, capsys):
+    assert main(["plan", *flags({"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]})]) == 1
+    assert "--drop_columns loss_mask" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        (PLAIN | {"weight": 0.5}, "'weight' is left out"),
+        ({"instruction": "Sum up.", "context": "A tide.", "output": "Wet."}, "'context' is left out of the prompt"),
+        ({"prompt": "Sum up: A tide.", "context": "A tide.", "completion": "Wet."}, None),
+        ({"messages": turns(("user", "a"), ("assistant", "b", {"train": False}))}, "'train' on a turn has no effect"),
+        ({"messages": turns(("user", "a", {"train": False}), ("assistant", "b", {"train": True}))}, None),
+    ],
+)
+def test_what_would_change_a_sound_example_gets_a_warning(flags, capsys, caplog, row, words):
+    assert planned(capsys, *flags(row))["rows"] == 1
+    assert words in caplog.text if words else not caplog.text
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "settings", "words"),

@@ -141,24 +141,9 @@ def test_a_folder_laid_out_like_the_hubs_gives_the_subset_and_split_that_are_nam
         hub.rows("south", "train"),
         hub.rows("south", "held"),
     ]
-    assert (
-        main(["plan", *map(str, model), "--data", str(folder)]) == 1 and "['north', 'south']" in capsys.readouterr().err
-    )
-    assert (
-        main(
-            [
-                "plan",
-                *map(str, model),
-                "--data",
-                str(folder),
-                "--dataset_config",
-                "north",
-                "--dataset_train_split",
-                "all",
-            ]
-        )
-        == 1
-    )
+    words = ["plan", *map(str, model), "--data", str(folder)]
+    assert main(words) == 1 and "['north', 'south']" in capsys.readouterr().err
+    assert main([*words, "--dataset_config", "north", "--dataset_train_split", "all"]) == 1
     assert "Its splits are ['train', 'held']" in capsys.readouterr().err
 
 
@@ -198,3 +183,12 @@ def test_an_empty_margin_is_0_and_one_that_is_not_finite_is_refused():
     assert [layout.example({**row, "margin": cell}, False)["margin"] for cell in ("1.5", "", None)] == [1.5, 0, 0]
     with pytest.raises(ValueError, match="margin is 'NaN', which is not a number"):
         layout.example({**row, "margin": "NaN"}, False)
+
+
+@pytest.mark.parametrize("prompt", [{}, {"prompt": "Why?"}])
+def test_a_system_column_starts_both_sides_of_a_pair_of_whole_chats(model, tmp_path, prompt):
+    question, system = {"role": "user", "content": "Why?"}, {"role": "system", "content": "Be brief."}
+    sides = {name: [question, {"role": "assistant", "content": name}] for name in ("chosen", "rejected")}
+    path = write_rows(tmp_path / "pairs.jsonl", [{"system": "Be brief.", **prompt, **sides}])
+    corpus = job_of("", *model, "--data", path, "--method", "dpo").corpora()[0][""]
+    assert examples(corpus) == [{name: [system, *turns] for name, turns in sides.items()}]

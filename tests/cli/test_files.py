@@ -207,3 +207,10 @@ def test_a_folder_with_splits_gives_one_of_them_and_says_so(tmp_path, caplog, na
     assert texts(tmp_path) == texts(tmp_path / "**/*.jsonl") == ["train"]
     assert texts(tmp_path, split="validation") == ["validation"] and "only train is read. Left out: " in caplog.text
     assert texts(tmp_path / names.format("test")) == ["test"]
+
+
+def test_a_file_for_evaluation_among_files_of_no_split_gets_a_warning(tmp_path, caplog):
+    for name in ("rows", "validation"):
+        write(tmp_path / f"{name}.jsonl", json.dumps({"text": name}))
+    assert texts(tmp_path / "validation.jsonl") == ["validation"] and not caplog.text
+    assert texts(tmp_path) == ["rows", "validation"] and "validation.jsonl is trained on with" in caplog.text

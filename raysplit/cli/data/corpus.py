@@ -34,7 +34,9 @@ _SAMPLE_BYTES = 2 << 20
 _ROWS_TO_NAME_COLUMNS = 100  # JSON rows may leave keys out
 _FILES_CHECKED_EARLY = 64
 _USE_DPO = "For preference data, use --method dpo. "
-_CHANGE_THE_MEANING = (*guards.MEDIA, "chosen", "rejected", "label", "labels", "kto_tag", "margin")
+_ROW_WEIGHTS = ("margin", "weight", "sample_weight", "loss_weight")  # a row is a sound example without these
+_LABELS = ("chosen", "rejected", "label", "labels", "kto_tag", "loss_mask", *guards.MASKS)
+_CHANGE_THE_MEANING = (*guards.MEDIA, *_LABELS, *_ROW_WEIGHTS)
 _MAY_BE_THE_PROMPT = ("prompt", "question", "instruction", "input", "query", "context", "messages", "conversation")
 
 
@@ -86,11 +88,8 @@ class Examples:
         for name in unused:
             if layouts.plain(name) in _CHANGE_THE_MEANING and example and guards.is_given(row[name]):
                 self._check_left_out(name, example)
-            elif layouts.plain(name) in _MAY_BE_THE_PROMPT and example and _lacks_a_prompt(example, row[name]):
-                raise InputError(
-                    f"The row has {name!r}, and chosen and rejected hold only answers. If that is the prompt, pass "
-                    f'--prompt "{{{name}}}". To train without it, pass --drop_columns {name}.'
-                )
+            elif layouts.plain(name) in _MAY_BE_THE_PROMPT and example and layouts.has_text(row[name]):
+                self._check_prompt(name, row[name], example)
         return example
 
     def select(self, fraction: float, held_out: bool, table: pa.Table) -> pa.Table:
@@ -112,7 +111,7 @@ class Examples:
         if kind in ("chosen", "rejected"):
             is_sound = not turns or turns[-1]["role"] == "assistant"
         else:
-            is_sound = kind not in guards.MEDIA and ("text" in example or "chosen" in example or kind == "margin")
+            is_sound = kind not in guards.MEDIA and ("text" in example or "chosen" in example or kind in _ROW_WEIGHTS)
         if not (is_sound or self.layout.is_chosen):
             fix = _USE_DPO if kind in ("chosen", "rejected") else ""
             raise InputError(
@@ -121,13 +120,29 @@ class Examples:
             )
         warn_once(f"Column {name!r} is left out of training. If that is meant, pass --drop_columns {name}.")
 
+    def _check_prompt(self, name: str, value: Any, example: Row) -> None:
+        """Of a column that is not read, and that may hold what the answer is about."""
+        if "prompt" in example:
+            if isinstance(value, str) and not self.layout.is_chosen and not _holds(example["prompt"] or "", value):
+                warn_once(
+                    f"Column {name!r} is left out of the prompt. To put it in, name the columns with --prompt. "
+                    f"If that is meant, pass --drop_columns {name}."
+                )
+        elif "chosen" in example and _lacks_a_prompt(example["chosen"], str(value)):
+            raise InputError(
+                f"The row has {name!r}, and chosen and rejected hold only answers. If that is the prompt, pass "
+                f'--prompt "{{{name}}}". To train without it, pass --drop_columns {name}.'
+            )
 
-def _lacks_a_prompt(example: Row, other: Any) -> bool:
+
+def _lacks_a_prompt(chosen: str | list[Row], prompt: str) -> bool:
     """A pair may hold its prompt at the start of both of its sides."""
-    if "prompt" in example or "chosen" not in example or not layouts.has_text(other):
-        return False
-    chosen = example["chosen"]
-    return chosen[0]["role"] == "assistant" if chats.is_chat(chosen) else str(other).strip() not in chosen
+    return prompt.strip() not in chosen if isinstance(chosen, str) else chosen[0]["role"] == "assistant"
+
+
+def _holds(whole: str | list[Row], text: str) -> bool:
+    parts = [whole] if isinstance(whole, str) else [str(turn["content"]) for turn in whole]
+    return any(text.replace("\r\n", "\n").strip() in part.replace("\r\n", "\n") for part in parts)
 
 
 @dataclass(frozen=True)
@@ -149,10 +164,8 @@ class Corpus:
                 "The rows have text beside Alpaca's columns, and the whole text is trained on. For the loss on the "
                 'output alone, pass --prompt "{instruction}\\n{input}\\n" --completion "{output}".'
             )
-        dialect, check = (
-            replace(reading.dialect, has_columns=layout.fits),
-            partial(_choose_layout, reading.dialect, [layout]),
-        )
+        dialect = replace(reading.dialect, has_columns=layout.fits)
+        check = partial(_choose_layout, reading.dialect, [layout])
         corpus = Corpus(FileSet(files, dialect, reading.seed, check=check), Examples(layout, reading))
         first, size = None, 0
         for table in corpus.files.in_file_order():

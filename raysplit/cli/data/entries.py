@@ -59,14 +59,8 @@ def _entry(key: str, given: Any) -> Entry:
     name = given.get("name") or re.sub(r"\W+", "_", PurePosixPath(path[0]).name.partition(".")[0]) or "data"
     if not re.fullmatch(r"[\w.-]+", name):
         raise InputError(f"The name {name!r} goes into the names of metrics. Use only letters, digits, _, - and dots.")
-    return Entry(
-        **{
-            **given,
-            "path": path,
-            "name": name,
-            "drop_columns": given.get("drop_columns") and listed(given["drop_columns"]),
-        }
-    )
+    dropped = given.get("drop_columns") and listed(given["drop_columns"])
+    return Entry(**{**given, "path": path, "name": name, "drop_columns": dropped})
 
 
 def listed(value: Any) -> list[Any]:

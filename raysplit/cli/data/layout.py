@@ -138,9 +138,10 @@ def _from_chats(values: Row) -> Row:
                 "Save it so, as JSON or Parquet."
             )
     example = chats.plain_chats(values)
-    first = "messages" if "messages" in example else "prompt"
-    if first in example:
-        example[first] = chats.with_system(example[first], example.get("system"))
+    # A pair with no prompt of its own starts both of its sides with one.
+    for name in [name for name in ("messages", "prompt") if name in example][:1] or ("chosen", "rejected"):
+        if chats.is_chat(example[name]):
+            example[name] = chats.with_system(example[name], example.get("system"))
     return {name: value for name, value in example.items() if name != "system"}
 
 
