@@ -232,6 +232,7 @@ class Optional(torch.nn.Module):
         self.always, self.sometimes = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
 
     def forward(self, x):
+        mark()
         return {"loss": (self.always(x) + (self.sometimes(x) if x[0, 0] else 0)).mean()}
 
 
@@ -242,7 +243,6 @@ def different_modules(rank):
     data = raysplit.as_dataset([pa.table({"x": [[float(rank == 1)] * 4] * 3})])
     trainer = raysplit.prepare_trainer(Trainer(Optional(), args, train_dataset=data))
     with raysplit.watchdog(timeout_s=TIMEOUT_S, startup_timeout_s=2 * TIMEOUT_S):
-        mark()
         trainer.train()
 
 
