@@ -11,7 +11,7 @@ test: lint
 	$(RUN) pytest --durations=15
 
 quick: .venv/ready
-	$(RUN) pytest -m "not cluster and not slow and not soak"
+	$(RUN) pytest -m "not cluster and not slow and not soak" --ignore tests/hf --ignore tests/gpu --ignore tests/end_to_end
 
 soak: .venv/ready
 	$(RUN) pytest -m soak

@@ -17,6 +17,8 @@ from raysplit.health.logs import warn_once
 from tests.helpers import tiny
 from tests.helpers.commands import planned
 
+pytestmark = pytest.mark.slow  # each builds a trainer
+
 QWEN = str(Path(trl.__file__).parent / "chat_templates" / "qwen2_5.jinja")
 CALL = {"name": "tide", "arguments": {"port": "north", "days": 2}}
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"port": {"default": None}}}}]
@@ -137,7 +139,6 @@ def test_masks_reach_trl(models, tmp_path, flags, capsys, row, settings):
     assert shown(capsys, flags(row, **settings)) == [expected] and expected[0][1] is False
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("only", [True, False])
 def test_a_turn_with_weight_0_has_no_loss(flags, capsys, only):
     chat = turns(
@@ -172,7 +173,6 @@ def test_plan_shows_rows_without_colour_and_counts_loss_before_the_cut(flags, ca
     )
 
 
-@pytest.mark.slow
 def test_arrow_structs_lose_their_padding_with_one_warning(models, tmp_path, flags, capsys, caplog):
     other = calling(
         content="", tool_calls=[{"type": "function", "function": {"name": "bus", "arguments": {"line": 4}}}]
@@ -215,7 +215,6 @@ FAULTS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_row_that_would_be_trained_as_something_else_is_named(models, tmp_path, flags, capsys, fault):
     row, settings, words = FAULTS[fault]
@@ -256,7 +255,6 @@ def test_what_would_change_a_sound_example_gets_a_warning(flags, capsys, caplog,
     assert words in caplog.text if words else not caplog.text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "settings", "words"),
     [

@@ -7,6 +7,7 @@ import itertools
 import logging
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -54,6 +55,7 @@ def loop(rank, fault, culprit, stays=True):
 
 def sleep_with_ray_out_of_reach():
     """raysplit takes this for a Ray Train worker, and finds none of a worker's internals."""
+    sys.modules["ray.train.v2._internal.exceptions"] = None  # as if it had moved
     raysplit.cluster.compat.in_train_worker = lambda: True
     sleep_for_ever()
 

@@ -44,7 +44,6 @@ def every(strategy, **settings):
     return {f"{kind}_strategy": strategy for kind in ("logging", "eval", "save")} | settings
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -68,7 +67,6 @@ def test_logs_saves_and_weights_equal_the_stock_trainers(models, tmp_path, setti
     assert saved == expected
 
 
-@pytest.mark.slow
 def test_early_stopping_and_the_best_model(models, tmp_path):
     settings = every("epoch", num_train_epochs=9, load_best_model_at_end=True, greater_is_better=True)
     got, wanted = (
