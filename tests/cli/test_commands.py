@@ -58,6 +58,7 @@ def test_mistakes_are_named_before_any_model_loads(settings, tmp_path, capsys, n
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_plan_follows_as_many_workers_as_it_says_with_no_thread_for_each(settings, capsys):
     report = planned(capsys, *settings, "--workers", 1024)
     assert (report["steps"], report["filler_batches"]) == (1, 1024 - 600)

@@ -32,6 +32,7 @@ def test_files_in_flight_outlive_the_rotation_of_their_checkpoint(tmp_path):
     assert (staged / reporting.FOLDER / "weights").read_text() == "abc"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moving", [True, False])
 def test_a_transfer_may_outlast_the_timeout_only_while_bytes_move(tmp_path, moving):
     def download():

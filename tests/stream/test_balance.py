@@ -48,6 +48,7 @@ def paid(steps):
     return sum(max(map(padded, step)) for step in steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length_column", [None, "size"])
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_each_update_keeps_its_rows_and_costs_far_less(length_column, drop_last):

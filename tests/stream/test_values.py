@@ -30,6 +30,7 @@ QUICK = values.cycles(25)
 LEGS = [Leg(2, [30], 3, 9, 2, 0), Leg(3, [7], 2, None, 2, 1), Leg(1, [11], 4, 5, 0, 2)]
 
 
+@pytest.mark.slow
 @QUICK
 @given(**values.VALUE_CYCLES)
 def test_any_schema_comes_through_blocks_shuffles_moves_and_resumes(**cycle):
