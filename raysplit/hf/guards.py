@@ -104,8 +104,8 @@ def _check_turn(turn: Row, template: str) -> None:
     role = turn["role"]
     if role not in chats.ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
         raise InputError(f"A turn has the unknown role {role!r}. Rename it to system, user, assistant or tool.")
-    for key in (key for key, value in _NO_LOSS_ELSEWHERE.items() if turn.get(key) == value):
-        if role == "assistant" and turn.get("weight") != 0:
+    if role == "assistant" and turn.get("weight") != 0:
+        for key in (key for key, value in _NO_LOSS_ELSEWHERE.items() if turn.get(key) == value):
             warn_once(f"{key!r} on a turn has no effect. To take a turn's loss away, give it `weight: 0`.")
     if isinstance(turn["content"], list) and turn["role"] != "tool":
         kinds = sorted({str(part.get("type")) for part in turn["content"] if isinstance(part, dict)} - {"text"})
