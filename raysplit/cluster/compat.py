@@ -3,6 +3,7 @@
 Ray is imported only when a caller has already shown that it is in use.
 """
 
+import functools
 import logging
 import sys
 import time
@@ -93,6 +94,32 @@ def set_reads_so_far(shard: Any, reads: int, timeout: float) -> None:
         dataset.context._execution_idx = reads
 
     _where_it_runs(shard, change, timeout)
+
+
+def survive_closed_progress_bars(shard: Any, timeout: float) -> None:
+    """The first rank to reach the end of a split closes Ray's progress bars, without a lock.
+
+    A rank that is counting its last block on them just then would get an `AttributeError` in place of the block.
+    """
+    _where_it_runs(shard, lambda *_: _let_bars_close_while_in_use(), timeout)
+
+
+@functools.cache
+def _let_bars_close_while_in_use() -> None:
+    from ray.data._internal.progress.tqdm_progress import TqdmSubProgressBar
+
+    def forgiving(method: Callable[..., None]) -> Callable[..., None]:
+        def call(bar: Any, *arguments: Any, **keywords: Any) -> None:
+            try:
+                method(bar, *arguments, **keywords)
+            except AttributeError:
+                if bar._bar is not None:  # closing sets it to None
+                    raise
+
+        return call
+
+    for name in ("update", "update_absolute", "set_description", "refresh"):
+        setattr(TqdmSubProgressBar, name, forgiving(getattr(TqdmSubProgressBar, name)))
 
 
 def _where_it_runs(shard: Any, function: Callable[[Any, Any], T], timeout: float) -> T:

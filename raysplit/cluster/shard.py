@@ -58,7 +58,10 @@ def is_ray(shard: Any) -> bool:
 
 
 def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> ShardFacts:
-    """Refuses a shard that is not one of `world` parts of a data set. `footers` takes seconds to count Parquet rows."""
+    """Comes before the first read, and refuses a shard that is not one of `world` parts of a data set.
+
+    `footers` takes seconds to count Parquet rows.
+    """
     if not is_ray(shard):
         return ShardFacts()
     name, rows, estimate, equal, shuffled, metadata, reads = compat.dataset_facts(shard, timeout, footers)
@@ -73,6 +76,8 @@ def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> S
             f"{label} is split {shard.world_size()} ways, but torch's world size here is {world}. "
             "Start the process group before the stream (TorchTrainer does), with one rank for each split."
         )
+    if compat.is_split(shard):
+        compat.survive_closed_progress_bars(shard, timeout)
     context = shard.get_context() if hasattr(shard, "get_context") else shard.context
     rows = rows - rows % world if rows and equal else rows
     return ShardFacts(rows, context.execution_options.preserve_order, estimate, shuffled, reads, metadata, name)

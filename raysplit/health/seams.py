@@ -109,6 +109,11 @@ SEAMS = (
         uses="_coord_actor",
     ),
     Seam("ray.data._internal.iterator.stream_split_iterator:SplitCoordinator", uses="_base_dataset _current_executor"),
+    Seam(
+        "ray.data._internal.progress.tqdm_progress:TqdmSubProgressBar",
+        has="refresh set_description update update_absolute",
+        uses="_bar",
+    ),
     Seam("ray.train:DataConfig", has="_resolve_execution_options", uses="_datasets_to_split _enable_shard_locality"),
     Seam("ray.train.utils", has="_in_ray_train_worker"),
     Seam(f"{_TRAIN}.exceptions", has="UserExceptionWithTraceback"),

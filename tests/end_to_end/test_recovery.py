@@ -99,6 +99,9 @@ def picture_loop(folder, attempt):
 def attempt_all(models, folder):
     attempt = len(list(folder.glob("*.killed")))
     dist.barrier()
+    if dist.get_rank() == 0:
+        with (folder / "attempts").open("a") as file:
+            print(attempt, file=file)
     picture_loop(folder, attempt)
     for number, (name, deepspeed) in enumerate(RUNS.items()):
         # A run that has resumed is repeated without a break by the next attempt, as its reference.
@@ -170,6 +173,11 @@ def endings(folder, name, attempt):
 
 def rates(ending):
     return [entry["learning_rate"] for entry in ending["history"] if "learning_rate" in entry]
+
+
+def test_the_job_starts_again_only_when_it_is_killed(job):
+    """The other tests rest on this. If it fails, the cause is in the log of Ray Train's controller."""
+    assert (job[0] / "attempts").read_text().split() == ["0", "1", "2", "3"]
 
 
 @pytest.mark.parametrize(("attempt", "name", "world"), [(0, "ddp", 3), (1, "zero3", 3), (2, "shrinks", 2)])

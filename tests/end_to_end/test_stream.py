@@ -1,6 +1,7 @@
 """`iter_torch_batches` on real Ray Data."""
 
 import functools
+import sys
 import threading
 import time
 from collections import Counter
@@ -14,6 +15,7 @@ import ray.train
 import torch
 import torch.distributed as dist
 from ray.data.collate_fn import ArrowBatchCollateFn, NumpyBatchCollateFn, PandasBatchCollateFn
+from ray.experimental import tqdm_ray
 
 import raysplit
 from raysplit.cluster.shard import describe
@@ -273,6 +275,40 @@ def test_streaming_split_outside_ray_train(cluster, equal):
     seen = [value for steps in batches for batch in steps for value in batch]
     assert len({len(steps) for steps in batches}) == 1
     assert len(seen) == len(set(seen)) == totals[0] == (99 if equal else 101)
+
+
+def hold_progress_bar_until_it_closes(splitter, marker):
+    """Stops the rank that got a block inside the bar's update, where a busy machine can stop it too."""
+    total = tqdm_ray.tqdm.total
+
+    def read_late(bar):
+        if sys._getframe(1).f_code.co_name == "update":
+            give_up = time.monotonic() + 30
+            while not bar._closed and time.monotonic() < give_up:
+                time.sleep(0.05)
+            time.sleep(0.2)
+            marker.write_text(f"closed: {bar._closed}")
+        return total.fget(bar)
+
+    tqdm_ray.tqdm.total = total.getter(read_late)
+
+
+def test_a_rank_keeps_its_last_block_when_another_closes_rays_progress_bar(cluster, tmp_path):
+    """With one block for two ranks, one of them ends the read while the other is being served."""
+    dataset, comms = ray.data.range(9, override_num_blocks=1), new_comms(2)
+    dataset.context.enable_progress_bars = dataset.context.use_ray_tqdm = True
+    splits = dataset.streaming_split(2)
+    ray.get(splits[0]._coord_actor.__ray_call__.remote(hold_progress_bar_until_it_closes, tmp_path / "held"))
+
+    def rank_main(comm):
+        stream = raysplit.iter_torch_batches(splits[comm.rank], batch_size=4, timeout=90)
+        stream.comm = comm
+        return [value for batch in stream for value in batch["id"].tolist()[: stream.step.size]]
+
+    first, second = each(rank_main, comms)
+    assert isinstance(first, list), first
+    assert sorted(first + second) == list(range(9))
+    assert (tmp_path / "held").read_text() == "closed: True"
 
 
 class FromArrow(ArrowBatchCollateFn):
