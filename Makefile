@@ -8,7 +8,7 @@ demo: .venv/ready
 	$(RUN) raysplit demo
 
 test: lint
-	$(RUN) pytest --durations=15
+	$(RUN) pytest -n 2 --dist loadgroup --durations=15
 
 quick: .venv/ready
 	$(RUN) pytest -m "not cluster and not slow and not soak" --ignore tests/hf --ignore tests/gpu --ignore tests/end_to_end
@@ -24,7 +24,7 @@ matrix: matrix-oldest matrix-newest
 matrix-%:
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet $(if $(filter oldest,$*),-c constraints-oldest.txt,--upgrade --upgrade-strategy eager) \
-		-e ".[deepspeed,peft]" aiohttp hypothesis pillow pytest pytest-timeout
+		-e ".[deepspeed,peft]" aiohttp hypothesis pillow pytest pytest-timeout pytest-xdist
 	.venv-$*/bin/pip list 2>/dev/null | grep -E '^(ray|torch|transformers|trl|accelerate|datasets|deepspeed) '
 	PATH="$(CURDIR)/.venv-$*/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(CURDIR)/.venv-$*/extensions" pytest $(MATRIX)
 

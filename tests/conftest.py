@@ -1,29 +1,49 @@
+import contextlib
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from hypothesis import settings
 
 from tests.helpers.places import WORKER_ENVIRONMENT
+from tests.helpers.site import warm
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """With `-n 2`, one process takes every test that starts Ray, so there is one cluster at a time."""
+    for item in items:
+        if item.get_closest_marker("ray"):
+            item.add_marker(pytest.mark.cluster)
+            item.add_marker(pytest.mark.xdist_group("ray"))
+            item.fixturenames.insert(0, "warm_python")
+        else:
+            item.add_marker(pytest.mark.xdist_group("rest"))
     items.sort(key=lambda item: item.get_closest_marker("cluster") is not None)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compiled_optimizer(request):
-    """DeepSpeed compiles CPUAdam for 80 s on first use. This does it on the core that the quick tests leave idle."""
-    if not any(item.path.name in ("test_set_up.py", "test_trainers.py") for item in request.session.items):
-        yield
-        return
-    code = "from deepspeed.ops.op_builder import CPUAdamBuilder; CPUAdamBuilder().load(verbose=False)"
-    with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "MAX_JOBS": "1"}):
-        yield
+@pytest.fixture(scope="session")
+def warm_python():
+    """From here on, Ray's workers and the commands start with their slow imports done."""
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,  # which the test hosts see too
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        listener.bind(f"{folder}/socket")
+        listener.listen(64)
+        for name, value in (WORKER_ENVIRONMENT | {warm.VARIABLE: f"{folder}/socket"}).items():
+            patch.setenv(name, value)
+        words, environment = [sys.executable, "-u", "-m", "warm", str(listener.fileno())], {"HF_HUB_OFFLINE": "1"}
+        with subprocess.Popen(words, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=os.environ | environment):
+            listener.close()
+            yield
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +79,15 @@ def ranks(tmp_path):
     from tests.helpers.processes import Ranks
 
     return Ranks(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def kept_ranks(tmp_path_factory):
+    """As `ranks`, but the tests of a module share the processes."""
+    from tests.helpers.processes import KeptRanks
+
+    with contextlib.closing(KeptRanks(tmp_path_factory.mktemp("ranks"))) as kept:
+        yield kept
 
 
 @pytest.fixture

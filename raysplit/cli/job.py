@@ -1,5 +1,7 @@
 """What `train` and `plan` are asked to do, checked before anything loads."""
 
+import os
+import tempfile
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -120,14 +122,27 @@ class Job:
         return max(DEFAULT_TIMEOUT_S, self.timeout_s + 300, self.startup_timeout_s + 300)
 
     @property
+    def ddp_timeout_s(self) -> int:
+        """The deadline of torch's own collectives."""
+        return int(self.training.get("ddp_timeout") or self.collective_timeout_s)
+
+    @property
     def workers_folder(self) -> str:
         """What `Trainer` has for its output_dir. For a URI, each node writes to a temporary folder first."""
         output = self.training["output_dir"]
-        return f"/tmp/raysplit-output-{xxh3_64_hexdigest(output.encode())}" if is_uri(output) else output
+        return os.path.join(tempfile.gettempdir(), self.folder_name) if is_uri(output) else output
+
+    @property
+    def folder_name(self) -> str:
+        """What tells this run's stored checkpoints from others. It is the same on every node."""
+        output = self.training["output_dir"]
+        return f"raysplit-output-{xxh3_64_hexdigest(output.encode())}" if is_uri(output) else output
 
     @property
     def rays_storage(self) -> str:
-        return self.storage_path or join(self.training["output_dir"], "ray")
+        """In a folder, the underscore keeps it from being pushed to the Hub."""
+        output = self.training["output_dir"]
+        return self.storage_path or join(output, "ray" if is_uri(output) else "_ray")
 
     def batch_sizes(self, workers: int) -> dict[str, Any]:
         """DeepSpeed's three, for the data-parallel size that this many workers have."""
@@ -201,7 +216,8 @@ class Job:
 
     def driver_config(self, **overrides: Any) -> Any:
         """The settings without what needs the workers' devices."""
-        off = ("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "enable_jit_checkpoint")
+        off = ["bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "enable_jit_checkpoint"]
+        off += ["activation_offloading"] * ("activation_offloading" in self.training)
         unset = ("deepspeed", "tf32", "ddp_backend", "parallelism_config", "fsdp", "model_init_kwargs")
         return self.config(
             use_cpu=True, report_to="none", **dict.fromkeys(off, False), **dict.fromkeys(unset), **overrides

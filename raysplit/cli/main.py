@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--workers", type=int, help="default: one for each GPU, or 2 on CPUs")
         each.add_argument("--address", help="a running Ray cluster; without it, one starts on this machine")
         each.add_argument("--use_gpu", **_SWITCH, help="also if the cluster has none yet")
-        each.add_argument("--storage_path", help="where Ray keeps checkpoints (default: ray in output_dir)")
+        each.add_argument("--storage_path", help="where Ray keeps checkpoints (default: _ray in output_dir)")
     for each in (plan, doctor):
         each.add_argument("--json", action="store_true", help="print only JSON")
     plan.add_argument("--plot", metavar="FILE.png", help="draw the lengths, the steps by rank and the useful share")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raysplit.cluster.remote import reaching
 from raysplit.core.errors import InputError
 from raysplit.health.logs import logger
 
@@ -119,9 +120,9 @@ class Model:
             model = create_model_from_path(self.base, **{"dtype": "float32", "device_map": None, **head, **keywords})
             if (size := saved_vocabulary(folder)) > model.config.get_text_config().vocab_size:
                 model.resize_token_embeddings(size)  # a chat template has brought tokens of its own
-            return peft.PeftModel.from_pretrained(model, folder, is_trainable=trainable)
+            return peft.PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
 
-    def save_merged(self, adapter: Path, target: Path, given: dict[str, Any] | None, tokenizer: Any) -> None:
+    def save_merged(self, adapter: Path, target: Path, given: dict[str, Any] | None, trainer: Any) -> None:
         """On one rank, in its own memory, from the adapter that has been saved."""
         from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -131,13 +132,22 @@ class Model:
             for name, value in self.init_kwargs(given).items()
             if name not in ("quantization_config", "distributed_config")
         }
-        self._with_adapter(str(adapter), whole, trainable=False).merge_and_unload().save_pretrained(target)
-        tokenizer.save_pretrained(target)
+        merged = self._with_adapter(str(adapter), whole, trainable=False).merge_and_unload()
+        # Training gave the model the tokenizer's special tokens, and an adapter does not store that.
+        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            setattr(merged.config.get_text_config(), name, getattr(trainer.model.config.get_text_config(), name, None))
+        if merged.can_generate():
+            merged.generation_config = trainer.model.generation_config
+        merged.save_pretrained(target)
+        trainer.processing_class.save_pretrained(target)
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
         try:
-            yield
+            with reaching(self.name):
+                yield
+        except InputError:
+            raise
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise InputError(f"The model {self.name} cannot be loaded. Check its name or folder. {error}") from error
 

@@ -14,7 +14,7 @@ def first_rows(corpus: Corpus, recipe: Recipe, tokenizer: Any, count: int) -> li
     """In the order of the files. Each row is cut into spans of text that have loss or have none."""
     shown: list[dict[str, Any]] = []
     limit = recipe.packing.max_length if recipe.packing and recipe.packing.overflow == "truncate" else None
-    for table in corpus.files.in_file_order() if count else ():
+    for table in corpus.files.from_the_start() if count else ():
         for start in range(0, table.num_rows, count):
             rows = recipe.rows(canonical(table.slice(start, count)))
             for call in recipe.calls:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from raysplit.cli import launch, signals, train_view
+from raysplit.cli import access, launch, signals, train_view
 from raysplit.cli.config import read_job
 from raysplit.cli.data.corpus import Corpus
 from raysplit.cli.job import Job
@@ -33,6 +33,8 @@ def train(job: Job) -> int:
 
         workers = _workers(job)
         job.batch_sizes(workers.count)
+        if job.address:
+            access.check_every_node(job, corpora)
         print(f"Training {job.model} on {workers.count} {workers.kind} workers with {_engine(job)}.", flush=True)
         settings = {
             "storage_path": job.rays_storage,
@@ -48,7 +50,7 @@ def train(job: Job) -> int:
                 settings,
                 datasets=_datasets(job, corpora),
                 dataset_config=DataConfig(execution_options=ExecutionOptions(preserve_order=True)),
-                torch_config=TorchConfig(job.training.get("ddp_backend"), timeout_s=int(job.collective_timeout_s)),
+                torch_config=TorchConfig(job.training.get("ddp_backend"), timeout_s=job.ddp_timeout_s),
             )
             signalled = signals.run_until_signalled(fit, progress.ask_to_stop)
     if "error" in progress.latest:
@@ -174,15 +176,19 @@ def _checkpoint_to_resume(job: Job) -> bool | str | None:
     output, kept = job.training["output_dir"], job.rays_storage
     is_remote = storage.is_uri(output)
     local = None if is_remote else latest_checkpoint(output)
+    # Earlier releases kept Ray's copy in `ray`.
+    places = [kept] if is_remote or job.storage_path else [kept, storage.join(output, "ray")]
+    looks = job.resume is True or (is_remote and storage.is_uri(kept))
     # One storage_path may serve many runs, so only the checkpoints of this output_dir count.
-    looks = storage.is_uri(kept) and (is_remote or job.resume is True)
-    stored = storage.latest_stored(kept, job.workers_folder) if looks else None
+    found = [storage.latest_stored(place, job.folder_name) for place in places if looks]
+    stored = max(filter(None, found), default=None)
     if not job.resume and (local or stored):
         held = local.name if local else "a checkpoint"
         raise InputError(f"{output} holds {held} from an earlier run. Add --resume, or choose another --output_dir.")
     if job.resume is not True:
         return job.resume or None
-    if stored and (not local or stored[0] >= int(local.name.rpartition("-")[2])):
+    # A copy in a store is known to be whole, where each node's own folder may have only its part.
+    if stored and (not local or stored[0] + storage.is_uri(stored[1]) > int(local.name.rpartition("-")[2])):
         return stored[1]
     if not local and (is_remote or job.address is None):
         raise InputError(f"There is no complete checkpoint in {output}. Check --output_dir, or leave out --resume.")

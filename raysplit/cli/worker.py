@@ -17,13 +17,15 @@ from raysplit.cli.data.corpus import Examples
 from raysplit.cli.data.counted import Counted
 from raysplit.cli.job import Job
 from raysplit.cluster import storage
+from raysplit.cluster.remote import reaching
 from raysplit.core.errors import InputError
 from raysplit.health.watchdog import watchdog
 from raysplit.hf.arguments import prepare_arguments
 from raysplit.hf.context import TrainerContext
+from raysplit.hf.pushing import CONFIG_NAME
 from raysplit.hf.trainer import prepare_trainer
 
-CONFIG_NAME, RESULTS_NAME, MERGED = "raysplit_config.yaml", "raysplit_results.json", "merged"
+RESULTS_NAME, MERGED = "raysplit_results.json", "merged"
 _SHOWN = ("loss", "learning_rate", "epoch")
 
 
@@ -106,12 +108,13 @@ def build(
         for kind in ("train", "eval")
     )
     evaluated = {name: each.dataset for name, each in held.items()}
-    trainer = job.trl_class("Trainer")(
-        **job.loader.for_trainer(args),
-        args=args,
-        train_dataset=job.mixed({name: each.dataset for name, each in trained.items()}),
-        eval_dataset=evaluated.get("", evaluated or None),
-    )
+    with reaching(job.model):
+        trainer = job.trl_class("Trainer")(
+            **job.loader.for_trainer(args),
+            args=args,
+            train_dataset=job.mixed({name: each.dataset for name, each in trained.items()}),
+            eval_dataset=evaluated.get("", evaluated or None),
+        )
     trainer = prepare_trainer(trainer, timeout=timeout)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.raysplit.order_is_meant = not job.shuffle_dataset
@@ -146,23 +149,27 @@ def finish(job: Job, trainer: Any, trained: list[Counted]) -> dict[str, Any]:
         ),
         "log_history": state.log_history,
     }
-    with (
-        context.comm.pulse.during("saving", patient=True),
-        context.comm.fail_together("saving the results", context.timeout),
-    ):
-        if trainer.is_world_process_zero():
+    output, leads = job.training["output_dir"], trainer.is_world_process_zero()
+    with context.comm.working("saving the results", context.timeout):
+        if leads:
             if not any(folder.glob("*.safetensors")):
                 raise InputError(f"No weights were written to {folder}. Look for Trainer's warning above.")
             (folder / RESULTS_NAME).write_text(json.dumps(results, indent=2))
-            if job.merge_adapter:
-                job.loader.save_merged(
-                    folder, folder / MERGED, job.training.get("model_init_kwargs"), trainer.processing_class
-                )
-    if storage.is_uri(output := job.training["output_dir"]):
-        upload = functools.partial(storage.upload, folder, output) if context.comm.rank == 0 else lambda: None
-        context.comm.transfer("uploading the model", context.timeout, upload)
+    _upload(context, folder, output)  # first, because merging may run out of memory
+    if job.merge_adapter:
+        with context.comm.working("merging the adapter", context.timeout):
+            if leads:
+                job.loader.save_merged(folder, folder / MERGED, job.training.get("model_init_kwargs"), trainer)
+        _upload(context, folder / MERGED, storage.join(output, MERGED))
+    if storage.is_uri(output):
         shutil.rmtree(folder, ignore_errors=True)
     return results
+
+
+def _upload(context: TrainerContext, folder: Path, target: str) -> None:
+    if storage.is_uri(target):
+        upload = functools.partial(storage.upload, folder, target) if context.comm.rank == 0 else lambda: None
+        context.comm.transfer("uploading the model", context.timeout, upload)
 
 
 def _save_whole(trainer: Any) -> None:
@@ -171,4 +178,5 @@ def _save_whole(trainer: Any) -> None:
         trainer.deepspeed._config.zero_config.gather_16bit_weights_on_model_save = True
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    trainer.save_model()
+    with trainer.raysplit.comm.working("saving the model", trainer.raysplit.timeout):
+        trainer.save_model()

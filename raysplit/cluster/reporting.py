@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from raysplit.cluster import compat
+from raysplit.cluster import compat, storage
 
 FOLDER = "checkpoint"  # where Ray's own callback puts a Trainer's files
 
-_STAGING = ".raysplit-upload-"
+_STAGING = "_raysplit-upload-"  # Trainer pushes nothing that starts with an underscore
 
 _calls = itertools.count()
 _inherited: Any = None
@@ -69,7 +69,13 @@ class Uploads:
             checkpoint = ray.train.Checkpoint.from_directory(self._in_flight)
         # Also with no files: a report of the other kind would wait for the uploads before it.
         mode = ray.train.CheckpointUploadMode.ASYNC
-        ray.train.report(metrics, checkpoint, checkpoint_upload_mode=mode, delete_local_checkpoint_after_upload=True)
+        ray.train.report(
+            metrics,
+            checkpoint,
+            checkpoint_upload_mode=mode,
+            checkpoint_upload_fn=_upload,
+            delete_local_checkpoint_after_upload=True,
+        )
 
     def wait(self) -> None:
         """For this rank's upload, after which Ray removes the staged files. It has no deadline of its own."""
@@ -81,6 +87,16 @@ class Uploads:
         import ray.train
 
         ray.train.get_all_reported_checkpoints(ray.train.CheckpointConsistencyMode.COMMITTED, timeout_s=timeout)
+
+
+def _upload(checkpoint: Any, name: str) -> Any:
+    """Ray's own upload gives up after a few seconds of errors from the store."""
+    import ray.train
+
+    run = ray.train.get_context().get_storage()
+    folder = run.build_checkpoint_path_from_name(name)
+    storage.copy_files(Path(checkpoint.path), list_files(Path(checkpoint.path)), run.storage_filesystem, folder)
+    return ray.train.Checkpoint(folder, run.storage_filesystem)
 
 
 def _staged(folder: Path, files: Sequence[str]) -> Path:
@@ -96,6 +112,6 @@ def _staged(folder: Path, files: Sequence[str]) -> Path:
 
 
 def remove_stale_uploads(output_dir: Path) -> None:
-    """A worker that was killed leaves its staged files."""
-    for staging in output_dir.glob(f"{_STAGING}*"):
+    """A worker that was killed leaves its staged files. Earlier releases began their folder's name with a dot."""
+    for staging in output_dir.glob(f"[._]{_STAGING[1:]}*"):
         shutil.rmtree(staging, ignore_errors=True)

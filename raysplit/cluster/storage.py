@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,7 +12,8 @@ import pyarrow as pa
 import pyarrow.fs
 
 from raysplit.cluster import compat
-from raysplit.core.errors import InputError
+from raysplit.cluster.remote import reaching, retrying, without_credentials
+from raysplit.core.errors import InputError, StoreError
 
 MANIFEST = "raysplit_files.json"  # in an uploaded checkpoint: its step, its output_dir and the size of every other file
 _WORKING_DIR = "working_dir_files"  # where Ray unpacks a job's --working-dir
@@ -41,40 +43,54 @@ def find_relative(path: str | os.PathLike[str]) -> Path:
 
 def _resolve(uri: str) -> tuple[Any, str]:
     filesystem, path = pa.fs.FileSystem.from_uri(uri) if is_uri(uri) else (pa.fs.LocalFileSystem(), uri)
-    return filesystem, path.rstrip("/")
+    return retrying(filesystem), path.rstrip("/")
 
 
 def latest_stored(uri: str, output_dir: str | None = None) -> tuple[int, str] | None:
-    """The step and the URI of the newest whole checkpoint at or below `uri`. An upload may have been cut short."""
+    """The step and the URI of the newest whole checkpoint at or below `uri`. An upload may have been cut short.
+
+    `output_dir` keeps to the checkpoints of the run that had that folder, or one of that name.
+    """
     try:
-        filesystem, root = _resolve(uri)
-        entries = filesystem.get_file_info(pa.fs.FileSelector(root, allow_not_found=True, recursive=True))
-        sizes, whole = {each.path: each.size for each in entries if each.is_file}, []
-        for path in (PurePosixPath(path) for path in sizes if path.endswith(f"/{MANIFEST}")):
-            with filesystem.open_input_stream(str(path)) as file:
-                manifest = json.loads(file.read())
-            if output_dir not in (None, manifest["output_dir"]):
-                continue
-            if all(sizes.get(f"{path.parent}/{name}") == size for name, size in manifest["files"].items()):
-                whole.append((manifest["step"], join(uri, str(path.parent)[len(root) + 1 :])))
+        with reaching(uri):
+            return max(_whole_checkpoints(uri, output_dir), default=None)
     except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"{uri} cannot be read: {error}. Check the address and this node's credentials.") from error
-    return max(whole, default=None)
+        raise InputError(
+            f"{without_credentials(uri)} cannot be read: {error}. Check the address and this node's credentials."
+        ) from error
+
+
+def _whole_checkpoints(uri: str, output_dir: str | None) -> Iterator[tuple[int, str]]:
+    filesystem, root = _resolve(uri)
+    entries = filesystem.get_file_info(pa.fs.FileSelector(root, allow_not_found=True, recursive=True))
+    sizes = {each.path: each.size for each in entries if each.is_file}
+    for path in (PurePosixPath(path) for path in sizes if path.endswith(f"/{MANIFEST}")):
+        with filesystem.open_input_stream(str(path)) as file:
+            manifest = json.loads(file.read())
+        if output_dir not in (None, manifest["output_dir"], PurePosixPath(manifest["output_dir"]).name):
+            continue
+        if all(sizes.get(f"{path.parent}/{name}") == size for name, size in manifest["files"].items()):
+            yield manifest["step"], join(uri, str(path.parent)[len(root) + 1 :])
 
 
 def upload(folder: Path, uri: str) -> None:
-    filesystem, root = _resolve(uri)
-    copy_into(folder, filesystem, root)
+    copy_files(folder, _results(folder), *_resolve(uri))
 
 
-def copy_into(folder: Path, filesystem: Any, root: str) -> None:
-    """Everything but checkpoints, which have their own way up."""
-    for path in folder.rglob("*"):
-        name = path.relative_to(folder)
-        if path.is_file() and not name.parts[0].startswith(("checkpoint-", ".")):
-            if filesystem.type_name == "local":
+def _results(folder: Path) -> list[str]:
+    """The names of all files but those of checkpoints, which have their own way up."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return [name for name in names if not name.startswith(("checkpoint-", ".", "_raysplit-upload-"))]
+
+
+def copy_files(folder: Path, names: Iterable[str], filesystem: Any, root: str) -> None:
+    """Copies the files of these names below `folder` to the same names below `root`."""
+    filesystem = retrying(filesystem)
+    with reaching(root):
+        for name in names:
+            if filesystem.type_name != "s3":  # where a folder is only the start of a name
                 filesystem.create_dir(str(PurePosixPath(root, name).parent))
-            pa.fs.copy_files(str(path), f"{root}/{name}", destination_filesystem=filesystem)
+            pa.fs.copy_files(str(folder / name), f"{root}/{name}", destination_filesystem=filesystem)
 
 
 def check_from_driver(place: str) -> None:
@@ -84,7 +100,9 @@ def check_from_driver(place: str) -> None:
         filesystem.open_output_stream(probe := f"{root}/.raysplit-driver").close()
         filesystem.delete_file(probe)
     except (OSError, ValueError) as error:
-        raise InputError(f"{place} cannot be written to: {error}. Check the path, and the credentials.") from error
+        raise InputError(
+            f"{without_credentials(place)} cannot be written to: {error}. Check the path, and the credentials."
+        ) from error
 
 
 def check_run_storage() -> None:
@@ -93,13 +111,16 @@ def check_run_storage() -> None:
 
     context = ray.train.get_context()
     storage = context.get_storage()
-    filesystem, folder = storage.storage_filesystem, storage.experiment_fs_path
+    filesystem, folder = retrying(storage.storage_filesystem), storage.experiment_fs_path
     fix = "Give a storage_path that every node can read and write, such as s3://... or a shared disk."
     try:
-        compat.check_storage_marker(storage)
-        filesystem.open_output_stream(probe := f"{folder}/.raysplit-{context.get_world_rank()}").close()
-        filesystem.delete_file(probe)
-    except RuntimeError as error:
+        with reaching(folder):
+            filesystem.open_output_stream(probe := f"{folder}/.raysplit-{context.get_world_rank()}").close()
+            filesystem.delete_file(probe)
+            compat.check_storage_marker(storage)
+    except StoreError:
+        raise
+    except (RuntimeError, FileNotFoundError) as error:
         raise InputError(f"A worker does not see the driver's files in storage_path ({folder}). {fix}") from error
     except OSError as error:
         raise InputError(f"A worker cannot write to storage_path ({folder}): {error}. {fix}") from error
@@ -113,7 +134,9 @@ def keep_with_the_run(folder: Path) -> None:
 
     storage = ray.train.get_context().get_storage()
     if Path.cwd() == Path(storage.local_working_directory).resolve() or is_in_working_dir(folder):
-        copy_into(folder, storage.storage_filesystem, kept := f"{storage.experiment_fs_path}/{folder.name}")
+        copy_files(
+            folder, _results(folder), storage.storage_filesystem, kept := f"{storage.experiment_fs_path}/{folder.name}"
+        )
         logging.getLogger("raysplit").warning(
             "%s is a relative path, which on a worker leads into Ray's temporary folder. So the model is also saved in "
             "storage_path, as %s.",

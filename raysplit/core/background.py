@@ -34,6 +34,14 @@ class BackgroundThread:
             del job  # frees the job's data while the thread is idle
 
 
+def in_background(name: str, work: Callable[[], T]) -> Future[T]:
+    """Runs one job on a thread of its own."""
+    thread = BackgroundThread(name)
+    job = thread.submit(work)
+    thread.stop()
+    return job
+
+
 def _run(future: Future[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     try:
         future.set_result(function(*arguments))

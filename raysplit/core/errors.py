@@ -12,6 +12,10 @@ class InputError(RaysplitError, ValueError):
     """Data, settings or stored state that raysplit cannot use."""
 
 
+class StoreError(RaysplitError):
+    """A remote store did not answer. The data may be sound, so starting again may help."""
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """`[0, 1, 2, 5]` as "ranks 0-2, 5", so that a thousand ranks fit in a message."""
     ordered = sorted(ranks)

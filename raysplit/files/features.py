@@ -25,10 +25,7 @@ class Decoder:
     @staticmethod
     def of_schema(schema: pa.Schema) -> "Decoder":
         """`datasets` describes its columns in the schema's metadata. Steps in Ray Data may have changed them since."""
-        import datasets
-
-        info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-        described = datasets.Features.from_dict(info.get("features") or {})
+        described = described_features(schema) or {}
         found = {each.name: _feature(each.type, described.get(each.name)) for each in schema}
         return Decoder({name: feature for name, feature in found.items() if feature is not None})
 
@@ -48,6 +45,15 @@ class Decoder:
                 if name in row:
                     row[name] = decode(name, feature, row[name])
         return rows
+
+
+def described_features(schema: pa.Schema) -> Any:
+    """The `datasets.Features` in the schema's metadata, of the columns that it still has. None if there are none."""
+    import datasets
+
+    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    described = datasets.Features.from_dict(info.get("features") or {})
+    return datasets.Features({name: described[name] for name in schema.names if name in described}) or None
 
 
 class _Unpadded(dict):

@@ -18,8 +18,10 @@ import pyarrow as pa
 import pyarrow.fs
 
 from raysplit.cluster import compat
+from raysplit.cluster.remote import reaching, retrying
 from raysplit.core.errors import InputError
 from raysplit.files import published
+from raysplit.files.ranges import RangeFile
 from raysplit.health.logs import logger
 
 FORMATS = {
@@ -72,11 +74,21 @@ class File:
     def is_columnar(self) -> bool:
         return self.format in ("Parquet", "Arrow")
 
+    @property
+    def is_over_http(self) -> bool:
+        """Whether it is read through fsspec, as on the Hub, where each request is slow and is counted."""
+        return isinstance(getattr(self.filesystem, "handler", None), pa.fs.FSSpecHandler)
+
     @contextlib.contextmanager
-    def open(self) -> Iterator[tuple[Any, Any]]:
+    def open(self, in_order: bool = True) -> Iterator[tuple[Any, Any]]:
         """The decompressed bytes, and the file under them, whose position says how much has been read."""
-        with self.filesystem.open_input_file(self.path) as raw:
+        with reaching(self.name), self._open_raw(in_order or bool(self.compression)) as raw:
             yield (_DECOMPRESSORS[self.compression](raw) if self.compression else raw), raw
+
+    def _open_raw(self, in_order: bool) -> Any:
+        if self.is_over_http:
+            return RangeFile(self.filesystem.handler.fs, self.path, self.size, in_order)
+        return retrying(self.filesystem).open_input_file(self.path)
 
 
 def find_files(places: Sequence[str], split: str | None = None, subset: str | None = None) -> list[File]:
@@ -124,14 +136,15 @@ def _find(place: str) -> list[File]:
             filesystem, path = compat.resolve_path(place)
         else:
             filesystem, path = pa.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(place))
-        found = filesystem.get_file_info(path)
-        if found.type == pa.fs.FileType.File:
-            file = File(filesystem, path, found.size, _name(place, path))
-            if file.format is None:
-                raise InputError(f"The format of {place} cannot be told from its name. End it in {_KNOWN}.")
-            return [file]
-        is_folder = found.type == pa.fs.FileType.Directory
-        listed = _below(filesystem, path) if is_folder else _matching(filesystem, path)
+        with reaching(place):
+            found = (asking := retrying(filesystem)).get_file_info(path)
+            if found.type == pa.fs.FileType.File:
+                file = File(filesystem, path, found.size, _name(place, path))
+                if file.format is None:
+                    raise InputError(f"The format of {place} cannot be told from its name. End it in {_KNOWN}.")
+                return [file]
+            is_folder = found.type == pa.fs.FileType.Directory
+            listed = _below(asking, path) if is_folder else _matching(asking, path)
     except InputError:
         raise
     except (OSError, ValueError, ImportError) as error:

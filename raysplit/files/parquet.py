@@ -30,7 +30,7 @@ class Footer:
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[pq.ParquetFile]:
-    with reading(file), file.open() as (stream, _):
+    with reading(file), file.open(in_order=False) as (stream, _):
         if file.compression:
             if file.size > MAX_WHOLE_FILE or len(whole := stream.read(MAX_WHOLE_FILE + 1)) > MAX_WHOLE_FILE:
                 raise InputError(
@@ -38,7 +38,7 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
                     "for that. Save it as plain Parquet, which streams."
                 )
             stream = io.BytesIO(whole)
-        yield pq.ParquetFile(stream)
+        yield pq.ParquetFile(stream, pre_buffer=file.is_over_http)  # which joins the columns' requests
 
 
 @contextlib.contextmanager

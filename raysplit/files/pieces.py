@@ -1,8 +1,8 @@
 """Cutting files into pieces, dealing the pieces to read tasks, and what one task gives.
 
-To shuffle, the pieces of all files are put in a random order, and each task reads a window's worth of them and gives
-their rows in a random order. Data that fits one window is so shuffled whole. The order depends on the seed and the
-epoch, and not on the cluster, so `raysplit plan` can tell what a run will do.
+To shuffle, each task reads a window's worth of pieces and gives their rows in a random order. Neighbouring pieces are
+dealt to different tasks at random, so every window draws evenly on all of the data. Data that fits one window is
+shuffled whole. The order depends on the seed and the epoch, and not on the cluster.
 """
 
 import copy
@@ -22,12 +22,14 @@ from raysplit.core.canonical import canonical
 from raysplit.files import parquet, records
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import File
+from raysplit.files.ranges import REQUEST_BYTES, head_size
 from raysplit.files.rows import with_places
 
 WINDOW = 128 << 20
 _TASK_BYTES = 16 << 20  # without a shuffle
 _PIECES_IN_A_WINDOW = 512
 _MOST_PIECES = 1 << 20
+_FEWEST_PIECES = 16  # in a window, over HTTP
 _SIDE_BY_SIDE = 8  # pieces that a task reads at once
 _COMPRESSION = 4  # a guess at how much a compressed file grows
 _TABLE_CHARACTERS = 1 << 20
@@ -48,6 +50,7 @@ class PieceReader:
     as_records: bool  # for Parquet
     check: Callable[[File], object] | None  # of each file, by the task that reads its start
     select: Callable[[pa.Table], pa.Table] | None = None  # keeps some of the rows
+    table_characters: int = _TABLE_CHARACTERS
 
     def tables(self, piece: Piece) -> Iterator[pa.Table]:
         return map(self.select, self._all_rows(piece)) if self.select else self._all_rows(piece)
@@ -61,7 +64,7 @@ class PieceReader:
             return
         whole = records.Records(file, self.dialect) if piece.stop == _WHOLE else None
         found = iter(whole or records.read_range(file, piece.start, piece.stop))
-        while batch := _take(found, _TABLE_CHARACTERS):
+        while batch := _take(found, self.table_characters):
             numbers, texts = zip(*batch, strict=True)
             table = pa.table({columns.RECORD: objects.from_json(texts)})
             yield with_places(table, file.name, whole.unit if whole else "byte", numbers)
@@ -121,7 +124,8 @@ class FileSet:
             footers = dict(zip((file.path for file in columnar), pool.map(parquet.read_footer, columnar), strict=True))
             total = sum(file.size for file in files)
             size = _TASK_BYTES if seed is None else max(window // _PIECES_IN_A_WINDOW, total // _MOST_PIECES, 1)
-            cut = pool.map(lambda file: _cut(file, footers.get(file.path), size), files)
+            over_http = max(size, min(REQUEST_BYTES, window // _FEWEST_PIECES))
+            cut = pool.map(lambda f: _cut(f, footers.get(f.path), over_http if f.is_over_http else size), files)
             self._pieces = list(itertools.chain.from_iterable(cut))
         schemas = [footer.schema for footer in footers.values()]
         alike = len(schemas) == len(files) and all(schema == schemas[0] for schema in schemas)
@@ -143,14 +147,14 @@ class FileSet:
         return max(1, min(max(256, self.rows // 1024), (8 << 20) * self.rows // max(1, self.size)))
 
     def tasks(self, epoch: int) -> list[Callable[[], Iterator[pa.Table]]]:
-        """As many in every epoch."""
-        pieces, order, limit = self._pieces, np.arange(len(self._pieces)), _TASK_BYTES
-        most = limit
+        """The read tasks of one epoch. Their number is the same in every epoch."""
+        pieces, order = self._pieces, np.arange(len(self._pieces))
+        limit, most = (_TASK_BYTES,) * 2 if self.seed is None else (self._window, self._window // _SIDE_BY_SIDE)
+        sizes = np.array([min(piece.size, most) for piece in pieces], np.int64)
+        count = max(1, -(-int(sizes.sum()) // limit))
         if self.seed is not None:
-            order = np.random.default_rng([self.seed, epoch]).permutation(order)
-            limit, most = self._window, self._window // _SIDE_BY_SIDE
-        ends = np.cumsum([0, *(min(pieces[index].size, most) for index in order)])
-        count = max(1, -(-int(ends[-1]) // limit))
+            order = _spread_neighbours(len(pieces), count, np.random.default_rng([self.seed, epoch]))
+        ends = columns.offsets_of(sizes[order])
         groups = np.split(order, np.searchsorted(ends[:-1], np.arange(1, count) * ends[-1] / count))
         chosen = [[pieces[index] for index in group] for group in groups]
         if self.seed is None:
@@ -160,10 +164,26 @@ class FileSet:
     def in_file_order(self) -> Iterator[pa.Table]:
         return self._reader.in_order(self._pieces)
 
+    def from_the_start(self) -> Iterator[pa.Table]:
+        """The same rows, for a look at the first few. It reads little more than is taken."""
+        for file, pieces in itertools.groupby(self._pieces, lambda piece: piece.file):
+            if file.is_columnar:
+                yield from self._reader.in_order(list(pieces))
+            else:
+                characters = head_size(file.size) // 2 if file.is_over_http else _TABLE_CHARACTERS
+                yield from replace(self._reader, table_characters=characters).tables(Piece(file, 0, _WHOLE, file.size))
+
     def tables(self, epoch: int = 0) -> Iterator[pa.Table]:
         """What the tasks give, one after another."""
         for task in self.tasks(epoch):
             yield from task()
+
+
+def _spread_neighbours(pieces: int, windows: int, rng: np.random.Generator) -> np.ndarray:
+    """A random order of the pieces, each of whose `windows` parts has one of every `windows` neighbours."""
+    runs = -(-pieces // windows)
+    window_of = rng.permuted(np.tile(np.arange(windows), (runs, 1)), axis=1).ravel()[:pieces]
+    return np.argsort(window_of + rng.random(pieces))
 
 
 def _cut(file: File, footer: parquet.Footer | None, size: int) -> list[Piece]:
@@ -171,22 +191,19 @@ def _cut(file: File, footer: parquet.Footer | None, size: int) -> list[Piece]:
         ends, count = columns.offsets_of(footer.sizes), len(footer.sizes)
         starts = [0][:count] if file.compression else np.unique(ends[:-1] // size, return_index=True)[1].tolist()
         return [Piece(file, a, b, int(ends[b] - ends[a])) for a, b in itertools.pairwise([*starts, count])]
-    if file.size > size and file.format != "CSV" and not file.compression:
-        with records.reading(file), file.open() as (stream, _):
-            start = stream.read(1 << 20).decode("utf-8-sig", "replace")
-        if "\n" in start and (file.format == "text" or records.has_a_row_on_each_line(start)):
-            edges = itertools.pairwise([*range(0, file.size, size), file.size])
-            return [Piece(file, a, b, b - a) for a, b in edges]
+    if file.size > size and file.format != "CSV" and not file.compression and records.has_lines(file):
+        return [Piece(file, a, b, b - a) for a, b in itertools.pairwise([*range(0, file.size, size), file.size])]
     return [Piece(file, 0, _WHOLE, file.size * (_COMPRESSION if file.compression else 1))]
 
 
 def _count(files: Sequence[File], dialect: Dialect) -> tuple[int, bool]:
     """The rows, and whether the sample reached their end. If not, they are estimated from it."""
     rows = characters = done = 0
+    total = sum(file.size for file in files)
     for file in files:
         for _, text in (found := records.Records(file, dialect)):
             rows, characters = rows + 1, characters + len(text) + 16
-            if characters > _SAMPLE_CHARACTERS:
-                return round(rows * sum(each.size for each in files) / (done + found.share_read() * file.size)), False
+            if characters > _SAMPLE_CHARACTERS or (file.is_over_http and characters > head_size(total) // 2):
+                return round(rows * total / (done + found.share_read() * file.size)), False
         done += file.size
     return rows, True

@@ -19,6 +19,7 @@ from raysplit.files.limits import MAX_ROW_SIZE, too_big, too_deep
 from raysplit.files.rows import NOT_JSON, Place
 
 _CHUNK = 1 << 20
+_START = 1 << 14  # characters that show how a JSON file is laid out
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _SKIM = json.JSONDecoder(parse_float=len, parse_int=len)  # it only has to find where a value ends
 
@@ -60,7 +61,7 @@ class Records:
         with reading(file), file.open() as (stream, raw):
             self.share_read = lambda: raw.tell() / file.size
             text = io.TextIOWrapper(stream, encoding="utf-8-sig")
-            start = text.read(_CHUNK) if file.format == "JSON" else ""
+            start = text.read(_START) if file.format == "JSON" else ""
             if file.format == "JSON" and not has_a_row_on_each_line(start):
                 self.unit = "item"
                 yield from enumerate(self._items(start, text), 1)
@@ -113,13 +114,14 @@ def has_a_row_on_each_line(start: str) -> bool:
 
 def read_range(file: File, start: int, stop: int) -> Iterator[tuple[int, str]]:
     """The rows of a file of lines that begin within these bytes, each with its offset."""
-    with reading(file), file.filesystem.open_input_file(file.path) as raw:
+    with reading(file), file.open(in_order=False) as (raw, _):
         raw.seek(at := max(0, start - 1))
-        data = raw.read(stop - at)
+        read = raw.read(stop - at + (stop - at) // 32)  # so that the last line's end needs no request of its own
+        data, beyond = read[: stop - at], read[stop - at :]
         if start:  # the line that began earlier belongs to the range before
             skipped = data.find(b"\n") + 1 or len(data)
             at, data = at + skipped, data[skipped:]
-        data += _rest_of_line(raw) if data and not data.endswith(b"\n") else b""
+        data += _rest_of_line(beyond, raw) if data and not data.endswith(b"\n") else b""
         for line in data.splitlines(keepends=True):
             text = line.decode("utf-8" if at else "utf-8-sig").rstrip("\r\n")
             if text.strip():
@@ -127,14 +129,20 @@ def read_range(file: File, start: int, stop: int) -> Iterator[tuple[int, str]]:
             at += len(line)
 
 
-def _rest_of_line(raw: Any) -> bytes:
-    rest = bytearray()
-    while len(rest) <= 4 * MAX_ROW_SIZE and (more := raw.read(max(1 << 14, len(rest)))):
-        head, end, _ = more.partition(b"\n")
-        rest += head
-        if end:
-            break
-    return bytes(rest)
+def _rest_of_line(begun: bytes, raw: Any) -> bytes:
+    rest = begun
+    while b"\n" not in rest and len(rest) <= 4 * MAX_ROW_SIZE and (more := raw.read(max(1 << 14, len(rest)))):
+        rest += more
+    return rest.partition(b"\n")[0]
+
+
+def has_lines(file: File) -> bool:
+    """Whether a text or JSON file has a row on each line, so that it can be read from anywhere."""
+    with reading(file), file.open() as (stream, _):
+        start = stream.read(_START)
+        while b"\n" not in start and len(start) < _CHUNK and (more := stream.read(len(start))):
+            start += more
+    return b"\n" in start and (file.format == "text" or has_a_row_on_each_line(start.decode("utf-8-sig", "replace")))
 
 
 def _checked(line: str, file: File, unit: str, number: int) -> str:

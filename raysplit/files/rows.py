@@ -15,7 +15,7 @@ import pyarrow as pa
 from raysplit.core import columns, convert, objects
 from raysplit.core.columns import AT, FILE, RECORD
 from raysplit.core.convert import Row
-from raysplit.core.errors import InputError
+from raysplit.core.errors import InputError, RaysplitError
 from raysplit.files.find import find_files
 from raysplit.files.limits import MAX_NESTING, is_too_deep, too_deep
 
@@ -33,7 +33,7 @@ class Place(NamedTuple):
         if self.unit == "byte":
             try:
                 return str(Place(self.file, "line", self._line()))
-            except (InputError, OSError):
+            except (RaysplitError, OSError):
                 pass
         return f"{self.file}, {self.unit} {self.number}"
 

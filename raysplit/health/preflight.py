@@ -23,6 +23,7 @@ LIBRARIES = ("raysplit", "ray", "torch", "transformers", "trl", "accelerate", "d
 
 _COLLECTIVE_TIMEOUT_S = 120
 _ordinals = itertools.count()
+_checked_group: Any = None
 
 
 def preflight(settings: Mapping[str, Any], device: torch.device, timeout: float) -> None:
@@ -39,8 +40,17 @@ def preflight(settings: Mapping[str, Any], device: torch.device, timeout: float)
         everyone = list(map(json.loads, posts))
     if problem := find_problem([facts for facts, _ in everyone], [place for _, place in everyone]):
         raise InputError(problem)
-    if len(everyone) > 1:
+    check_network(device, timeout)
+
+
+def check_network(device: torch.device, timeout: float) -> None:
+    """Collective, once for a process group. It comes before the collectives of a model's loading, to explain theirs."""
+    global _checked_group
+    if dist.is_initialized() and dist.get_world_size() > 1 and _checked_group is not dist.group.WORLD:
+        rank, world = dist.get_rank(), dist.get_world_size()
+        meet(job_store("network"), rank, world, "the network check", timeout, pulse=process_pulse())
         _try_collective(device, min(timeout, _COLLECTIVE_TIMEOUT_S))
+        _checked_group = dist.group.WORLD
 
 
 def find_problem(by_rank: list[dict[str, str]], devices: list[str | None]) -> str | None:

@@ -76,7 +76,7 @@ def process_pulse() -> Pulse:
 
 
 class BytesMoved:
-    """Tells a large download, upload or load from a stall, by what this process reads and writes."""
+    """Tells a large download, upload or load from a stall, by what this process and its children read and write."""
 
     def __init__(self) -> None:
         self._mark, self._since = self._total(), time.monotonic()
@@ -93,7 +93,10 @@ class BytesMoved:
     def _total() -> int:
         if not hasattr(process := psutil.Process(), "io_counters"):  # macOS
             return 0
-        total = sum(process.io_counters()[2:])
+        total = 0
+        for each in (process, *process.children(recursive=True)):  # one that has ended counts in its parent
+            with contextlib.suppress(psutil.Error):
+                total += sum(each.io_counters()[2:])
         # On rank 0 a thread of torch's serves the job's store, and so moves every rank's heartbeats.
         for thread in Path("/proc/self/task").iterdir():
             with contextlib.suppress(OSError):  # it has just ended

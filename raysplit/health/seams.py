@@ -47,16 +47,17 @@ SEAMS = (
         calls="""
             _finalize_training _get_num_items_in_batch _init_training_state _load_best_model _load_from_checkpoint
             _load_optimizer_and_scheduler _prepare_for_training _save_checkpoint _save_optimizer_and_scheduler
-            _save_rng_state _track_num_input_tokens _validate_args floating_point_ops get_batch_samples
-            set_initial_training_values
+            _push_from_checkpoint _save _save_rng_state _track_num_input_tokens _validate_args floating_point_ops
+            get_batch_samples set_initial_training_values
         """,
         has="""
             _get_collator_with_removed_columns _get_output_dir _prepare_inputs _set_signature_columns_if_needed
-            get_sp_size get_tp_size
+            _finish_current_push _get_dataloader _get_eval_sampler _get_train_sampler get_cp_size get_sp_size
+            get_tp_size
         """,
         uses="""
             _created_lr_scheduler _loss_shifts_labels _signature_columns _tr_loss average_tokens_across_devices
-            current_gradient_accumulation_steps deepspeed_ulysses_dl_adapter gather_function model_wrapped
+            current_gradient_accumulation_steps deepspeed_ulysses_dl_adapter gather_function hf_api model_wrapped
         """,
     ),
     Seam("transformers.trainer:Trainer.training_step", uses="current_gradient_accumulation_steps"),
@@ -65,6 +66,7 @@ SEAMS = (
         has="_setup_devices",
         uses="deepspeed_plugin hf_deepspeed_config",
     ),
+    Seam("transformers.modeling_utils:PreTrainedModel", calls="gather_sharded_state_dict_for_save"),
     Seam("transformers.configuration_utils:PreTrainedConfig", has="_attn_implementation"),
     Seam("transformers.trainer_jit_checkpoint:CheckpointManager", has="setup_signal_handler"),
     Seam("trl.trainer.base_trainer", has="_BaseTrainer"),
@@ -83,10 +85,12 @@ SEAMS = (
     ),
     Seam("trl.trainer.reward_trainer:RewardTrainer", calls="_prepare_dataset", uses="chosen_ids tokenize_fn"),
     Seam("trl.data_utils:pack_dataset", uses="_pack_bfd _pack_wrapped on_seq_length_overflow seq_length"),
+    Seam("accelerate.accelerator:Accelerator", calls="prepare_data_loader"),
     Seam("accelerate.state:GradientState", has="_add_dataloader _remove_dataloader"),
     Seam("accelerate.state:PartialState", has="_shared_state"),
     Seam("datasets.iterable_dataset:IterableDataset", has="_resolve_features"),
     Seam("datasets.iterable_dataset", has="ExamplesIterable"),
+    Seam("torch.distributed.distributed_c10d", has="_set_pg_timeout"),
     Seam("torch.distributed:PrefixStore", has="_underlying_non_prefix_store"),
     Seam("torch.distributed:ProcessGroup", has="_get_sequence_number_for_group"),
     Seam("torch.distributed:ProcessGroupGloo", has="_Options"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from datetime import timedelta
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -11,9 +12,12 @@ from transformers.integrations import deepspeed as integration
 
 from raysplit.cluster import compat
 from raysplit.cluster.storage import is_uri
+from raysplit.cluster.worker import is_cpu_worker
 from raysplit.core.errors import InputError
 from raysplit.health.logs import current_rank, logger
-from raysplit.hf.defaults import is_cpu_worker, this_process
+from raysplit.health.preflight import check_network
+from raysplit.health.watchdog import STARTUP_TIMEOUT_S
+from raysplit.hf.defaults import this_process
 from raysplit.hf.parallel import Parallelism
 from raysplit.zero.comm import start_deepspeed
 from raysplit.zero.config import batch_sizes, read_config
@@ -22,7 +26,7 @@ Arguments = TypeVar("Arguments", bound=TrainingArguments)
 
 
 def prepare_arguments(args: Arguments) -> Arguments:
-    """Fits `args` to this worker, in place, and returns them. Call it before the model is loaded.
+    """Fits `args` to this worker, in place, and returns them. Call it on every rank, before the model is loaded.
 
     Arguments remember the device and the world size of the process that built them, which may have been the driver.
     This works both out again, and starts DeepSpeed's comm layer so that ZeRO-3 shards the model as it loads.
@@ -34,7 +38,7 @@ def prepare_arguments(args: Arguments) -> Arguments:
     if config is not None:
         check_batch_sizes(args, config)
         _fit_groups(args, config)
-        start_deepspeed()
+        start_deepspeed(args.use_cpu and not compat.in_train_worker())
     elif "ACCELERATE_CONFIG_DS_FIELDS" not in os.environ:  # `accelerate launch` sets it, and brings its own config
         # Arguments built earlier in this process leave DeepSpeed switched on for all later ones.
         args.deepspeed_plugin = None
@@ -52,7 +56,9 @@ def prepare_arguments(args: Arguments) -> Arguments:
             "from_pretrained(..., distributed_config={'fsdp_size': workers})."
         )
     vars(args).pop("_setup_devices", None)
-    args.device  # noqa: B018 (reading it sets up accelerate's state)
+    check_network(args.device, STARTUP_TIMEOUT_S)  # reading the device sets up accelerate's state
+    if dist.is_initialized() and args.ddp_timeout != TrainingArguments.ddp_timeout:
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=args.ddp_timeout))  # Ray made the group before
     if config is not None:
         args.hf_deepspeed_config = integration.HfTrainerDeepSpeedConfig(config)
         args.hf_deepspeed_config.trainer_config_process(args)

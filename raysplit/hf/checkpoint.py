@@ -11,9 +11,11 @@ import torch
 from transformers.trainer import TRAINER_STATE_NAME
 
 from raysplit.cluster import reporting, storage
+from raysplit.cluster.remote import reaching, retrying, without_credentials
 from raysplit.core.errors import InputError
 from raysplit.health.logs import logger
 from raysplit.hf.context import TrainerMixin
+from raysplit.hf.intact import check_intact
 from raysplit.hf.loader import is_streamed
 from raysplit.zero import universal
 
@@ -74,7 +76,7 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
         if asked is None:
             return None
         folder = _downloaded(asked, stack) if storage.is_uri(asked) else _asked_folder(asked, args.output_dir)
-        return _read(trainer, folder, asked if storage.is_uri(asked) else str(folder))
+        return _read(trainer, folder, without_credentials(asked) if storage.is_uri(asked) else str(folder))
 
     resume = comm.transfer("fetching the checkpoint", timeout, lambda: None if asked is False else find())
     steps = comm.gather_json("finding the checkpoint", timeout, resume and resume.step)
@@ -97,11 +99,17 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
 def _rays_folder(checkpoint: Any, call: int, stack: contextlib.ExitStack) -> Path | None:
     if checkpoint is None:
         return None
-    folder = Path(stack.enter_context(checkpoint.as_directory())) / reporting.FOLDER
+    folder = _as_folder(checkpoint, stack) / reporting.FOLDER
     if not is_complete(folder):
         logger.warning("Ray's checkpoint is not a Trainer's, so training does not resume from it.")
         return None
     return folder if (read_state(folder) or {}).get("call", 0) == call else None
+
+
+def _as_folder(checkpoint: Any, stack: contextlib.ExitStack) -> Path:
+    with reaching(checkpoint.path):
+        patient = type(checkpoint)(checkpoint.path, retrying(checkpoint.filesystem))
+        return Path(stack.enter_context(patient.as_directory()))
 
 
 def _downloaded(uri: str, stack: contextlib.ExitStack) -> Path:
@@ -110,11 +118,11 @@ def _downloaded(uri: str, stack: contextlib.ExitStack) -> Path:
     # Version 1 left no list of its files, so such a checkpoint has to be named itself.
     _, found = storage.latest_stored(uri) or (0, uri)
     try:
-        folder = Path(stack.enter_context(ray.train.Checkpoint(found).as_directory()))
+        folder = _as_folder(ray.train.Checkpoint(found), stack)
     except OSError as error:
-        raise InputError(f"There is no complete checkpoint at {uri}: {error}") from error
+        raise InputError(f"There is no complete checkpoint at {without_credentials(uri)}: {error}") from error
     if found is uri and any(folder.rglob(storage.MANIFEST)):
-        raise InputError(f"The upload of the checkpoint at {uri} was cut short. Name another.")
+        raise InputError(f"The upload of the checkpoint at {without_credentials(uri)} was cut short. Name another.")
     return _asked_folder(folder, None)
 
 
@@ -139,15 +147,15 @@ def _read(trainer: TrainerMixin, folder: Path, source: str) -> Resume:
             f"{folder} does not say which rows were trained: it was saved without raysplit, or with "
             "resumable=False. To start its epoch again from the first row, set ignore_data_skip=True."
         )
+    check_intact(trainer, folder, (state or {}).get("only_model"))
     return Resume(folder, json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"], state, source)
 
 
 def _converted(trainer: TrainerMixin, folder: Path, stack: contextlib.ExitStack) -> Path:
     comm, timeout, label = trainer.raysplit.comm, trainer.raysplit.timeout, "converting the ZeRO checkpoint"
-    with comm.pulse.during(label, patient=True):
-        with comm.fail_together(label, timeout + 60):
-            first_on_node = trainer.args.local_process_index == 0
-            mine = str(stack.enter_context(universal.converted(folder, timeout))) if first_on_node else None
-        made = comm.gather_json(label, timeout, mine)
+    with comm.working(label, timeout + 60):
+        first_on_node = trainer.args.local_process_index == 0
+        mine = str(stack.enter_context(universal.converted(folder, timeout))) if first_on_node else None
+    made = comm.gather_json(label, timeout, mine)
     trainer.accelerator.state.deepspeed_plugin.deepspeed_config.setdefault("checkpoint", {})["load_universal"] = True
     return next(Path(path) for path in made if path and Path(path).exists())

@@ -18,10 +18,15 @@ def other_trainer(name: str) -> InputError:
     )
 
 
-def check_kind(kind: type) -> None:
+def unknown_trainer(kind: type) -> str | None:
+    """The name of the trainer of TRL's that this one is or extends, if raysplit cannot run it on a stream."""
     from_trl = next((each.__name__ for each in kind.__mro__ if each.__module__.startswith("trl.")), None)
-    if from_trl not in (None, *TRL_TRAINERS):
-        raise other_trainer(str(from_trl))
+    return None if from_trl in TRL_TRAINERS else from_trl
+
+
+def check_kind(kind: type) -> None:
+    if name := unknown_trainer(kind):
+        raise other_trainer(name)
 
 
 def _has_a_stream(values: Iterable[Any]) -> bool:

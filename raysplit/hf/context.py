@@ -38,6 +38,7 @@ class TrainerContext:
     row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions
     run: "Run | None" = None  # the latest train(), if it was on a stream
     saving: "Saving | None" = None  # while train() is running
+    in_checkpoint: bool = False  # all ranks are saving one
     evaluating: bool = False
     order_is_meant: bool = False  # the user has asked for no shuffle
     stop_asked: bool = False  # any thread or signal handler may set it, on any rank

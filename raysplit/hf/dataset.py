@@ -1,5 +1,7 @@
 """`as_dataset`: a shard that `Trainer` and TRL take for a `datasets.IterableDataset`."""
 
+import contextlib
+import functools
 import inspect
 import os
 import sys
@@ -16,7 +18,7 @@ from datasets.iterable_dataset import ExamplesIterable
 
 from raysplit.core.convert import Row
 from raysplit.core.errors import InputError, RaysplitError, missing_column
-from raysplit.files.features import Decoder, decode
+from raysplit.files.features import Decoder, decode, described_features
 from raysplit.health.unprepared import FORGOT_TO_PREPARE, refuse_length
 from raysplit.hf import construction  # noqa: F401 (it hooks the trainers' constructors)
 from raysplit.hf.recipe import Call, Recipe
@@ -54,7 +56,7 @@ def as_dataset(
     source = Source(shard, num_rows, id_column, timeout)
     if id_column is not None and id_column not in source.names:
         raise missing_column(id_column, source.names, "Correct id_column.")
-    return StreamDataset(source, Recipe(Decoder.of_schema(source.head.schema)))
+    return StreamDataset(source, Recipe(Decoder.of_schema(source.head.schema)), described_features(source.head.schema))
 
 
 def _recorded(method: str) -> Callable[..., Any]:
@@ -62,9 +64,33 @@ def _recorded(method: str) -> Callable[..., Any]:
         # By name, so that `batched` and the like can be read however they were passed.
         given = inspect.signature(getattr(datasets.IterableDataset, method)).bind(self, *arguments, **keywords)
         _, *named = given.arguments.items()
-        return StreamDataset(self.source, self.recipe.then(Call.of(method, **dict(named))))
+        recipe = self.recipe.then(Call.of(method, **dict(named)))
+        return StreamDataset(self.source, recipe, _features_after(self.features, method, dict(named)))
 
     return record
+
+
+def _features_after(features: datasets.Features | None, method: str, keywords: dict[str, Any]) -> Any:
+    """`datasets` works them out, on a data set with no rows."""
+    if features is None or method == "map":
+        return keywords.get("features")
+    empty = datasets.IterableDataset(ExamplesIterable(lambda: iter(()), {}), datasets.DatasetInfo(features=features))
+    with contextlib.suppress(KeyError, ValueError):  # the call on the rows will name the missing column
+        return getattr(empty, method)(**keywords).features
+    return None
+
+
+def _transformed(
+    transform: Callable[[Row], Row], only: list[str] | None, keeps_rest: bool, rows: list[Row]
+) -> list[Row]:
+    names = only or dict.fromkeys(name for row in rows for name in row)
+    made = transform({name: [row.get(name) for row in rows] for name in names})
+    if any(len(values) != len(rows) for values in made.values()):
+        raise InputError(
+            "The function of with_transform must give one value for each row. To change the rows, use map."
+        )
+    rests = [{name: row[name] for name in row if keeps_rest and name not in names} for row in rows]
+    return [{**{name: values[index] for name, values in made.items()}, **rest} for index, rest in enumerate(rests)]
 
 
 def _refused(method: str) -> Callable[..., Any]:
@@ -77,10 +103,11 @@ def _refused(method: str) -> Callable[..., Any]:
 class StreamDataset(datasets.IterableDataset):
     """Row-wise calls are recorded, and made on the rows as they arrive. Iterating gives the first row alone."""
 
-    def __init__(self, source: Source, recipe: Recipe) -> None:
+    def __init__(self, source: Source, recipe: Recipe, features: datasets.Features | None = None) -> None:
         super().__init__(ExamplesIterable(lambda: iter(()), {}))
-        self.source, self.recipe = source, recipe
+        self.source, self.recipe, self._described = source, recipe, features
 
+    _described: datasets.Features | None = None
     is_raysplit_stream = True
     mix: Mix | None = None
 
@@ -117,9 +144,12 @@ class StreamDataset(datasets.IterableDataset):
         if column not in self.column_names:
             raise missing_column(column, self.column_names, "Correct it in cast_column.")
         if self.recipe.calls or not require_decoding(feature, ignore_decode_attribute=True):
-            return self.map(lambda row: {column: decode(column, feature, row[column])})
-        # The column goes on travelling as its files' bytes.
-        return StreamDataset(self.source, replace(self.recipe, decoder=self.recipe.decoder.casting(column, feature)))
+            recipe = self.map(lambda row: {column: decode(column, feature, row[column])}).recipe
+        else:  # the column goes on travelling as its files' bytes
+            recipe = replace(self.recipe, decoder=self.recipe.decoder.casting(column, feature))
+        return StreamDataset(
+            self.source, recipe, self.features and datasets.Features({**self.features, column: feature})
+        )
 
     def _resolve_features(self) -> Any:
         """`interleave_datasets` and `concatenate_datasets` start with this, and would then read past the stream."""
@@ -129,7 +159,23 @@ class StreamDataset(datasets.IterableDataset):
         )
 
     def shuffle(self, seed: int | None = None, *, buffer_size: int = 1000) -> "StreamDataset":
-        return StreamDataset(self.source, replace(self.recipe, shuffle_buffer=buffer_size, shuffle_seed=seed))
+        recipe = replace(self.recipe, shuffle_buffer=buffer_size, shuffle_seed=seed)
+        return StreamDataset(self.source, recipe, self.features)
+
+    def with_transform(
+        self, transform: Callable[[Row], Row] | None, columns: list[str] | None = None, output_all_columns: bool = False
+    ) -> "StreamDataset":
+        """As on a `datasets.Dataset`: `transform` gets each batch's columns, just before the collator."""
+        on_rows = transform and functools.partial(_transformed, transform, columns, output_all_columns)
+        return StreamDataset(self.source, replace(self.recipe, on_access=on_rows), self._described)
+
+    def set_transform(self, *arguments: Any, **keywords: Any) -> None:
+        self.__dict__.update(self.with_transform(*arguments, **keywords).__dict__)
+
+    @property
+    def features(self) -> datasets.Features | None:
+        """What `datasets` wrote of the columns, for as long as the calls are known to keep it true."""
+        return self._described
 
     def with_format(self, type: str | None = None) -> "StreamDataset":
         if type not in (None, "arrow"):  # TRL asks for Arrow only to pack, which raysplit does itself

@@ -13,16 +13,7 @@ import wrapt
 
 from raysplit.cluster import compat
 from raysplit.cluster.storage import find_relative
-
-
-def is_cpu_worker() -> bool:
-    import torch
-
-    if compat.in_train_worker():
-        from ray.train.torch import get_device
-
-        return get_device().type == "cpu"
-    return torch.distributed.is_initialized() and not torch.accelerator.is_available()
+from raysplit.cluster.worker import is_cpu_worker
 
 
 def this_process() -> str:
@@ -41,6 +32,10 @@ def _fit_arguments(module: Any) -> None:
 
             read_config(args.deepspeed)  # transformers would take a path that it cannot find for base64
             args.deepspeed = str(find_relative(args.deepspeed))
+        if compat.in_train_worker() and args.deepspeed:
+            from raysplit.zero.comm import start_deepspeed
+
+            start_deepspeed()  # under ZeRO-3, the next model to be loaded asks DeepSpeed for the world size
         construct(args)
         args._raysplit_process = this_process()
 

@@ -18,12 +18,14 @@ from raysplit.core.units import Units
 from raysplit.files.features import Decoder
 from raysplit.hf.dataset import StreamDataset
 from raysplit.hf.lengths import STRATEGIES, RowLengths, cost_model
+from raysplit.hf.overrides import is_sentence_transformers
 from raysplit.hf.parallel import Parallelism
 from raysplit.hf.replay import RecipeTransform
 from raysplit.hf.source import BEFORE_THE_GROUP
 from raysplit.hf.ulysses import check_ulysses
 from raysplit.stream.collate import Collator, Cut
 from raysplit.stream.device import Placement
+from raysplit.stream.epoch import Step
 from raysplit.stream.inputs import Input
 from raysplit.stream.mixed_input import MixInput
 from raysplit.stream.options import Options
@@ -63,11 +65,26 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool, 
     }
     source: Input = MixInput(data.mix, parts) if data.mix else parts[""][0]
     first = next(iter(parts.values()))[1]
-    collate = trainer._get_collator_with_removed_columns(trainer.data_collator, name)
+    collate = _collate_function(trainer, data, name)
     placement = Placement(pin_memory=args.dataloader_pin_memory and args.device.type == "cuda")
     decoder = Decoder() if first.transform else data.recipe.decoder  # the calls get decoded rows, and so give them
     collator = RowCollator(collate, decoder, options.packing, args.dataloader_num_workers)
     return Stream(source, first, collator, placement, name, data.source.comm)
+
+
+def _collate_function(trainer: Trainer, data: StreamDataset, name: str) -> Callable[[list[Row]], Any]:
+    if is_sentence_transformers(trainer):
+        # Its collator goes by the first row's keys, and rows of JSON may have theirs in any order.
+        texts = [column for column in data.head() if column != data.source.id_column]
+
+        def collate(rows: list[Row]) -> Any:
+            if odd := next((row for row in rows if row.keys() - {data.source.id_column} != set(texts)), None):
+                raise InputError(f"A row has the columns {list(odd)}, and the first has {texts}. Give all the same.")
+            return trainer.data_collator([{column: row[column] for column in texts} for row in rows])
+    else:
+        collate = trainer._get_collator_with_removed_columns(trainer.data_collator, name)
+    transform = None if data.mix else data.recipe.on_access
+    return collate if transform is None else lambda rows: collate(transform(rows))
 
 
 def _check_own_stream(trainer: Trainer, stream: Stream, training: bool) -> None:
@@ -107,7 +124,8 @@ def stream_options(trainer: Trainer, data: StreamDataset, training: bool, any_or
 
 
 def _with_recipe(trainer: Trainer, options: Options, data: StreamDataset, training: bool, is_mixed: bool) -> Options:
-    args, source, recipe = trainer.args, data.source, data.recipe
+    args, source, recipe = trainer.args, data.source, data.recipe.settled() if is_mixed else data.recipe
+    removes = args.remove_unused_columns and not (recipe.on_access or is_sentence_transformers(trainer))
     trainer._set_signature_columns_if_needed()
     keep = [*trainer._signature_columns, source.id_column, args.length_column_name]
     return replace(
@@ -116,9 +134,7 @@ def _with_recipe(trainer: Trainer, options: Options, data: StreamDataset, traini
         # TRL passes `seed` to shuffle(), where Trainer's own sampler would prefer `data_seed`.
         local_shuffle_seed=data_seed(args) if recipe.shuffle_seed in (None, args.seed) else recipe.shuffle_seed,
         # In a mix, rows are decoded before they meet those of other sources.
-        transform=RecipeTransform(recipe, keep if args.remove_unused_columns else None)
-        if recipe.calls or is_mixed
-        else None,
+        transform=RecipeTransform(recipe, keep if removes else None) if recipe.calls or is_mixed else None,
         id_column=source.id_column if training else None,
     )
 
@@ -171,14 +187,16 @@ def model_inputs(trainer: Trainer, stream: Stream, batch: Any) -> Any:
     return inputs
 
 
-def batch_tokens(batch: Any, size: int) -> tuple[int, int]:
-    """The real tokens in a batch of `size` rows or packs, and its tokens with the padding."""
+def batch_tokens(batch: Any, step: Step) -> tuple[int, int]:
+    """The real tokens in a batch, and its tokens with the padding. Both are 0 if nothing tells the two apart."""
     ids, mask = (batch.get(name) if isinstance(batch, Mapping) else None for name in ("input_ids", "attention_mask"))
     if not isinstance(ids, torch.Tensor):
         return 0, 0
-    if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
-        return int(mask.count_nonzero()) * bool(size), ids.numel()
-    return ids.numel() * bool(size), ids.numel()
+    if step.tokens or step.is_filler:
+        return min(step.tokens, ids.numel()), ids.numel()
+    # The collator has tokenised the rows, or joined a pair.
+    has_mask = isinstance(mask, torch.Tensor) and mask.shape == ids.shape
+    return (int(torch.count_nonzero(mask)), ids.numel()) if has_mask else (0, 0)
 
 
 def _takes_use_cache(model: Any) -> bool:

@@ -41,6 +41,7 @@ class MixedDataset(StreamDataset):
     cast = _on_each_part("cast")
     cast_column = _on_each_part("cast_column")
     shuffle = _on_each_part("shuffle")
+    with_transform = _on_each_part("with_transform")
 
 
 def _first_row(part: StreamDataset) -> dict[str, Any]:

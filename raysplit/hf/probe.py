@@ -1,5 +1,8 @@
 """Finding out whether a model keeps packed documents apart."""
 
+import contextlib
+from collections.abc import Iterator
+
 import pyarrow as pa
 import torch
 
@@ -24,9 +27,12 @@ def check_packing(trainer: TrainerMixin, stream: Stream) -> None:
         return
     model, length = trainer.model_wrapped, min(_LENGTH, packing.max_length // 2)
     was_training = model.training
-    model.eval()
+    for each in model.modules():
+        each.training = type(each).__name__ == "Linear4bit"  # which on CPUs would repack itself for inference, for good
     with context.comm.fail_together("the check of packed attention", context.timeout):
-        one, other = (_second_outputs(trainer, stream, first, length) for first in (3, 3 + _LENGTH))
+        # A compiled model that met the probe's shapes would be compiled for any shape from then on.
+        with torch.compiler.set_stance("force_eager"), _without_outliers(trainer.model):
+            one, other = (_second_outputs(trainer, stream, first, length) for first in (3, 3 + _LENGTH))
         model.train(was_training)
         if (one - other).abs().max() > _slack(trainer) * one.abs().max():
             flatten = "" if packing.flatten or isinstance(stream.collator, RowCollator) else _FLATTEN
@@ -37,6 +43,23 @@ def check_packing(trainer: TrainerMixin, stream: Stream) -> None:
                 'Otherwise turn packing off, or accept it with packing_strategy="wrapped".'
             )
     context.probed = True
+
+
+@contextlib.contextmanager
+def _without_outliers(model: torch.nn.Module) -> Iterator[None]:
+    """LLM.int8 picks its outlier columns over the whole batch, which rounds one document by another's values."""
+    before = [
+        (each.state, each.state.threshold)
+        for each in model.modules()
+        if type(each).__name__ == "Linear8bitLt" and hasattr(each, "state")
+    ]
+    for state, _ in before:
+        state.threshold = 0.0
+    try:
+        yield
+    finally:
+        for state, threshold in before:
+            state.threshold = threshold
 
 
 def _slack(trainer: TrainerMixin) -> float:

@@ -89,9 +89,19 @@ class Recipe:
     packing: Packing | None = None
     shuffle_buffer: int | None = None
     shuffle_seed: int | None = None
+    on_access: Callable[[list[Row]], list[Row]] | None = None  # from `with_transform`; it gets a batch's rows
     version_1_rows: Callable[[pa.Table], pa.Table] | None = None  # see `Transform.version_1_rows`
 
+    def settled(self) -> "Recipe":
+        """With `on_access` as a call on each row, for what needs its results before the batches are made."""
+        if (transform := self.on_access) is None:
+            return self
+        call = Call("convert", {"function": lambda row: transform([row])[0]})
+        return replace(self, calls=(*self.calls, call), on_access=None)
+
     def then(self, call: Call) -> "Recipe":
+        if self.on_access:
+            return self.settled().then(call)
         if call.keywords.get("with_indices"):
             raise InputError("A stream's rows have no indices. Add an id column in Ray Data, and use that.")
         if call.trl_function in ("_pack_bfd", "_pack_wrapped"):
@@ -105,7 +115,7 @@ class Recipe:
                 "Give it a batch_size.",
                 call.method,
             )
-        if self.packing and call.method != "select_columns":
+        if self.packing and call.method not in ("select_columns", "convert"):
             raise InputError(f"{call.method}() cannot follow packing on a stream. Call it before the rows are packed.")
         before = self.for_trl() if call.trl_function in _READ_CHATS else self
         return replace(self, calls=(*before.calls, call))
@@ -114,7 +124,7 @@ class Recipe:
         """With chats in their plain form. The user's own functions come earlier, and get them as they were written."""
         if any(call.trl_function in (*_READ_CHATS, "_func", "add_eos") for call in self.calls):
             return self
-        return replace(self, calls=(*self.calls, Call("convert", {"function": plain_chats})))
+        return self.settled().then(Call("convert", {"function": plain_chats}))
 
     def find(self, trl_function: str) -> Call | None:
         return next((call for call in self.calls if call.trl_function == trl_function), None)
@@ -129,4 +139,4 @@ class Recipe:
             if call.method != "filter":
                 whole = {name: value for name, value in call.keywords.items() if name != "drop_last_batch"}
                 rows = replace(call, keywords=whole).apply(rows)[:1] or [(call.instead or rows[0][0], None)]
-        return rows[0][0]
+        return self.on_access([rows[0][0]])[0] if self.on_access else rows[0][0]

@@ -112,7 +112,7 @@ class Run:
         counts = {f"stream/{name}": value for name in _LOGGED if (value := getattr(total, name)) is not None}
         for source, own in total.sources.items():
             counts |= {f"stream/{source}/{name}": value for name, value in asdict(own).items()}
-        if self._paid:
+        if self._real:
             counts["stream/useful"] = round(self._real / self._paid, 4)
         return {**counts, "stream/waited_s": round(max(each.waited_s for each in self.stats), 3)}
 
@@ -152,7 +152,7 @@ class Run:
         with self._comm.fail_together(label, self._timeout):
             batches = [model_inputs(trainer, stream, batch) for batch in batches]
             weights = [trainer.batch_weight(batch, step.size) for batch, step in zip(batches, steps, strict=True)]
-            tokens = [batch_tokens(batch, step.size) for batch, step in zip(batches, steps, strict=True)]
+            tokens = [batch_tokens(batch, step) for batch, step in zip(batches, steps, strict=True)]
             own, shares = zip(*map(self._own_part, batches), strict=True)
         # Under tensor parallelism a group's ranks all see the whole batch, and only the first counts it.
         own_sizes = [step.size * (self._comm.rank % self._groups.tensor == 0) for step in steps]
@@ -161,8 +161,7 @@ class Run:
         totals, counts = totals[:: self._groups.group_size], counts[:: self._groups.group_size]
         real, padded = np.array(counts).T
         self.stats = [Stats.of_state(each) for each in stats]
-        # No mask shows where a pack's padding is.
-        self._real = Stats.total(self.stats).tokens if stream.options.packing else self._real + int(real.sum())
+        self._real += int(real.sum())
         self._paid += int(padded.max(axis=1).sum()) * len(counts)
         self.stopping = next(filter(None, reasons), None)
         each = self.geometry.world / max(1, sum(totals))

@@ -12,6 +12,7 @@ from transformers.trainer_utils import rotate_checkpoints
 
 from raysplit.cluster import compat, reporting, storage
 from raysplit.core.errors import InputError
+from raysplit.hf import reference
 from raysplit.hf.checkpoint import STATE_NAME, VERSION
 from raysplit.hf.context import TrainerMixin
 
@@ -51,6 +52,7 @@ class Saving:
                 "stream": None,
                 "progress": None,
                 "stats": {},
+                "only_model": args.save_only_model,
             }
             state |= run.state() if run else {}
             with comm.fail_together(label, self._timeout):
@@ -60,6 +62,9 @@ class Saving:
                 folder.mkdir(parents=True, exist_ok=True)
                 if args.should_save:
                     torch.save(state, folder / STATE_NAME)
+            if reference.is_synced(trainer):
+                with comm.working(label, self._timeout):
+                    reference.save(trainer, folder)
             yield
             comm.gather("the end of a save", self._timeout)
             if args.local_process_index == 0 and not args.should_save:  # Trainer rotates on the first node only

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import Trainer
 
 from raysplit.cluster.shard import ShardFacts
+from raysplit.hf import overrides
 from raysplit.hf.dataset import StreamDataset
 from raysplit.hf.lengths import STRATEGIES
 from raysplit.hf.loader import is_streamed
@@ -50,7 +51,7 @@ def warnings(trainer: Trainer) -> Iterator[str]:
     for name, usual in (("split_batches", False), ("dispatch_batches", False), ("even_batches", True)):
         if getattr(args.accelerator_config, name) not in (None, usual):
             found[f"accelerator_config's {name}"] = _OWN_BATCHES
-    if args.dataloader_drop_last and evaluated:
+    if args.dataloader_drop_last and trainer.eval_dataset is not None:
         found["dataloader_drop_last in evaluation"] = "every row is scored"
     if getattr(args, "packing", False) and args.truncation_mode != "keep_start":
         found["truncation_mode"] = "with packing, packing_strategy says what becomes of a long row"
@@ -63,6 +64,12 @@ def warnings(trainer: Trainer) -> Iterator[str]:
     ):
         found["per_device_eval_batch_size"] = "iter_torch_batches has its own batch_size"
     yield from (f"{name} has no effect on a stream: {why}." for name, why in found.items())
+    methods = overrides.FOR_TRAINING * is_streamed(train) + overrides.FOR_EVALUATION * bool(evaluated)
+    for name in dict.fromkeys(overrides.passed_over(trainer, methods)):
+        yield (
+            f"{name} is never called on a stream, which makes the batches itself. Whatever it does to the rows or to "
+            "their order must be done in Ray Data, in a map or in the collator."
+        )
 
 
 def _is_seeded(args: Any, data: StreamDataset) -> bool:

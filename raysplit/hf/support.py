@@ -9,9 +9,10 @@ from raysplit.cluster.shard import is_ray
 from raysplit.core.errors import InputError
 from raysplit.health.logs import current_rank, logger
 from raysplit.hf.arguments import check_batch_sizes, check_output_dir
-from raysplit.hf.construction import check_kind
+from raysplit.hf.construction import check_kind, unknown_trainer
 from raysplit.hf.dataset import StreamDataset
 from raysplit.hf.loader import is_streamed
+from raysplit.hf.overrides import check_batch_sampler
 from raysplit.hf.parallel import Parallelism
 from raysplit.hf.settings import warnings
 from raysplit.zero.config import read_config
@@ -54,12 +55,22 @@ def has_streams(trainer: Trainer) -> bool:
     return any(map(is_streamed, _sets(trainer)))
 
 
+def can_weigh_batches(trainer: Trainer) -> bool:
+    """Whether raysplit knows this trainer's loss and its ranks. One with no stream may be of any kind."""
+    if has_streams(trainer):
+        return True
+    alone = trainer.get_tp_size() * trainer.get_sp_size() * trainer.get_cp_size() == 1 and trainer.args.n_gpu <= 1
+    return alone and unknown_trainer(type(trainer)) is None
+
+
 def check_trainer(trainer: Trainer) -> None:
     check_output_dir(trainer.args)
     for data in _sets(trainer):
         _check_data(data)
     if has_streams(trainer):
         _check_kind(trainer)
+    if is_streamed(trainer.train_dataset):
+        check_batch_sampler(trainer)
     if isinstance(trainer.train_dataset, StreamDataset):
         _check_completions(trainer.args, trainer.train_dataset)
     for warning in warnings(trainer) if current_rank() == 0 else ():

@@ -16,13 +16,14 @@ from raysplit.core.errors import InputError
 from raysplit.health import watchdog as watchdogs
 from raysplit.health.preflight import preflight
 from raysplit.health.seams import check_seams
-from raysplit.hf import support
+from raysplit.hf import reference, support
 from raysplit.hf.checkpoint import find_resume
 from raysplit.hf.construction import is_sharded
 from raysplit.hf.context import LossWeight, TrainerContext
 from raysplit.hf.evaluate import Evaluation
 from raysplit.hf.loader import is_streamed
 from raysplit.hf.parallel import Parallelism, check_head_is_whole, keep_head_whole
+from raysplit.hf.pushing import Pushing, warn_of_pushed_checkpoints
 from raysplit.hf.run import Run
 from raysplit.hf.saving import Saving
 from raysplit.hf.sharded import Sharded
@@ -57,7 +58,7 @@ def prepare_trainer(
         return trainer
     check_seams(imported_only=True)
     if trainer.is_deepspeed_enabled:
-        start_deepspeed()
+        start_deepspeed(trainer.args.use_cpu)
     preflight(support.settings(trainer), trainer.args.device, min(timeout, watchdogs.STARTUP_TIMEOUT_S))
     comm = shared_comm(timeout)
     with comm.fail_together("prepare_trainer", timeout):
@@ -92,6 +93,19 @@ def _subclass(own: type, streams_training: bool, sharded: bool, slices: bool) ->
     return type(own.__name__, bases, {"__module__": __name__})
 
 
+@contextlib.contextmanager
+def _adapters_through_the_host(model: Any) -> Iterator[None]:
+    """PEFT would read an adapter onto GPU 0, from every rank."""
+    if not type(model).__module__.startswith("peft."):
+        yield
+        return
+    model.load_adapter = functools.partial(model.load_adapter, torch_device="cpu")
+    try:
+        yield
+    finally:
+        del model.load_adapter
+
+
 class Watching(TrainerCallback):
     """The first update gets the watchdog's longer limit, because a model may compile in it."""
 
@@ -103,13 +117,14 @@ class Watching(TrainerCallback):
         self._context.comm.pulse.beat()
 
 
-class Prepared(Evaluation):
+class Prepared(Evaluation, Pushing):
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         context = self.raysplit
         if is_streamed(self.train_dataset) != isinstance(self, Training):
             raise InputError("train_dataset was replaced by another kind. Set it before calling prepare_trainer.")
         asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         with self._watched(), contextlib.ExitStack() as stack:
+            warn_of_pushed_checkpoints(self.args)
             call, rays = reporting.begin_call()
             saving, resume = Saving(self, call), find_resume(self, asked, call, rays, stack)
             if isinstance(self, Training):
@@ -137,10 +152,12 @@ class Prepared(Evaluation):
         finally:
             signal.signal(signal.SIGTERM, before)
 
-    def _prepare_for_training(self, *arguments: Any) -> Any:
+    def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
         comm = self.raysplit.comm
         with comm.pulse.during(comm.pulse.phase, patient=True):  # a checkpoint is loaded here
-            prepared = super()._prepare_for_training(*arguments)
+            prepared = super()._prepare_for_training(max_steps, loader, checkpoint)
+            if checkpoint and reference.is_synced(self):
+                reference.load(self, Path(checkpoint))
         if self.is_deepspeed_enabled:
             universal.finish_loading(self.model_wrapped, self.accelerator.state.deepspeed_plugin.deepspeed_config)
         if self.raysplit.parallelism.tensor > 1 and self.is_trl("_BaseTrainer"):
@@ -149,6 +166,20 @@ class Prepared(Evaluation):
         comm.gather("the start of training", self.raysplit.timeout)
         return prepared
 
+    def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        with _adapters_through_the_host(self.model):
+            super()._load_from_checkpoint(*arguments, **keywords)
+
+    def _load_best_model(self) -> None:
+        with _adapters_through_the_host(self.model):
+            super()._load_best_model()
+
+    def _finalize_training(self, *arguments: Any) -> Any:
+        if self.args.push_to_hub:  # the other ranks would go on, and wait for rank 0 with a fixed deadline
+            with self.raysplit.comm.working("pushing to the Hub", self.raysplit.timeout):
+                self._finish_current_push()
+        return super()._finalize_training(*arguments)
+
     def training_step(self, *arguments: Any, **keywords: Any) -> Any:
         self.raysplit.comm.pulse.beat(self.state.global_step + 1)
         return super().training_step(*arguments, **keywords)
@@ -156,7 +187,15 @@ class Prepared(Evaluation):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
         with (self.raysplit.saving or Saving(self, 0)).around(folder):
-            super()._save_checkpoint(model, trial)
+            self.raysplit.in_checkpoint = True
+            try:
+                super()._save_checkpoint(model, trial)
+            finally:
+                self.raysplit.in_checkpoint = False
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with self.raysplit.comm.working("saving the optimizer", self.raysplit.timeout):
+            super()._save_optimizer_and_scheduler(output_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The last file that each rank writes. Rank 0 must not mark the checkpoint complete before all have."""
@@ -164,7 +203,10 @@ class Prepared(Evaluation):
             super()._save_rng_state(output_dir)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with self.raysplit.comm.pulse.during("saving", patient=True):
+        """Outside a checkpoint, a script may call this on rank 0 alone."""
+        context = self.raysplit
+        waiting = context.comm.working("saving", context.timeout) if context.in_checkpoint else contextlib.nullcontext()
+        with context.comm.pulse.during("saving", patient=True), waiting:
             super().save_model(output_dir, _internal_call)
             if not _internal_call and self.args.should_save:
                 storage.keep_with_the_run(Path(output_dir or self.args.output_dir))

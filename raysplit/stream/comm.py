@@ -6,7 +6,7 @@ import time
 import traceback
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from raysplit.core.background import BackgroundThread
+from raysplit.core.background import in_background
 from raysplit.core.errors import InputError, RaysplitError, name_ranks
 from raysplit.health import meeting
 from raysplit.health.pulse import BytesMoved, Pulse, process_pulse
@@ -71,24 +71,39 @@ class Comm:
 
     def transfer(self, label: str, timeout: float, work: Callable[[], T]) -> T:
         """Runs a download or an upload on each rank. It may take any time, as long as some rank is moving bytes."""
-        thread, moved, since = BackgroundThread("raysplit-transfer"), BytesMoved(), time.monotonic()
-        job = thread.submit(work)
-        thread.stop()
         with self.pulse.during(label, patient=True):
-            while True:
-                done = bool(wait([job], _SLOW_S).done)
-                mine = [done, moved.grew(), time.monotonic() - since > timeout]
-                ended, moving, overdue = self.gather(label, timeout, mine, job.exception() if done else None).T
-                if ended.all():
-                    return job.result()
-                if moving.any():
-                    since = time.monotonic()
-                    self.pulse.stir()
-                elif overdue.any():
-                    raise RaysplitError(
-                        f"While {label}, {name_ranks(np.flatnonzero(ended == 0).tolist())} moved no data for "
-                        f"{timeout:g} s. Check the storage and the way to it."
-                    )
+            return self._follow(label, timeout, in_background("raysplit-transfer", work))
+
+    @contextlib.contextmanager
+    def working(self, label: str, timeout: float) -> Iterator[None]:
+        """As `transfer`, for work that must stay on this thread. Inside, it may use any group but this one."""
+        job: Future[None] = Future()
+        with self.pulse.during(label, patient=True):
+            following = in_background("raysplit-following", lambda: self._follow(label, timeout, job))
+            try:
+                yield
+            except Exception as error:
+                job.set_exception(error)
+            else:
+                job.set_result(None)
+            following.result()
+
+    def _follow(self, label: str, timeout: float, job: Future[T]) -> T:
+        moved, since = BytesMoved(), time.monotonic()
+        while True:
+            done = bool(wait([job], _SLOW_S).done)
+            mine = [done, not done and moved.grew(), time.monotonic() - since > timeout]
+            ended, moving, overdue = self.gather(label, timeout, mine, job.exception() if done else None).T
+            if ended.all():
+                return job.result()
+            if moving.any():
+                since = time.monotonic()
+                self.pulse.stir()
+            elif overdue.any():
+                raise RaysplitError(
+                    f"While {label}, {name_ranks(np.flatnonzero(ended == 0).tolist())} moved no data for "
+                    f"{timeout:g} s. Check the storage and the way to it."
+                )
 
     def exchange(self, label: str, timeout: float, payloads: Sequence[bytes]) -> list[bytes]:
         """Sends `payloads[r]` to rank r, and returns what each rank sent here."""

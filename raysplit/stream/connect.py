@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from raysplit.core.background import BackgroundThread
+from raysplit.core.background import in_background
 from raysplit.core.errors import RaysplitError, name_ranks
 from raysplit.health import meeting
 from raysplit.health.pulse import Pulse
@@ -38,9 +38,8 @@ def open_group(store: Any, rank: int, world: int, timeout: float, pulse: Pulse) 
     interface = os.environ.get("GLOO_SOCKET_IFNAME")
     address = None if interface else own_address(routes, rank)
     # On a thread, because gloo would wait five times its timeout for a rank that has already failed.
-    thread, limit = BackgroundThread("raysplit-connect"), min(timeout / 2, _CONNECT_S)
-    group = thread.submit(_group, dist.PrefixStore("gloo", store.clone()), rank, world, timeout, address)
-    thread.stop()
+    own_store, limit = dist.PrefixStore("gloo", store.clone()), min(timeout / 2, _CONNECT_S)
+    group = in_background("raysplit-connect", lambda: _group(own_store, rank, world, timeout, address))
     deadline = time.monotonic() + limit
     with pulse.in_meeting():
         while not wait([group], 0.1).done and not store.check(["failed"]) and time.monotonic() < deadline:

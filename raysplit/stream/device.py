@@ -1,9 +1,12 @@
 """Where batches go."""
 
-from collections.abc import Callable, Mapping
+import copy
+import dataclasses
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from raysplit.cluster import compat
 from raysplit.core.errors import InputError
@@ -25,19 +28,28 @@ class Placement:
         self.pin_memory = pin_memory
 
     def pin(self, batch: Any) -> Any:
-        return _each_tensor(batch, lambda tensor: tensor.pin_memory()) if self.pin_memory else batch
+        return _call_on_each(batch, "pin_memory") if self.pin_memory else batch
 
     def move(self, batch: Any) -> Any:
-        if self.device.type == "cpu":
-            return batch
-        return _each_tensor(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
+        return batch if self.device.type == "cpu" else _call_on_each(batch, "to", self.device, non_blocking=True)
 
 
-def _each_tensor(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
+def _call_on_each(value: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a tensor's `method` on all that `value` holds, and keeps the containers' types."""
+
+    def changed(item: Any) -> Any:
+        return _call_on_each(item, method, *arguments, **keywords)
+
     if isinstance(value, Mapping):
-        return {name: _each_tensor(item, function) for name, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_each_tensor(item, function) for item in value)
-    return value
+        made = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for name, item in value.items():
+            made[name] = changed(item)
+        return made
+    if isinstance(value, torch.Tensor | PackedSequence):  # the second keeps its batch sizes on the host
+        return getattr(value, method)(*arguments, **keywords)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*map(changed, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [each.name for each in dataclasses.fields(value) if each.init]
+        return dataclasses.replace(value, **{name: changed(getattr(value, name)) for name in fields})
+    return type(value)(map(changed, value)) if type(value) in (list, tuple) else value

@@ -32,6 +32,7 @@ class Step:
     is_last: bool
     size: int  # rows or packs in this rank's batch; 0 for a filler
     total: int  # the same over all ranks
+    tokens: int = 0  # of the `input_ids` of this rank's real rows
 
     @property
     def is_filler(self) -> bool:
@@ -97,7 +98,7 @@ class Epoch:
             if step == 0:
                 self._dealer.prefetch()
             size = units[step + 1] - units[step]
-            self.step = Step(self._index, this.is_last and step == len(totals) - 1, size, totals[step])
+            self.step = Step(self._index, this.is_last and step == len(totals) - 1, size, totals[step], tokens[step])
             self._yielded += size
             self._planned -= totals[step]
             self._index += 1

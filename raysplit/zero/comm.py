@@ -1,9 +1,11 @@
 """Starting DeepSpeed's comm layer on the process group that Ray made."""
 
 import importlib.util
+import os
 
 import torch.distributed as dist
 
+from raysplit.cluster.worker import is_cpu_worker, use_own_share_of_cores
 from raysplit.core.errors import InputError
 
 
@@ -14,11 +16,20 @@ def require_deepspeed() -> None:
         )
 
 
-def start_deepspeed() -> None:
+def start_deepspeed(use_cpu: bool = False) -> None:
     """Until this has run, `zero.Init` takes the world size for 1."""
     require_deepspeed()
+    # Not on a driver, whose environment the GPU workers of a local cluster would inherit.
+    if on_cpus := dist.is_initialized() and (use_cpu or is_cpu_worker()):
+        os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed picks any GPU that it sees, as it is imported
     import deepspeed
 
+    if on_cpus and (picked := deepspeed.get_accelerator().device_name()) != "cpu":
+        raise InputError(
+            f"This is a CPU worker, and DeepSpeed picked {picked} when it was imported. Import it inside the training "
+            "function, after raysplit's first call, or set DS_ACCELERATOR=cpu in the workers' environment."
+        )
+    use_own_share_of_cores()
     if dist.is_initialized() and not deepspeed.comm.is_initialized():
         # On CPUs DeepSpeed would first compile a shared-memory operator, for 90 s, that gloo does not need.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from raysplit.core.errors import InputError
+from raysplit.health.pulse import BytesMoved
 
 
 def saved_world(folder: Path) -> int:
@@ -43,10 +45,15 @@ def _run(command: list[str], timeout: float) -> str | None:
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", start_new_session=True
     ) as process:
+        moved, since = BytesMoved(), time.monotonic()
         try:
-            said = process.communicate(timeout=timeout)[1]
-        except subprocess.TimeoutExpired:
-            return f"It had not finished after {timeout:g} s; if it is only slow, raise prepare_trainer's timeout."
+            while True:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    said = process.communicate(timeout=0.5)[1]
+                    break
+                since = time.monotonic() if moved.grew() else since
+                if time.monotonic() - since > timeout:
+                    return f"It moved no data for {timeout:g} s; if it is only slow, raise prepare_trainer's timeout."
         finally:
             if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)  # its own workers too

@@ -1,7 +1,6 @@
 """Where the command's rows come from: mixes, held-out rows, preference files and published data sets."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -108,6 +107,8 @@ def test_plan_takes_pairs_and_every_flag_of_train_and_shows_what_balancing_gains
 )
 def test_mistakes_are_named_once_before_a_cluster_starts(model, tmp_path, capsys, monkeypatch, config, flags, words):
     monkeypatch.delattr("raysplit.cli.launch.cluster")
+    if "bitsandbytes" in words:
+        monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     write_rows(tmp_path / "a.jsonl", [{"question": "Why?", "chosen": "So.", "rejected": "No."}] * 3)
     (tmp_path / "job.yaml").write_text(yaml.safe_dump({"data": "a.jsonl", **config}))
     assert main(["train", "job.yaml", *map(str, model), *flags]) == 1
@@ -166,13 +167,8 @@ Corpus.open(["town/typo"], Reading())
 
 @pytest.mark.cluster
 def test_a_data_set_on_a_mock_hub(tmp_path):
-    with hub.serving(hub.write_data_set(tmp_path / "tides"), "town/tides") as address:
-        own = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("HF_") and "proxy" not in name.lower()
-        }
-        own |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "cache"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    with hub.serving(hub.write_data_set(tmp_path / "tides"), "town/tides") as served:
+        own = served.environment(tmp_path / "cache")
         run = subprocess.run([sys.executable, "-c", READ], env=own, capture_output=True, text=True, timeout=120)
     assert json.loads(run.stdout or "null") == hub.rows("south", "held"), run.stderr[-3000:]
     assert "There is no file at town/typo, and as a data set on the Hub it cannot be read" in run.stderr

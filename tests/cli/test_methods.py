@@ -134,3 +134,16 @@ def test_deepspeeds_own_decay_follows_a_run_of_unknown_length_and_dtype_takes_ef
         "dtype": "bfloat16",
         "attn_implementation": "eager",
     }
+
+
+def test_a_merged_model_stops_at_the_token_that_it_was_trained_to(ranks, models, tmp_path):
+    config, found = config_file(tmp_path, models, map(chat, TEXTS), eos_token="<unused>", **LORA), []
+    (tmp_path / "plain").mkdir()
+    plain = config_file(
+        tmp_path / "plain", models, map(chat, TEXTS), eos_token="<unused>", output_dir=str(tmp_path / "all")
+    )
+    for job, folder in ((config, "out/merged"), (plain, "all")):
+        ranks(work, job, world=1)
+        model = hf.AutoModelForCausalLM.from_pretrained(tmp_path / folder)
+        found.append((model.config.eos_token_id, model.generation_config.eos_token_id))
+    assert found[0] == found[1] and 3 in found[0][1]

@@ -41,12 +41,12 @@ def check_daemons(nodes):
     assert all(ipaddress.ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
 
 
-@pytest.mark.cluster
+@pytest.mark.ray
 def test_every_daemon_gets_the_settings_that_keep_it_on_this_machine(cluster):
     check_daemons(nodes=1)
 
 
-@pytest.mark.cluster
+@pytest.mark.ray
 def test_nodes_have_the_loopback_address_and_workers_the_real_home(cluster):
     import ray
 
@@ -54,7 +54,7 @@ def test_nodes_have_the_loopback_address_and_workers_the_real_home(cluster):
     assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote(), timeout=60) == str(Path.home())
 
 
-@pytest.mark.cluster
+@pytest.mark.ray
 def test_a_second_cluster_and_an_address_are_refused(cluster):
     with pytest.raises(raysplit.RaysplitError, match="already running"), raysplit.local_cluster():
         pass

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import time
 
 import pytest
@@ -33,15 +34,23 @@ def test_files_in_flight_outlive_the_rotation_of_their_checkpoint(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moving", [True, False])
-def test_a_transfer_may_outlast_the_timeout_only_while_bytes_move(tmp_path, moving):
+@pytest.mark.parametrize(("moving", "by"), [(True, "a thread"), (False, "a thread"), (True, "a child"), (False, "me")])
+def test_a_transfer_may_outlast_the_timeout_only_while_bytes_move(tmp_path, moving, by):
     def download():
-        for _ in range(10):
+        if by == "a child":
+            subprocess.run(["sh", "-c", "for n in $(seq 10); do head -c 2M /dev/zero >/dev/null; sleep 0.25; done"])
+        for _ in range(0 if by == "a child" else 10):
             (tmp_path / "part").write_bytes(bytes(2 << 20) if moving else b"")
             time.sleep(0.25)
         return "whole"
 
-    results = each(lambda comm: comm.transfer("fetching", 1.2, download if comm.rank else str), new_comms(2))
+    def rank_main(comm):
+        if by == "a thread":
+            return comm.transfer("fetching", 1.2, download if comm.rank else str)
+        with comm.working("fetching", 1.2):
+            return download() if comm.rank else ""
+
+    results = each(rank_main, new_comms(2))
     if moving:
         assert results == ["", "whole"]
     else:

@@ -20,3 +20,12 @@ def test_the_shuffle_buffer_holds_its_size_back_and_loses_nothing(sizes, size):
         assert len(buffer) == min(size, added)
     out += buffer.take(1000, drain=True).to_pylist()
     assert Counter(row["id"] for row in out) == Counter(range(added))
+
+
+def test_rows_leave_in_a_random_order_after_about_the_buffers_size():
+    buffer, out = ShuffleBuffer(500, np.random.default_rng(0)), []
+    for start in range(0, 20_000, 100):
+        buffer.add(pa.table({"id": range(start, start + 100)}))
+        out += buffer.take(100, drain=False).to_pylist()
+    order = np.array([row["id"] for row in out])
+    assert (np.diff(order) > 0).mean() < 0.52 and np.abs(order - np.arange(len(order))).mean() > 250

@@ -13,7 +13,7 @@ import raysplit
 from tests.helpers.jobs import run_cases
 from tests.helpers.places import WORKER_ENVIRONMENT
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.ray
 
 BLOCKS, ROWS, STORE = 120, 100, 80 << 20
 BALLAST = 40_000  # bytes in each row that packing leaves behind, so that the data is large and the test short

@@ -16,7 +16,7 @@ from tests.helpers import tiny
 from tests.helpers.hosts import HEAD, network, wait_for
 from tests.helpers.places import ROOT
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(2400)]
 
 TEXTS = tiny.texts(330, shortest=12)
 JOBS = {"RAY_API_SERVER_ADDRESS": f"http://{HEAD}:8265"}

@@ -12,7 +12,7 @@ from tests.helpers import tiny
 from tests.helpers.commands import CONFIGS, command, planned, write_rows
 from tests.helpers.trainers import chat
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.ray
 
 
 @pytest.mark.soak

@@ -14,6 +14,7 @@ import pytest
 from raysplit.cli.main import _parser
 from tests.helpers.jobs import deadline
 from tests.helpers.places import ROOT
+from tests.helpers.site import warm
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,12 +55,13 @@ def test_the_commands_parse_and_every_page_with_code_is_run():
     assert {page.stem for page in PAGES if blocks(page)} == {*OUTCOMES, "README", "cluster"}
 
 
-@pytest.mark.cluster
+@pytest.mark.ray
 def test_the_readmes_example_prints_what_the_readme_says(models, tmp_path):
     readme = ROOT / "README.md"
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     (tmp_path / "example.py").write_text(blocks(readme)[0].replace(MODEL, str(models / "llama")))
     environment = {**os.environ, "HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    del environment[warm.VARIABLE]  # these workers import everything themselves, in the order that the example gives
     run = subprocess.run(
         [sys.executable, "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
     )
@@ -104,7 +106,7 @@ def outcomes(models, tmp_path_factory):
     return {name: [rank[name] for rank in names["result"].return_value] for name in OUTCOMES}
 
 
-@pytest.mark.cluster
+@pytest.mark.ray
 def test_the_examples_in_the_docs_do_what_they_say(outcomes):
     packed, trained = zip(*outcomes["migration"], strict=True)
     assert (sum(packed), trained) == (41, (82, 82))

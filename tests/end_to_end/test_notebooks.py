@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers.places import ROOT
 
-pytestmark = [pytest.mark.cluster, pytest.mark.soak]
+pytestmark = [pytest.mark.ray, pytest.mark.soak]
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 

@@ -33,7 +33,7 @@ from tests.helpers.places import WORKER_ENVIRONMENT
 from tests.helpers.vision import photo
 from tests.helpers.watching import watch_gradients
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.ray
 
 TEXTS = tiny.texts(48, shortest=8)
 RUNS = {"ddp": None, "zero3": tiny.zero(3), "shrinks": tiny.zero(3)}

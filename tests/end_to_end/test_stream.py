@@ -23,7 +23,7 @@ from tests.helpers.jobs import run_cases
 from tests.helpers.shuffles import check_shuffled, sorted_by_topic
 from tests.helpers.threads import each, new_comms
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.ray
 
 
 def epochs(name, count=2, **arguments):

@@ -19,7 +19,7 @@ from tests.helpers.set_up import check_set_up, in_order
 from tests.helpers.trainers import HELD_OUT, TEXTS, Kit, encode, outcome, sft
 from tests.helpers.watching import watch_gradients
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.ray
 
 # Sorted by length, so that equal rows are far from equal packs.
 SUMS = sorted((" ".join(f"{n}+{k}={n + k}" for k in range(8 + n * 7 % 90)) for n in range(120)), key=len)
@@ -114,6 +114,7 @@ def results(cluster, models, tmp_path_factory):
     (folder / "gone.jsonl").unlink()
     order = functools.partial(in_order, kit)
     cases = {
+        "gpt_j": lambda: order("args model", deepspeed=tiny.zero(3)),  # first, while nothing has started DeepSpeed
         "stock_strings": lambda: next(iter(ray.train.get_dataset_shard("other_columns").iter_torch_batches())),
         "strings": lambda: list(
             raysplit.iter_torch_batches(ray.train.get_dataset_shard("other_columns"), batch_size=8)
@@ -212,7 +213,9 @@ def test_mistakes_end_in_one_clear_error_on_every_rank(results, case, words):
     assert words in results.error(case)
 
 
-@pytest.mark.parametrize(("case", "zero"), [("driver", False), ("driver, zero", True), ("no use_cpu", False)])
+@pytest.mark.parametrize(
+    ("case", "zero"), [("driver", False), ("driver, zero", True), ("no use_cpu", False), ("gpt_j", True)]
+)
 def test_arguments_are_fitted_to_a_ray_worker(results, alone, case, zero):
     check_set_up(results[case], alone, at_load=zero, sharded=zero)
 

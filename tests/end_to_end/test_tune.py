@@ -12,7 +12,7 @@ from ray.tune.integration.ray_train import TuneReportCallback
 from tests.helpers.jobs import deadline
 from tests.helpers.trainers import Kit, causal
 
-pytestmark = [pytest.mark.cluster, pytest.mark.soak]
+pytestmark = [pytest.mark.ray, pytest.mark.soak]
 
 STEPS = 6
 

@@ -17,11 +17,12 @@ import psutil
 import pytest
 
 from tests.helpers.places import ROOT, WORKER_ENVIRONMENT
+from tests.helpers.site import warm
 
 HEAD = "10.77.0.1"
 ENVIRONMENT = {
     **WORKER_ENVIRONMENT,
-    "PYTHONPATH": f"{ROOT}:{ROOT}/tests/helpers/site",
+    "TEST_HOST": "1",
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",
     "HF_HUB_OFFLINE": "1",
     # As in `local_cluster()`, with the file in HOME. Each node is told its address, so it needs no route to find it.
@@ -88,7 +89,8 @@ class Host:
     def _entering(self, words, environment, cwd):
         inside = f"cd {cwd} && exec {shlex.join(map(str, words))}"
         command = ["nsenter", "-t", str(self._pid), "--net", "--mount", "--uts", "--pid", "sh", "-c", inside]
-        return {"args": command, "env": ENVIRONMENT | environment, "stderr": subprocess.STDOUT}
+        inherited = {name: os.environ[name] for name in [warm.VARIABLE] if name in os.environ}
+        return {"args": command, "env": ENVIRONMENT | inherited | environment, "stderr": subprocess.STDOUT}
 
     def run(self, *words, seconds=120, cwd="/tmp", status=0, **environment):
         ended = subprocess.run(**self._entering(words, environment, cwd), stdout=subprocess.PIPE, timeout=seconds)

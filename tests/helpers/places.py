@@ -9,7 +9,11 @@ SAMPLES = ROOT / "tests" / "samples"
 DATA = ROOT.parent / "shared" / "data"
 # torch asks DNS for the name behind each connection to its store, even on 127.0.0.1, and a lost query stops the store
 # for 5 s. That is enough to change who is late, so the ranks of a test send none.
-WORKER_ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "RES_OPTIONS": "attempts:0"}
+WORKER_ENVIRONMENT = {
+    "PYTHONPATH": f"{ROOT}:{ROOT}/tests/helpers/site",
+    "OMP_NUM_THREADS": "1",
+    "RES_OPTIONS": "attempts:0",
+}
 
 
 def data_file(name):

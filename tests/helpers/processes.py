@@ -1,5 +1,6 @@
 """Ranks as real processes over gloo, with no Ray. They fork from one that has done the slow imports."""
 
+import functools
 import multiprocessing
 import os
 import socket
@@ -10,11 +11,13 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from tests.helpers.jobs import Results, record
+from tests.helpers.jobs import Failure, Results, record
 from tests.helpers.places import WORKER_ENVIRONMENT
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.helpers.preload", __name__])
+_context.set_forkserver_preload(
+    ["tests.helpers.faults", "tests.helpers.commands", "raysplit.hf.trainer", __name__, "tests.helpers.preload"]
+)
 
 
 @dataclass
@@ -40,19 +43,23 @@ def _rank_main(function, arguments, rank, world, listener, folder):
     function(rank, *arguments)
 
 
+def _start(function, arguments, world, folder):
+    folder.mkdir()
+    # Rank 0 gets the socket itself. A port that was only found free may be taken by another job's gloo.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        processes = [
+            _context.Process(target=_rank_main, args=(function, arguments, rank, world, listener, folder))
+            for rank in range(world)
+        ]
+        for process in processes:
+            process.start()
+    return processes
+
+
 def launch(jobs, folder, world=3, deadline=120):
     """Runs all of `jobs`, each a function of the rank with its arguments, at the same time."""
-    running, ended = {}, {}
-    for name, (function, *arguments) in jobs.items():
-        (folder / name).mkdir()
-        # Rank 0 gets the socket itself. A port that was only found free may be taken by another job's gloo.
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            running[name] = [
-                _context.Process(target=_rank_main, args=(function, arguments, rank, world, listener, folder / name))
-                for rank in range(world)
-            ]
-            for process in running[name]:
-                process.start()
+    running = {name: _start(job[0], job[1:], world, folder / name) for name, job in jobs.items()}
+    ended = {}
     limit = time.monotonic() + deadline
     while len(ended) < len(jobs):
         time.sleep(0.02)
@@ -94,3 +101,42 @@ class Ranks:
 
     def raw(self, function, *arguments, world=3):
         return self._run(function, arguments, world).raw("case")
+
+
+def _serve(rank, pipes):
+    while True:
+        folder, function, arguments = pipes[rank].recv()
+        record("case", functools.partial(function, *arguments), folder)
+        pipes[rank].send(None)
+
+
+class KeptRanks(Ranks):
+    """The same, on ranks that live from one call to the next, as the workers of a job with many cases do."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._groups = {}
+
+    def _run(self, function, arguments, world):
+        self._runs += 1
+        (folder := self._folder / f"case-{self._runs}").mkdir()
+        if world not in self._groups:
+            ours, theirs = zip(*(_context.Pipe() for _ in range(world)), strict=True)
+            logs = self._folder / f"ranks-{self._runs}"
+            self._groups[world] = ours, _start(_serve, [theirs], world, logs), logs
+        pipes, _, logs = self._groups[world]
+        for pipe in pipes:
+            pipe.send((folder, function, arguments))
+        try:
+            assert all(pipe.poll(120) and pipe.recv() is None for pipe in pipes), f"The ranks hang. See {logs}."
+            if any(isinstance(each, Failure) for each in Results(folder, world).raw("case")):
+                self.close()
+        except BaseException:
+            self.close()
+            raise
+        return Results(folder, world)
+
+    def close(self):
+        while self._groups:
+            for process in self._groups.popitem()[1][1]:
+                process.kill()

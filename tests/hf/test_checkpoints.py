@@ -1,5 +1,6 @@
 """A trainer's checkpoints, as a world of one."""
 
+import functools
 import os
 import shutil
 import signal
@@ -16,7 +17,7 @@ import raysplit
 from raysplit.cluster.reporting import assign_files
 from tests.helpers import tiny
 from tests.helpers.places import SAMPLES
-from tests.helpers.trainers import TEXTS, Kit, causal, packed
+from tests.helpers.trainers import TEXTS, Kit, causal, dpo, packed
 from tests.helpers.watching import watch_gradients
 from tests.hf.test_trainer import ROWS, assert_same_run, build
 
@@ -169,3 +170,36 @@ def test_a_uri_is_refused_as_output_dir_and_taken_to_resume_from(models, tmp_pat
     trainer = build(models, tmp_path / "out", True, **SETTINGS)
     trainer.train(resume_from_checkpoint=saved(5).as_uri())
     assert_same_run(trainer, unbroken)
+
+
+@pytest.mark.parametrize("cut", [False, True])
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "model.safetensors"])
+def test_a_file_that_is_missing_or_cut_is_refused_by_name(models, tmp_path, saved, name, cut):
+    path = saved(2) / name
+    path.write_bytes(path.read_bytes()[:-30]) if cut else path.unlink()
+    with pytest.raises(ValueError, match=name if cut or name.endswith(".pt") else "valid checkpoint"):
+        build(models, tmp_path, True, **SETTINGS).train(resume_from_checkpoint=path.parent)
+
+
+def test_a_checkpoint_of_the_model_alone_resumes_with_a_warning(models, tmp_path, caplog):
+    build(models, tmp_path, True, save_strategy="steps", save_steps=11, save_only_model=True).train()
+    assert build(models, tmp_path, True).train(str(tmp_path / "checkpoint-11")).global_step == 12
+    assert caplog.text.count("saved with save_only_model") == 1
+
+
+def synced(kit, resume, **settings):
+    syncing = {"sync_ref_model": True, "ref_model_sync_steps": 1, "num_train_epochs": 3, "save_strategy": "epoch"}
+    trainer = dpo(replace(kit, settings=syncing | settings))
+    trainer.train(resume and str(kit.output / "checkpoint-2"))
+    return tiny.weights(trainer.model)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("settings", [{}, {"deepspeed": tiny.zero(3)}], ids=["ddp", "zero3"])
+def test_a_reference_model_that_follows_the_trained_one_resumes_too(ranks, kit, alone, settings):
+    unbroken = synced(alone, None)
+    for resume in (None, True):
+        assert tiny.distance(ranks(functools.partial(synced, kit, resume, **settings))[0], unbroken) < 1e-5
+    if settings:
+        next(kit.output.glob("checkpoint-2/global_step*/*rank_2*optim_states.pt")).unlink()
+        assert "lacks global_step*/*zero_pp_rank_2" in ranks.error(functools.partial(synced, kit, True, **settings))

@@ -150,3 +150,29 @@ def with_data_from_before_the_group(kit):
 @pytest.mark.cluster
 def test_so_is_one_whose_launcher_sets_no_variables(ranks, kit):
     assert "before the process group existed" in ranks.error(with_data_from_before_the_group, kit, world=2)
+
+
+def padded_to_the_batch(rows):
+    longest = max(image.height for image in rows["image"])
+    return {"below": [longest - image.height for image in rows["image"]]}
+
+
+@pytest.mark.parametrize("keywords", [{}, {"columns": ["image"], "output_all_columns": True}])
+def test_with_transform_and_set_transform_get_each_batch_as_they_do_in_memory(tmp_path, keywords):
+    held, changed = ENCODED.with_transform(padded_to_the_batch, **keywords), streamed(ENCODED)
+    wanted = held.__getitems__([0, 1, 2]) + held.__getitems__([3, 4])
+    changed.set_transform(padded_to_the_batch, **keywords)
+    for data in (changed, streamed(ENCODED).with_transform(padded_to_the_batch, **keywords)):
+        assert pixels(collated(data, tmp_path, per_device_train_batch_size=3)) == pixels(wanted)
+
+
+def test_features_are_those_of_the_source_as_the_calls_leave_them():
+    tags = datasets.List(datasets.ClassLabel(names=["O", "PLACE"]))
+    rows = datasets.Dataset.from_dict({"tags": [[0, 1]], "n": [1]}).cast_column("tags", tags)
+    for change in (
+        lambda data: data,
+        lambda data: data.filter(bool).shuffle().rename_column("tags", "labels").remove_columns("n"),
+        lambda data: data.cast_column("n", datasets.ClassLabel(names=["a", "b"])),
+    ):
+        assert change(streamed(rows)).features == change(rows).features
+    assert streamed(rows).map(dict).features is raysplit.as_dataset([pa.table({"n": [1]})]).features is None

@@ -1,10 +1,13 @@
 """Evaluation and predictions on three ranks, against one process."""
 
+from dataclasses import replace
+
+import datasets
 import pytest
 import torch
 import transformers as hf
 
-from tests.helpers.trainers import HELD_OUT, Kit, accuracy, classifier, encode
+from tests.helpers.trainers import HELD_OUT, RECIPES, Kit, accuracy, classifier, encode
 
 
 def evaluations(kit):
@@ -63,3 +66,23 @@ def test_rows_are_grouped_by_length_only_when_the_loss_alone_is_kept(kit):
     (plain_loss, plain), (loss, grouped) = evaluated(), evaluated(compute_metrics=None)
     assert sum(plain, []) == list(map(len, HELD_OUT)) and loss == pytest.approx(plain_loss, abs=1e-5)
     assert sum(sorted(map(sorted, grouped)), []) == sorted(map(len, HELD_OUT))
+
+
+def scored_in_memory(kit, name, settings):
+    trainer = RECIPES[name](replace(kit, settings=settings if kit.streamed else {}))
+    rows = [{"input_ids": encode(text), "label": len(text) % 3} for text in HELD_OUT]
+    rows = rows if name == "classifier" else [{"input_ids": row["input_ids"]} for row in rows]
+    held = datasets.Dataset.from_list(rows)
+    losses = [trainer.evaluate(each)["eval_loss"] for each in (held, held.to_iterable_dataset(), held.take(2))]
+    return losses, trainer.predict(held).predictions if name == "classifier" else None
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("classifier", {"train_sampling_strategy": "group_by_length"}), ("causal", {"dataloader_drop_last": True})],
+)
+def test_a_set_in_memory_is_scored_once_exactly_and_in_its_order(ranks, kit, alone, name, settings):
+    losses, predictions = scored_in_memory(alone, name, {})
+    for got_losses, got in ranks(scored_in_memory, kit, name, {"per_device_eval_batch_size": 2, **settings}):
+        assert got_losses == pytest.approx(losses, abs=1e-5) and got == pytest.approx(predictions, abs=1e-5)

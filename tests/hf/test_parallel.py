@@ -1,5 +1,6 @@
 """FSDP2, AutoTP and Ulysses against one process. Where there are groups, four ranks make two groups of two."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -99,6 +100,12 @@ def test_a_resume_trains_the_rows_that_are_left(ranks, kit, kind):
         assert {row for seen, _ in third for batch in seen for row in batch} == {
             row for seen, _ in second for batch in seen for row in batch
         }
+        last = kit.output / "checkpoint-4"
+        assert tiny.distance(tiny.weights(hf.AutoModelForCausalLM.from_pretrained(last)), third[0][1]) == 0
+        sizes = [path.stat().st_size for path in last.glob("raysplit_shards/*")]
+        assert len(sizes) == 4 and max(sizes) < 0.3 * sum(sizes) and len(list(last.glob("model-*"))) > 1
+        next(kit.output.glob("checkpoint-2/raysplit_shards/*")).unlink()
+        assert "lacks a rank's file" in ranks.error(one_leg, kind, kit, 2, True, world=2)
     else:
         assert "Resume with 4 workers" in ranks.error(one_leg, kind, kit, 2, True, world=2)
 
@@ -126,6 +133,25 @@ def test_what_cannot_work_is_refused_with_the_reason(ranks, kit):
         Parallelism(tensor=2).data_parallel_size(3)
 
 
-def test_the_stored_sample_of_a_sharded_checkpoint_opens():
+def from_a_sample(kit, name):
+    """Loads the sample, and gives what the model and the optimizer then hold."""
+    trainer = causal(under("fsdp", kit, **ADAM))
+    trainer.create_optimizer_and_scheduler(4)
+    folder = kit.output / name
+    if torch.distributed.get_rank() == 0:
+        shutil.copytree(SAMPLES / name, folder) if (SAMPLES / name).is_dir() else folder.mkdir(parents=True)
+        (SAMPLES / name).is_dir() or shutil.copy(SAMPLES / name, folder / "raysplit_sharded.pt")
+        torch.save(trainer.lr_scheduler.state_dict(), folder / "scheduler.pt")
+    torch.distributed.barrier()
+    trainer._load_from_checkpoint(folder), trainer._load_optimizer_and_scheduler(folder)
+    states = {name: trainer.optimizer.state[each] for name, each in trainer.model.named_parameters()}
+    return tiny.weights(trainer.model), {name: each["exp_avg"].full_tensor() for name, each in states.items()}
+
+
+@pytest.mark.parametrize("name", ["raysplit_sharded_v1.pt", "raysplit_sharded_v2"])
+def test_each_version_of_a_sharded_checkpoint_opens(ranks, kit, name):
+    """The second sample holds the values of the first, as two ranks saved them."""
     saved = load_versioned(SAMPLES / "raysplit_sharded_v1.pt", VERSION)
-    assert saved["model"].keys() == saved["optimizer"]["state"].keys() != set()
+    for weights, means in ranks(from_a_sample, kit, name):
+        assert tiny.distance(weights, saved["model"]) == 0
+        assert tiny.distance(means, {name: each["exp_avg"] for name, each in saved["optimizer"]["state"].items()}) == 0

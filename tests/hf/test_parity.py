@@ -54,8 +54,8 @@ def reference(models, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("engine", "name"), CASES)
-def test_weights_losses_and_metrics_equal_one_process(ranks, kit, reference, engine, name):
-    expected, by_rank = reference(name), ranks(streamed, name, kit, engine)
+def test_weights_losses_and_metrics_equal_one_process(kept_ranks, kit, reference, engine, name):
+    expected, by_rank = reference(name), kept_ranks(streamed, name, kit, engine)
     assert expected["moved"] > 1e-3
     for got in by_rank:
         assert tiny.distance(got["weights"], expected["weights"]) < 1e-5
@@ -81,9 +81,9 @@ def test_weights_losses_and_metrics_equal_one_process(ranks, kit, reference, eng
         ("zero2_by_twos", "causal"),
     ],
 )
-def test_epochs_of_several_updates_equal_one_process_given_the_same_rows(ranks, kit, alone, engine, name):
+def test_epochs_of_several_updates_equal_one_process_given_the_same_rows(kept_ranks, kit, alone, engine, name):
     many = tiny.texts(31 if "packed" not in name else 70, shortest=6)
-    by_rank = ranks(replay.recorded, name, replace(kit, settings=ENGINES[engine], texts=many))
+    by_rank = kept_ranks(replay.recorded, name, replace(kit, settings=ENGINES[engine], texts=many))
     expected = replay.in_one_process(name, replace(alone, texts=many), by_rank)
     assert len(expected["updates"]) >= 6 and expected["moved"] > 1e-3
     for got in by_rank:
@@ -104,18 +104,18 @@ def balanced_and_not(name, kit):
         *(("zero3_by_twos", name) for name in ("causal", "dpo")),
     ],
 )
-def test_batch_rebalance_gives_the_weights_of_the_unbalanced_run(ranks, kit, engine, name):
+def test_batch_rebalance_gives_the_weights_of_the_unbalanced_run(kept_ranks, kit, engine, name):
     many = [text * (1 if number % 4 else 4) for number, text in enumerate(tiny.texts(31, shortest=6, longest=20))]
-    by_rank = ranks(balanced_and_not, name, replace(kit, settings=ENGINES[engine], texts=many))
+    by_rank = kept_ranks(balanced_and_not, name, replace(kit, settings=ENGINES[engine], texts=many))
     plain, balanced = by_rank[0]
     assert tiny.distance(balanced["weights"], plain["weights"]) < 1e-5 < plain["moved"] / 100
     assert max(len(step) for _, each in by_rank for step in each["steps"]) > 2
     assert balanced["train"]["stream/useful"] > 1.2 * plain["train"]["stream/useful"]
 
 
-def test_grouping_by_length_equals_one_process_given_the_same_rows(ranks, kit, alone):
+def test_grouping_by_length_equals_one_process_given_the_same_rows(kept_ranks, kit, alone):
     many, settings = tiny.texts(31, shortest=6), {**BY_TWOS, "train_sampling_strategy": "group_by_length"}
-    by_rank = ranks(replay.recorded, "sft", replace(kit, settings=settings, texts=many))
+    by_rank = kept_ranks(replay.recorded, "sft", replace(kit, settings=settings, texts=many))
     expected = replay.in_one_process("sft", replace(alone, texts=many), by_rank)
     assert tiny.distance(by_rank[0]["weights"], expected["weights"]) < 1e-5
     assert by_rank[0]["train"]["stream/useful"] > 0.75
@@ -136,24 +136,24 @@ def test_the_reference_itself_equals_plain_torch(reference, models):
     assert tiny.distance(tiny.weights(model), reference("causal")["weights"]) < 1e-5
 
 
-def test_an_update_with_labels_masked_on_every_rank_gives_no_nan_and_no_change(ranks, kit):
-    for got in ranks(masked_at_first, kit):
+def test_an_update_with_labels_masked_on_every_rank_gives_no_nan_and_no_change(kept_ranks, kit):
+    for got in kept_ranks(masked_at_first, kit):
         assert [(update["loss"], update["grad_norm"]) for update in got["updates"][:3]] == [(0, 0)] * 3
         assert 0 < got["moved"] < 1 and got["eval"]["eval_loss"] == 0
 
 
-def test_a_run_in_which_no_token_has_loss_stops_on_every_rank(ranks, kit):
-    assert ranks(all_masked, kit) == [(0, 0)] * 3
+def test_a_run_in_which_no_token_has_loss_stops_on_every_rank(kept_ranks, kit):
+    assert kept_ranks(all_masked, kit) == [(0, 0)] * 3
 
 
-def test_logs_count_real_rows_and_hold_the_streams_stats(ranks, kit):
-    final = ranks(streamed, "causal", kit)[1]["train"]
+def test_logs_count_real_rows_and_hold_the_streams_stats(kept_ranks, kit):
+    final = kept_ranks(streamed, "causal", kit)[1]["train"]
     assert final["train_samples_per_second"] == pytest.approx(14 / final["train_runtime"], rel=1e-2)
     assert (final["stream/rows"], final["stream/filler"]) == (14, 4)
     assert final["stream/tokens"] == 2 * sum(map(len, TEXTS))
 
 
 @pytest.mark.parametrize(("name", "limit"), [("sft_truncated", 16), ("sft_packed_truncated", 32)])
-def test_truncated_tokens_are_counted(ranks, kit, name, limit):
+def test_truncated_tokens_are_counted(kept_ranks, kit, name, limit):
     cut = sum(max(0, len(text) + 1 - limit) for text in TEXTS)
-    assert ranks(streamed, name, kit)[0]["train"]["stream/truncated"] == 2 * cut
+    assert kept_ranks(streamed, name, kit)[0]["train"]["stream/truncated"] == 2 * cut

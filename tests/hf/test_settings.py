@@ -2,14 +2,20 @@
 
 import dataclasses
 
+import datasets
 import pyarrow as pa
 import pytest
+import torch
 import transformers as hf
 import trl
 
 import raysplit
 from raysplit.hf.settings import IN_EFFECT, WITHOUT_EFFECT
+from tests.files.test_pieces import opened
+from tests.helpers import tiny
 from tests.helpers.collating import collated
+from tests.helpers.commands import write_rows
+from tests.hf.test_trainer import ROWS as TOKENS
 from tests.hf.test_trainer import assert_same_run, build
 
 # The model, the optimizer, logs and the Hub: `Trainer` acts on these whatever the data is.
@@ -79,3 +85,50 @@ def test_resume_from_checkpoint_in_the_arguments_resumes(models, tmp_path):
     resumed.train()
     assert_same_run(resumed, unbroken)
     assert resumed.raysplit.run.stats[0].steps == 7
+
+
+class OwnLoaders(hf.Trainer):
+    def _get_train_sampler(self, *_):
+        raise AssertionError
+
+    get_train_dataloader = get_eval_dataloader = _get_train_sampler
+
+
+def test_each_override_that_is_never_called_is_named(models, tmp_path, caplog):
+    build(models, tmp_path, True, kind=OwnLoaders)
+    for name in ("get_train_dataloader", "_get_train_sampler", "get_eval_dataloader"):
+        assert caplog.text.count(f"OwnLoaders.{name} is never called") == 1
+
+
+@pytest.mark.slow
+def test_sentence_transformers_trains_as_in_memory_and_its_batch_samplers_are_refused(models, tmp_path):
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    def trainer(data, **settings):
+        model = st.SentenceTransformer(str(models / "bert"), device="cpu")
+        args = tiny.arguments(st.SentenceTransformerTrainingArguments, tmp_path, max_steps=2, **settings)
+        return st.SentenceTransformerTrainer(model, args, data, loss=MultipleNegativesRankingLoss(model))
+
+    rows = [{"anchor": text[::2], "positive": text} for text in tiny.texts(8, shortest=6)]
+    write_rows(tmp_path / "a.jsonl", [dict(reversed(row.items())) if n % 2 else row for n, row in enumerate(rows)])
+    tables = list(opened(tmp_path / "a.jsonl").tables())
+    got, wanted = trainer(raysplit.as_dataset(tables).shuffle(0)), trainer(datasets.Dataset.from_list(rows))
+    before = tiny.weights(got.model)
+    raysplit.prepare_trainer(got, watchdog=False).train(), wanted.train()
+    assert tiny.distance(tiny.weights(got.model), tiny.weights(wanted.model)) < 1e-5
+    assert tiny.distance(tiny.weights(got.model), before) > 1e-3
+    with pytest.raises(raysplit.RaysplitError, match="batch_sampler='no_duplicates' decides which rows are trained"):
+        raysplit.prepare_trainer(trainer(raysplit.as_dataset(tables), batch_sampler="no_duplicates"))
+
+
+def test_the_useful_share_comes_from_the_rows_where_the_collator_gives_no_mask(models, tmp_path):
+    trainer = build(models, tmp_path, True, num_train_epochs=1)
+
+    def collate(rows):
+        ids = torch.tensor([row["input_ids"] + [0] * (20 - len(row["input_ids"])) for row in rows])
+        return {"input_ids": ids, "labels": ids}
+
+    trainer.data_collator = collate
+    real = sum(len(row["input_ids"]) for row in TOKENS)
+    assert trainer.train().metrics["stream/useful"] == pytest.approx(real / 20 / len(TOKENS), abs=1e-4)

@@ -1,10 +1,13 @@
 """Balanced streams and groups of ranks, with ranks as threads."""
 
+import math
 from collections import Counter
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import raysplit
 from raysplit import Packing
@@ -64,12 +67,37 @@ def test_a_window_groups_rows_of_like_length():
     assert paid(grouped) < 0.4 * paid(plain)
 
 
-def test_an_updates_packs_are_dealt_by_their_attention_cost():
-    steps = steps_of(3, batch_size=1, packing=Packing(128), steps_multiple_of=4)
-    costs = np.array([[sum(LENGTHS[n] * (LENGTHS[n] + 6 * 2048) for n in ids) for ids in step] for step in steps])
+def measured_work():
+    """The operations in a layer of torch's, 2,048 wide, by the length of the sequence, as torch counts them."""
+    layer, counts = torch.nn.TransformerEncoderLayer(2048, 16, 8192, device="meta"), []
+    for length in (1, 50, 100):
+        with FlopCounterMode(display=False) as counter:
+            layer(torch.empty(length, 1, 2048, device="meta"))
+        counts.append(counter.get_total_flops())
+    return np.polynomial.Polynomial.fit((1, 50, 100), counts, 2)
+
+
+def test_an_updates_packs_are_dealt_so_that_ranks_wait_as_little_as_they_can():
+    steps, work = steps_of(3, batch_size=1, packing=Packing(128), steps_multiple_of=4), measured_work()
+    costs = np.array([[sum(work(LENGTHS[n]) for n in ids) for ids in step] for step in steps]).reshape(-1, 12)
+
+    def waiting(by_update):
+        by_step = by_update.reshape(-1, 3)
+        return (by_step.max(axis=1, keepdims=True) - by_step).sum()
+
     assert updates(steps, 999) == [list(range(700))]
-    for update in costs.reshape(-1, 4, 3):
-        assert (update[:-1].min(axis=1) >= 0.999 * update[1:].max(axis=1)).all()
+    by_chance = np.mean([waiting(np.random.default_rng(seed).permuted(costs, axis=1)) for seed in range(20)])
+    assert waiting(costs) <= 1.02 * waiting(np.sort(costs)) < 0.8 * by_chance
+
+
+def batches_in_turn(lengths, limit):
+    """How many batches a plain loop makes, which closes one when the next row would take it past the limit."""
+    count, batch = 1, []
+    for length in lengths:
+        if (len(batch) + 1) * max([*batch, length]) > limit:
+            count, batch = count + 1, []
+        batch.append(length)
+    return count
 
 
 @pytest.mark.parametrize("balance", [None, "update", "window"])
@@ -78,7 +106,8 @@ def test_max_tokens_fills_batches_and_keeps_the_steps_equal(balance, count):
     steps = steps_of(3, ROWS[:count], max_tokens=240, balance=balance, steps_multiple_of=2)
     sizes = [padded(ids) for step in steps for ids in step]
     assert updates(steps, 999) == [list(range(count))] and len(steps) % 2 == 0 and max(sizes) <= 240
-    assert count == 2 or balance == "update" or np.median(sizes) > 180
+    needed = batches_in_turn(sorted(LENGTHS[:count]) if balance == "window" else LENGTHS[:count], 240)
+    assert len(steps) <= 2 * math.ceil(1.05 * needed / 6)
 
 
 def test_max_tokens_is_capped_only_by_a_batch_size_that_was_given():

@@ -48,7 +48,9 @@ def test_the_running_shares_are_within_a_point_though_one_sources_rows_are_20_ti
     # A step of like rows may be all of one source.
     slack = amounts(steps, by).max() if balance == "window" else 0
     assert len(settled) > 25 and (np.abs(settled - shares * totals) < 0.01 * totals + slack).all()
-    assert balance == "window" or (served[20:] > served[:-20]).all()
+    for share, own in zip(shares, amounts(steps, by).T, strict=True):  # no source is left out for two steps' worth
+        longest_wait = np.diff(served.sum(axis=1)[own > 0]).max()
+        assert share * longest_wait <= 2 * amounts(steps, by).sum(axis=1).max()
 
 
 def test_the_first_source_to_run_out_ends_the_epoch_and_the_others_go_on_where_they_stopped():

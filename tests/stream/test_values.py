@@ -213,7 +213,7 @@ def test_a_collator_that_never_returns_ends_at_the_timeout():
     release.set()
 
 
-@pytest.mark.cluster
+@pytest.mark.ray
 def test_leaving_python_with_a_half_read_iterator_is_quiet():
     code = """
 import pyarrow, ray.data, raysplit

@@ -168,10 +168,10 @@ class Corpus:
         check = partial(_choose_layout, reading.dialect, [layout])
         corpus = Corpus(FileSet(files, dialect, reading.seed, check=check), Examples(layout, reading))
         first, size = None, 0
-        for table in corpus.files.in_file_order():
+        for table in corpus.files.from_the_start():
             examples = corpus.examples_in(table)
             first, size = first or next(iter(examples), None), size + table.nbytes
-            if first and size > _SAMPLE_BYTES:
+            if first and (size > _SAMPLE_BYTES or files[0].is_over_http):
                 break
         if first is None:
             cause = f"All {corpus.files.rows} rows have empty text" if corpus.files.rows else "It has no rows"
@@ -187,7 +187,7 @@ class Corpus:
         )
 
     def first_table(self) -> pa.Table:
-        if (table := next((table for table in self.files.in_file_order() if table.num_rows), None)) is None:
+        if (table := next((table for table in self.files.from_the_start() if table.num_rows), None)) is None:
             raise InputError(
                 f"eval_fraction leaves no row of {self.files.files[0].name} on one side. Change it, or add rows."
             )

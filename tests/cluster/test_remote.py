@@ -1,0 +1,92 @@
+"""An S3 server on loopback that answers 503 for a while, or for good."""
+
+import contextlib
+import gzip
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow.fs
+import pytest
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+from raysplit.cli.job import Job
+from raysplit.cluster import remote, storage
+from raysplit.core.errors import InputError, StoreError
+from tests.files.test_pieces import column, opened
+
+pytestmark = pytest.mark.slow
+
+LINES = "".join(f'{{"n": {n}}}\n' for n in range(5000)).encode()
+
+
+class Store:
+    down_until = 0.0
+
+    def __init__(self):
+        self._app = DomainDispatcherApplication(create_backend_app)
+        self.server = make_server("127.0.0.1", 0, self, threaded=True)
+
+    def __call__(self, request, respond):
+        if time.monotonic() > self.down_until:
+            return self._app(request, respond)
+        respond("503 Service Unavailable", [("Content-Type", "application/xml")])
+        return [b"<Error><Code>SlowDown</Code><Message>Busy</Message></Error>"]
+
+    def uri(self, path):
+        options = f"endpoint_override=127.0.0.1:{self.server.server_port}&scheme=http&region=us-east-1"
+        return f"s3://me:secret@bucket/{path}?{options}&allow_bucket_creation=true"
+
+
+@pytest.fixture
+def store(monkeypatch):
+    for name, value in {"EC2_METADATA_DISABLED": "true", "ACCESS_KEY_ID": "me", "SECRET_ACCESS_KEY": "secret"}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    made = Store()
+    threading.Thread(target=made.server.serve_forever, args=(0.02,), daemon=True).start()
+    filesystem, _ = pyarrow.fs.FileSystem.from_uri(made.uri(""))
+    filesystem.create_dir("bucket")
+    for name, content in {"a.jsonl": LINES, "cut.jsonl.gz": gzip.compress(LINES)[:-99]}.items():
+        with filesystem.open_output_stream(f"bucket/{name}", compression=None) as file:
+            file.write(content)
+    with contextlib.closing(made.server.socket):
+        yield made
+        made.server.shutdown()
+
+
+def test_reads_listings_and_uploads_outlast_eight_seconds_of_503(store, tmp_path):
+    files = opened(store.uri("a.jsonl"), seed=0, window=4 << 20)
+    (tmp_path / "weights").write_bytes(b"abc")
+    store.down_until = time.monotonic() + 8
+    with ThreadPoolExecutor() as pool:
+        read, listed = pool.submit(column, files), pool.submit(opened, store.uri("a.jsonl"))
+        pool.submit(storage.upload, tmp_path, store.uri("out")).result()
+    assert time.monotonic() > store.down_until
+    assert sorted(read.result()) == list(range(5000)) and listed.result().rows == 5000
+    filesystem, path = pyarrow.fs.FileSystem.from_uri(store.uri("out/weights"))
+    assert filesystem.open_input_file(path).read() == b"abc"
+
+
+def test_an_outage_that_lasts_is_no_fault_of_the_input_and_a_cut_file_is(store, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="cannot be read as JSON"):
+        opened(store.uri("cut.jsonl.gz"))
+    monkeypatch.setattr(remote, "S3_RETRIES", 1)
+    files, store.down_until = opened(store.uri("a.jsonl")), float("inf")
+    (tmp_path / "weights").write_bytes(b"abc")
+    for work in (
+        lambda: list(files.tables()),
+        lambda: opened(store.uri("a.jsonl")),
+        lambda: storage.upload(tmp_path, store.uri("out")),
+        lambda: storage.latest_stored(store.uri("out")),
+    ):
+        with pytest.raises(StoreError, match="kept failing.*max_failures") as caught:
+            work()
+        assert not isinstance(caught.value, InputError) and "secret" not in str(caught.value)
+
+
+def test_checkpoints_for_a_uri_go_to_the_nodes_own_temporary_folder(monkeypatch, tmp_path):
+    job = Job(model="m", data=["d"], training={"output_dir": "s3://bucket/out"})
+    monkeypatch.setattr("tempfile.tempdir", None)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    assert job.workers_folder == str(tmp_path / job.folder_name)
