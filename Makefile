@@ -14,7 +14,7 @@ quick: .venv/ready
 	$(RUN) pytest -m "not cluster and not slow and not soak" --ignore tests/hf --ignore tests/gpu --ignore tests/end_to_end
 
 soak: .venv/ready
-	$(RUN) pytest -m soak
+	$(RUN) pytest -n auto --dist loadgroup -m soak
 
 # The oldest and the newest releases that pyproject.toml allows, each in an environment of its own.
 MATRIX = tests/hf/test_parity.py tests/hf/test_parallel.py tests/hf/test_checkpoints.py tests/hf/test_upstream.py \

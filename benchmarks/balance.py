@@ -10,18 +10,23 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler
 
 from benchmarks.data import t0_lengths
 from benchmarks.harness import Figure, seconds
-from raysplit.core import binpack
-from raysplit.core.balance import CostModel
-from raysplit.core.strategy import Strategy
+from raysplit import Packing
+from raysplit.plan import deal
+from raysplit.plan.balance import CostModel
+from tests.helpers.planning import plan_epoch
 
 SHARES = [(2, 8, 4, "update", 0.82), (8, 8, 1, "update", 0.70), (8, 4, 4, "update", 0.84), (8, 8, 1, "window", 0.94)]
-WIDTH = 2048
+MODEL = CostModel(2048)
 
 
-def useful(strategy, numbers, world):
-    steps = len(numbers) // (world * strategy.batch_size * strategy.update_steps) * strategy.update_steps
-    sizes = np.full((steps, world), strategy.batch_size)
-    return strategy.useful_share(np.split(numbers[: sizes.sum()], world), sizes)
+def useful(lengths, world, **settings):
+    """Of all updates but the epoch's last, which may be short."""
+    real = paid = 0
+    for updates, dealt in plan_epoch(lengths, world, cost_model=MODEL, drop_last=True, **settings):
+        own = updates.bundles.items["length"]
+        costs = MODEL.of(own) if "packing" in settings else own
+        real, paid = real + costs.sum(), paid + deal.paid(costs, dealt.items, world, "packing" not in settings)
+    return real / paid
 
 
 def samplers_share(lengths, world, batch_size, accumulation):
@@ -33,21 +38,15 @@ def samplers_share(lengths, world, batch_size, accumulation):
     return lengths[: len(lengths) // size * size].sum() / world / paid
 
 
-def pack_costs(lengths, rng):
-    """Packed 1,024 rows at a time and shuffled, as the stream does."""
-    model, costs = CostModel(WIDTH), []
-    for part in np.array_split(lengths, len(lengths) // 1024):
-        packs = [part[group] for group in binpack.assign(part.tolist(), 8192)]
-        costs += [model.of(pack).sum() for pack in packs if pack.sum() > 0.99 * 8192]  # the rest wait to be filled up
-    return rng.permutation(costs)
+def planning_ms(lengths, world, **settings):
+    """For each update of an epoch, from the rows' numbers to their ranks."""
 
+    def once():
+        began = time.perf_counter()
+        updates = sum(each.number for each, _ in plan_epoch(lengths, world, 1 << 15, cost_model=MODEL, **settings))
+        return (time.perf_counter() - began) / updates
 
-def planning_ms(lengths, world, rng):
-    """For each update of 8 x 4 rows on a rank, as many at once as the stream plans."""
-    strategy = Strategy(balance="update", batch_size=8, update_steps=4, model=CostModel(WIDTH))
-    sizes = np.full((strategy.stretch(8 * world)[1], world), 8)
-    times = [seconds(lambda: strategy.plan(rng.choice(lengths, sizes.sum()), sizes, rng)) for _ in range(7)]
-    return 1000 * statistics.median(times) / (len(sizes) / 4), sizes.sum() * 8
+    return 1000 * statistics.median(once() for _ in range(5))
 
 
 def cost_model_errors():
@@ -69,22 +68,16 @@ def measure():
     whole = rng.permutation(t0_lengths())
     lengths = whole.clip(max=2048)
     for world, batch_size, accumulation, way, target in SHARES:
-        plain, ours = (
-            useful(
-                Strategy(balance=each, batch_size=batch_size, update_steps=accumulation, model=CostModel(WIDTH)),
-                lengths,
-                world,
-            )
-            for each in (None, way)
-        )
+        sizes = {"batch_size": batch_size, "accumulation": accumulation}
+        plain, ours = (useful(lengths, world, balance=each, **sizes) for each in (None, way))
         theirs = (
             f", transformers {samplers_share(lengths, world, batch_size, accumulation):.1%}" if way == "update" else ""
         )
         name = f"useful share, {world} x {batch_size} x {accumulation}, balance={way}"
         yield Figure(name, f"{ours:.1%} (unbalanced {plain:.1%}{theirs})", f"at least {target:.0%}", ours >= target)
-    costs = np.concatenate([pack_costs(rng.permutation(whole).clip(max=8192), rng) for _ in range(4)])
+    documents = np.concatenate([rng.permutation(whole).clip(max=8192) for _ in range(4)])
     for way, target in ((None, 1), ("update", 0.06), ("window", 0.02)):
-        idle = 1 - useful(Strategy(balance=way, batch_size=1, update_steps=4, packed=True), costs, 32)
+        idle = 1 - useful(documents, 32, packing=Packing(8192), batch_size=1, balance=way, accumulation=way and 4)
         yield Figure(
             f"idle time, packs of 8,192 on 32 ranks, balance={way}",
             f"{idle:.1%}",
@@ -92,13 +85,11 @@ def measure():
             idle < target,
         )
     for world, target in ((64, 10), (1024, 100)):
-        taken, gathered = planning_ms(lengths, world, rng)
-        yield Figure(
-            f"planning an update on {world:,} ranks",
-            f"{taken:.1f} ms, gathering {gathered // 1024} KiB",
-            f"under {target} ms",
-            taken < target,
-        )
+        taken = planning_ms(rng.choice(lengths, 12 * 32 * world), world, balance="update", batch_size=8, accumulation=4)
+        yield Figure(f"planning an update on {world:,} ranks", f"{taken:.1f} ms", f"under {target} ms", taken < target)
+    rows = rng.choice(documents, int(12 * 1024 * 8192 / documents.mean()))
+    taken = planning_ms(rows, 1024, packing=Packing(8192), batch_size=1, accumulation=1)
+    yield Figure("planning and packing an update of 1,024 packs", f"{taken:.0f} ms", "under 100 ms", taken < 100)
     for length, measured, predicted in zip(*cost_model_errors(), strict=True):
         yield Figure(
             f"a step on documents of {length:,} tokens, against 128",

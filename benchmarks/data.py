@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import ray.data
 
-from raysplit.core.columns import offsets_of
+from raysplit.arrow.columns import offsets_of
 
 FOLDER = Path(__file__).parents[2] / "shared" / "data"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -53,10 +53,10 @@ def seconds(action, clock=time.perf_counter):
     return clock() - began
 
 
-def on_workers(function, workers, datasets=None, ordered=False):
+def on_workers(function, workers, datasets=None, ordered=False, config=None):
     """What `function` returns on each rank of a Ray Train job."""
     progress = launch.start_progress_actor()
-    config = raysplit.DataConfig(execution_options=ray.data.ExecutionOptions(preserve_order=ordered))
+    config = config or raysplit.DataConfig(execution_options=ray.data.ExecutionOptions(preserve_order=ordered))
     with tempfile.TemporaryDirectory() as folder:
         launch.fit(
             lambda: ray.get(progress.tell.remote({dist.get_rank(): function()})),

@@ -44,6 +44,13 @@ def race():
         ),
         "integers, with no work done on them": one_and_four(""),
     }
+    two = {"a": ray.train.get_dataset_shard("one"), "b": ray.train.get_dataset_shard("two")}
+
+    def with_two_rows():
+        return raysplit.iter_torch_batches(raysplit.mix(two, weights={"a": 9, "b": 1}, stop="all"), timeout=300)
+
+    turns = take_turns({"one": lambda: run(stream("one")), "four": lambda: 0.9 * run(with_two_rows())}, TURNS)
+    times["integers, but of two sources, one with two rows and a tenth of the weight"] = turns
     ways = {"ours": mixed("tagged_", batch_size=8), "Ray": stream("rays", batch_size=8)}
     counts = {
         name: [np.bincount(batch["source"], minlength=4).tolist() for batch in each] for name, each in ways.items()
@@ -75,6 +82,7 @@ def peak_mb(count):
 
 def measure():
     sets = {name: integer_rows(int(ROWS * weight)).materialize() for name, weight in {"one": 1, **WEIGHTS}.items()}
+    sets["two"] = integer_rows(2).materialize()
     texts = pa.table({"text": gsm8k_texts() * 3})
     sets |= {f"text_{name}": in_blocks(texts[: int(TEXTS * weight)]) for name, weight in {"one": 1, **WEIGHTS}.items()}
     tagged = [

@@ -12,10 +12,9 @@ import trl
 import raysplit
 from benchmarks import data
 from benchmarks.harness import Figure, on_workers, ratio, seconds, stream, take_turns
-from raysplit.core.packing import Packer
-from raysplit.core.stats import Stats
+from raysplit.stream.stats import Stats
 
-WORKERS, TURNS, ROUND_ROWS = 3, 7, 1000
+WORKERS, TURNS = 3, 7
 LENGTHS = {"shuffled": 2048, "in file order": 2048, "gsm8k": 512}
 
 
@@ -27,8 +26,8 @@ def epoch(name):
 
 
 def pack_all(table):
-    packer, starts = Packer(raysplit.Packing(512)), range(0, table.num_rows, ROUND_ROWS)
-    return [packer.pack(table.slice(start, ROUND_ROWS), Stats(), flush=start == starts[-1]) for start in starts]
+    """With the cutting, and the padding to tensors."""
+    return list(raysplit.iter_torch_batches([table], packing=raysplit.Packing(512), resumable=False))
 
 
 def measure():
@@ -52,7 +51,7 @@ def measure():
     assert (ours.rows, ours.split, ours.truncated) == (gsm8k.num_rows, 0, 0)
     theirs = ours.tokens / 512 / len(trl.pack_dataset(rows, 512))
     result = f"{ours.fill:.2%} against TRL's {theirs:.2%}"
-    yield Figure(f"fill at 512 tokens, {ours.rows:,} GSM8K rows", result, "at least 99%", ours.fill >= 0.99)
+    yield Figure(f"fill at 512 tokens, {ours.rows:,} GSM8K rows", result, "at least 99.3%", ours.fill >= 0.993)
 
     contenders = {
         "TRL": lambda: seconds(lambda: trl.pack_dataset(rows, 512), time.process_time),

@@ -8,15 +8,16 @@ import torch.distributed as dist
 
 from benchmarks.data import token_rows
 from benchmarks.harness import Figure, on_workers, ratio, seconds, take_turns
-from raysplit.core.plan import Holding, plan_round
-from raysplit.core.stats import Stats
-from raysplit.stream.comm import shared_comm
-from raysplit.stream.groups import Groups
+from raysplit.dist.comm import shared_comm
+from raysplit.plan.counts import Holding, plan_round
+from raysplit.plan.deal import Batching
+from raysplit.stream.collate import Collator
+from raysplit.stream.device import Placement
+from raysplit.stream.executor import move_units
+from raysplit.stream.inputs import Inputs
 from raysplit.stream.options import Options
-from raysplit.stream.reader import Reader
-from raysplit.stream.rounds import EpochContext, Rounds
-from raysplit.stream.state import Position, SourcePosition
-from raysplit.stream.transform import Transform
+from raysplit.stream.stream import Stream
+from raysplit.stream.transform import Made, Transform
 
 ROUNDS, TURNS = 50, 5
 
@@ -25,22 +26,26 @@ class Thinning(Transform):
     def __init__(self, one_in):
         self._one_in = one_in
 
-    def apply(self, rows, stats):
-        return rows.slice(0, len(rows) // self._one_in)
+    def apply(self, rows, items, stats, flush):
+        return Made(rows.slice(0, len(rows) // self._one_in), items[: len(rows) // self._one_in])
 
 
 def race():
     """Odd ranks keep half as many rows as even ones, so that every round moves some."""
-    comm, one_in = shared_comm(300), 32 if dist.get_rank() % 2 else 16
-    options = Options(batch_size=8, transform=Thinning(one_in), resumable=False)
-    table = token_rows([128] * 1024)
+    options = Options(batch_size=8, transform=Thinning(32 if dist.get_rank() % 2 else 16), resumable=False)
+    inputs = Inputs.of([token_rows([128] * 1024)] * (ROUNDS + 10), options)
 
     def rounds():
-        reader = Reader([table] * (ROUNDS + 10))
-        context = EpochContext(comm, Groups(np.arange(comm.world)), options, Position(), Stats(), "a benchmark")
-        source = Rounds(context, reader, SourcePosition(), ordered=True)
-        taken = seconds(lambda: [source.next() for _ in range(ROUNDS)])
-        reader.close()
+        stream, meeting = Stream(inputs, options, Collator(), Placement()), shared_comm(300).at("a benchmark", 300)
+        groups, shuffles = stream.agree(meeting)
+        planned = stream.open_rounds(meeting, groups, shuffles)
+        (source,) = planned.sources
+
+        def one():
+            move_units(meeting, planned.next(meeting, 0), [source.pool], groups, False)
+
+        taken = seconds(lambda: [one() for _ in range(ROUNDS)])
+        source.close()
         return taken / ROUNDS
 
     def reductions():
@@ -52,7 +57,8 @@ def race():
 def plan_seconds(world):
     units = np.random.default_rng(0).integers(0, 200, world).tolist()
     holdings = [Holding(count, count, False) for count in units]
-    return seconds(lambda: [plan_round(holdings, 1) for _ in range(ROUNDS)]) / ROUNDS
+    batching = Batching(width=world, batch_size=1)
+    return seconds(lambda: [plan_round(holdings, batching, np.arange(world)) for _ in range(ROUNDS)]) / ROUNDS
 
 
 def measure():

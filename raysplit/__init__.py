@@ -9,16 +9,16 @@ __version__ = "0.1.0"
 # Names load on first use, so that `import raysplit` brings in neither Ray, transformers nor DeepSpeed.
 _HOMES = {
     "DataConfig": "cluster.data_config",
-    "Packing": "core.packing",
+    "Packing": "plan.pack",
     "RankFilter": "health.logs",
-    "RaysplitError": "core.errors",
-    "as_dataset": "hf.dataset",
+    "RaysplitError": "errors",
+    "as_dataset": "hf.data.as_dataset",
     "deepspeed_config": "zero.config",
     "iter_torch_batches": "stream.iterator",
     "local_cluster": "cluster.local",
     "mix": "stream.mix",
-    "prepare_arguments": "hf.arguments",
-    "prepare_trainer": "hf.trainer",
+    "prepare_arguments": "hf.train.arguments",
+    "prepare_trainer": "hf.train.trainer",
     "read_files": "files.dataset",
     "watchdog": "health.watchdog",
 }
@@ -42,20 +42,20 @@ __all__ = [
 if TYPE_CHECKING:
     from raysplit.cluster.data_config import DataConfig
     from raysplit.cluster.local import local_cluster
-    from raysplit.core.errors import RaysplitError
-    from raysplit.core.packing import Packing
+    from raysplit.errors import RaysplitError
     from raysplit.files.dataset import read_files
     from raysplit.health.logs import RankFilter
     from raysplit.health.watchdog import watchdog
-    from raysplit.hf.arguments import prepare_arguments
-    from raysplit.hf.dataset import as_dataset
-    from raysplit.hf.trainer import prepare_trainer
+    from raysplit.hf.data.as_dataset import as_dataset
+    from raysplit.hf.train.arguments import prepare_arguments
+    from raysplit.hf.train.trainer import prepare_trainer
+    from raysplit.plan.pack import Packing
     from raysplit.stream.iterator import iter_torch_batches
     from raysplit.stream.mix import mix
     from raysplit.zero.config import deepspeed_config
 
 if "ray" in sys.modules:  # this may be a worker, which may build its arguments before it uses any name above
-    importlib.import_module("raysplit.hf.defaults")
+    importlib.import_module("raysplit.hf.patches")
 
 
 def __getattr__(name: str) -> Any:

@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.cluster)
             item.add_marker(pytest.mark.xdist_group("ray"))
             item.fixturenames.insert(0, "warm_python")
-        else:
+        elif not item.get_closest_marker("soak"):
             item.add_marker(pytest.mark.xdist_group("rest"))
     items.sort(key=lambda item: item.get_closest_marker("cluster") is not None)
 

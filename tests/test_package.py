@@ -1,6 +1,7 @@
 """The package's shape: what it imports, and which way."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,8 @@ import pytest
 import raysplit
 
 PACKAGE = Path(raysplit.__file__).parent
-LAYERS = ["core", "cluster", "health", "files", "zero", "stream", "hf", "cli"]  # each may import only those before it
+# Each may import only those before it.
+LAYERS = ["arrow", "plan", "cluster", "health", "dist", "files", "zero", "legacy", "stream", "hf", "cli"]
 
 
 def imports(path):
@@ -27,7 +29,26 @@ def test_imports_point_one_way():
     for height, layer in enumerate(LAYERS):
         for path in (PACKAGE / layer).rglob("*.py"):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("raysplit.")}
-            assert used <= set(LAYERS[: height + 1]), path
+            needs = {"cli"} if path.name == "command_rows.py" else set()  # it hashes the command line's examples
+            assert used <= {"errors", "background", *needs, *LAYERS[: height + 1]}, path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    graph = {
+        name: {each if each in paths else each.rpartition(".")[0] for each in imports(path)}
+        for name, path in paths.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(paths)
+
+
+def test_every_change_to_another_library_is_listed():
+    from raysplit.hf.patches import PATCHES
+
+    listed = (PACKAGE.parent / "docs" / "architecture.md").read_text()
+    for name, module in PATCHES.items():
+        assert name in listed
+        assert (PACKAGE / f"{module.replace('.', '/')}.py").read_text().count(name) > (module == "hf.patches")
 
 
 def test_only_compat_imports_rays_private_modules():

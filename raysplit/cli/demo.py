@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from raysplit.cli.job import Job
-from raysplit.cli.train import train
+from raysplit.cli.config.job import Job
+from raysplit.cli.train.command import train
 
 _ROWS = 48
 _ZERO3 = {

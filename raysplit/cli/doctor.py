@@ -19,11 +19,11 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from raysplit.cli import launch, tables
-from raysplit.cli.config import read_yaml
+from raysplit.cli.config.reading import read_yaml
 from raysplit.cluster import storage
-from raysplit.core.errors import InputError, RaysplitError, name_ranks
+from raysplit.errors import InputError, RaysplitError, name_ranks
 from raysplit.health.seams import TESTED, check_seams
-from raysplit.hf.parallel import Parallelism
+from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.zero.config import batch_sizes, read_config
 
 _TIMEOUT_S = 180
@@ -117,8 +117,8 @@ def _examine_worker(progress: Any, with_storage: bool) -> None:
     import ray.train.torch
     from accelerate import PartialState
 
+    from raysplit.dist.comm import shared_comm
     from raysplit.health.preflight import preflight, versions, world_sizes
-    from raysplit.stream.comm import shared_comm
     from raysplit.zero.comm import start_deepspeed
 
     device, has_deepspeed = ray.train.torch.get_device(), importlib.util.find_spec("deepspeed") is not None
@@ -130,7 +130,9 @@ def _examine_worker(progress: Any, with_storage: bool) -> None:
     checks = [
         Check("preflight", not problem, problem or f"world size: {sizes}", problem and problem.splitlines()[-1]),
         _check(
-            "network", "raysplit's own group connects", lambda: shared_comm(_TIMEOUT_S).gather("doctor", _TIMEOUT_S)
+            "network",
+            "raysplit's own group connects",
+            lambda: shared_comm(_TIMEOUT_S).at("doctor", _TIMEOUT_S).gather(),
         ),
         check_versions(versions()),
         _check("seams", "the private names that raysplit relies on are there", check_seams),

@@ -12,7 +12,7 @@ from typing import Any
 
 from raysplit.cluster import compat, storage
 from raysplit.cluster.local import local_cluster
-from raysplit.core.errors import InputError, RaysplitError
+from raysplit.errors import InputError, RaysplitError
 
 _AGREEING_S = 30
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"

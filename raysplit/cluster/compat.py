@@ -49,6 +49,7 @@ class SourceFacts(NamedTuple):
     rows: int
     is_counted: bool  # and not estimated
     is_shuffled: bool
+    is_seeded: bool
 
 
 class DatasetFacts(NamedTuple):
@@ -59,10 +60,20 @@ class DatasetFacts(NamedTuple):
     shuffled: bool
     metadata: dict[bytes, bytes]  # of the source's schema, which Ray's blocks may have lost
     reads: int  # so far; Ray's shuffles seed each read with this
+    block_rows: int | None  # if its last step cuts it into equal blocks
+    unsteady_steps: tuple[str, ...]
+    is_seeded: bool
+
+
+# The steps that give their rows in one order on any cluster, if Ray is told to preserve it.
+_STEADY = {
+    *("Read", "ReadFiles", "ListFiles", "InputData", "FromItems", "FromBlocks", "FromNumpy", "FromArrow", "FromPandas"),
+    *("MapRows", "MapBatches", "Filter", "FlatMap", "Project", "Download", "Limit", "Zip", "StreamingRepartition"),
+}
 
 
 def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
-    """Of the data set behind a shard."""
+    """The facts of the data set behind a shard."""
 
     def facts(dataset: Any) -> DatasetFacts:
         top, equal = dataset._logical_plan.dag, False
@@ -74,7 +85,16 @@ def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
         elif rows is None and footers:
             rows = _rows_in_footers(dataset, _counted_below(top))
         return DatasetFacts(
-            dataset.name, rows, estimate, equal, _shuffles(top), _metadata(top), reads_so_far(dataset.context)
+            name=dataset.name,
+            rows=rows,
+            estimate=estimate,
+            equal=equal,
+            shuffled=_shuffles(top),
+            metadata=_metadata(top),
+            reads=reads_so_far(dataset.context),
+            block_rows=_block_rows(top),
+            unsteady_steps=tuple(dict.fromkeys(filter(None, map(_unsteady_name, _steps(top))))),
+            is_seeded=all(own.is_seeded for own in map(_own_facts, _steps(top)) if own),
         )
 
     split = is_split(shard)
@@ -85,13 +105,16 @@ def reads_so_far(context: Any) -> int:
     return context._execution_idx
 
 
-def set_reads_so_far(shard: Any, reads: int, timeout: float) -> None:
-    """Makes the next read shuffle as that one did. No rank may be reading."""
+def prepare_read(shard: Any, reads: int, block_rows: int | None, timeout: float) -> None:
+    """Makes the next read shuffle as it would after so many `reads`, in such blocks. No rank may be reading."""
 
     def change(dataset: Any, executor: Any) -> None:
         if executor is not None:
             executor.shutdown(force=True)  # the read before counts itself as it ends
         dataset.context._execution_idx = reads
+        if block_rows:
+            last_cut = next(each for each in _steps(dataset._logical_plan.dag) if _block_rows(each))
+            object.__setattr__(last_cut, "target_num_rows_per_block", block_rows)
 
     _where_it_runs(shard, change, timeout)
 
@@ -130,6 +153,33 @@ def _where_it_runs(shard: Any, function: Callable[[Any, Any], T], timeout: float
 
     call = shard._coord_actor.__ray_call__.remote(lambda actor: function(actor._base_dataset, actor._current_executor))
     return ray.get(call, timeout=timeout)
+
+
+def _steps(operator: Any) -> list[Any]:
+    """The operator and all below it."""
+    return [operator, *(step for each in operator.input_dependencies for step in _steps(each))]
+
+
+def _block_rows(operator: Any) -> int | None:
+    is_strict = type(operator).__name__ == "StreamingRepartition" and operator.strict
+    return operator.target_num_rows_per_block if is_strict else None
+
+
+def _unsteady_name(operator: Any) -> str | None:
+    kind, source = type(operator).__name__, getattr(operator, "datasource", None)
+    if shuffle := getattr(source, "_shuffle", None) or getattr(operator, "shuffle_config_factory", lambda: None)():
+        return "shuffle of files with no seed" if getattr(shuffle, "seed", None) is None else None
+    return None if kind in _STEADY or (kind == "Repartition" and not operator.shuffle) else kind
+
+
+def has_equal_blocks(dataset: Any) -> bool:
+    return bool(_block_rows(dataset._logical_plan.dag))
+
+
+def known_size(dataset: Any) -> tuple[int | None, int | None]:
+    """The rows and the bytes of the data set's first source, where its metadata has them."""
+    first = next(each for each in _steps(dataset._logical_plan.dag) if not each.input_dependencies)
+    return first.infer_metadata().num_rows, first.infer_metadata().size_bytes
 
 
 def _own_facts(operator: Any) -> SourceFacts | None:

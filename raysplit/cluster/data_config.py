@@ -1,12 +1,13 @@
 """Ray's `DataConfig`, with a split that drops nothing."""
 
+import copy
 from typing import Any
 
 import ray.train
 
 from raysplit.cluster import compat
-from raysplit.cluster.shard import RAY_CHECKPOINTING
-from raysplit.core.errors import InputError
+from raysplit.cluster.shard import RAY_CHECKPOINTING, REPEATABLE, rows_in_a_block
+from raysplit.errors import InputError
 
 
 class DataConfig(ray.train.DataConfig):
@@ -14,10 +15,17 @@ class DataConfig(ray.train.DataConfig):
 
     Ray's own splits with `equal=True`, which drops up to N-1 rows an epoch. This one hands out whole blocks and
     leaves it to the stream to even out the steps.
+
+    Args:
+        repeatable: Which data sets come in one order, so that the seed and the global batch decide every update. By
+            default those from `read_files` do. With True all do, at the price of Ray's `preserve_order`.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, repeatable: bool | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if not isinstance(repeatable, bool | None):
+            raise InputError(f"repeatable must be True, False or None, not {repeatable!r}.")
+        self.repeatable = repeatable
         if getattr(self, "dataset_checkpoint_configs", None):
             raise InputError(RAY_CHECKPOINTING)
 
@@ -28,11 +36,19 @@ class DataConfig(ray.train.DataConfig):
         for name, original in datasets.items():
             split, locality, options = compat.split_settings(self, name)
             dataset = original.copy(original)
+            is_repeatable = bool(dataset.context.get_config(REPEATABLE) if self.repeatable is None else self.repeatable)
+            if is_repeatable and not compat.has_equal_blocks(dataset):
+                block_rows = rows_in_a_block(*compat.known_size(dataset))
+                dataset = dataset.repartition(target_num_rows_per_block=block_rows, strict=True)
             dataset.set_name(original.name or name)
-            dataset.context.execution_options = options
+            dataset.context.set_config(REPEATABLE, is_repeatable)
+            dataset.context.execution_options = options = copy.deepcopy(options)
+            options.preserve_order |= is_repeatable
             if split:
                 # With hints Ray holds blocks back to choose among them, which gains nothing on one node.
-                hints = worker_node_ids if locality and len(set(worker_node_ids or ())) > 1 else None
+                hints = (
+                    worker_node_ids if locality and not is_repeatable and len(set(worker_node_ids or ())) > 1 else None
+                )
                 parts = dataset.streaming_split(world_size, equal=False, locality_hints=hints)
             else:
                 parts = [dataset.iterator() for _ in range(world_size)]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from raysplit.cluster import compat
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 
 # Ray's client library reads the token once in a process, so every cluster of this process shares one.
 _TOKEN = secrets.token_hex(32)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow.fs
 
-from raysplit.core.errors import InputError, StoreError
+from raysplit.errors import InputError, StoreError
 
 S3_RETRIES = 11  # the pauses start at 25 ms and double, so they add up to about 50 s
 

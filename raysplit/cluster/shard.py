@@ -1,16 +1,21 @@
 """What a stream needs to know of its shard."""
 
 import copy
+import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
+from raysplit.arrow import join
+from raysplit.arrow.canonical import canonical
+from raysplit.arrow.columns import EMPTY
 from raysplit.cluster import compat
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 
+REPEATABLE = "raysplit_repeatable"  # a key in the context of a data set that is to come in one order
 RAY_CHECKPOINTING = (
     "Ray's DatasetCheckpointConfig cannot be used with raysplit: it marks rows as done when they are read, so a "
     "resume would lose those that raysplit was holding. Remove it; raysplit's own state resumes the stream."
@@ -26,6 +31,44 @@ class ShardFacts:
     reads: int = 0  # of the data set so far
     metadata: Mapping[bytes, bytes] = field(default_factory=dict)  # of its source's schema
     name: str | None = None
+    block_rows: int | None = None  # if it comes in one order, in blocks of this size that the ranks get in turn
+    unsteady_steps: tuple[str, ...] = ()  # of its pipeline, whose order may depend on the cluster
+    is_seeded: bool = True  # False if `read_files` shuffles it with no seed
+
+    @property
+    def is_repeatable(self) -> bool:
+        return bool(self.block_rows) and self.is_seeded and not self.unsteady_steps
+
+    def unsteady_warning(self) -> str:
+        return (
+            f"{_label(self.name)} is not repeatable: the order after Ray Data's {' and '.join(self.unsteady_steps)} "
+            "depends on the cluster. Shuffle with read_files(shuffle=True, seed=...), and join with raysplit.mix."
+        )
+
+
+@dataclass(frozen=True)
+class BlocksInTurn:
+    """A repeatable shard with no Ray. Every rank goes through all the rows, and keeps the blocks of its turn."""
+
+    tables: Callable[[int], Iterable[pa.Table]]  # all the rows of a pass, in their order
+    facts: ShardFacts
+    rank: int = 0
+    world: int = 1
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        return self.of_pass(0, None)
+
+    def of_pass(self, number: int, block_rows: int | None) -> Iterator[pa.Table]:
+        size, held, turn = block_rows or self.facts.block_rows or 1, EMPTY, 0
+        for table in itertools.chain(self.tables(number), [None]):
+            held = held if table is None else join.concat([held, canonical(table)])
+            while len(held) >= (1 if table is None else size):
+                yield from [held.slice(0, size)] * (turn % self.world == self.rank)
+                held, turn = held.slice(size), turn + 1
+
+
+def _label(name: str | None) -> str:
+    return f'Dataset "{name}"' if name else "The data set"
 
 
 def check_shard(shard: Any) -> None:
@@ -63,9 +106,9 @@ def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> S
     `footers` takes seconds to count Parquet rows.
     """
     if not is_ray(shard):
-        return ShardFacts()
-    name, rows, estimate, equal, shuffled, metadata, reads = compat.dataset_facts(shard, timeout, footers)
-    label = f'Dataset "{name}"' if name else "The data set"
+        return shard.facts if isinstance(shard, BlocksInTurn) else ShardFacts()
+    found = compat.dataset_facts(shard, timeout, footers)
+    label = _label(found.name)
     if not compat.is_split(shard) and world > 1:
         raise InputError(
             f"{label} is not split, so each of the {world} workers would train on all of it. "
@@ -79,8 +122,26 @@ def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> S
     if compat.is_split(shard):
         compat.survive_closed_progress_bars(shard, timeout)
     context = shard.get_context() if hasattr(shard, "get_context") else shard.context
-    rows = rows - rows % world if rows and equal else rows
-    return ShardFacts(rows, context.execution_options.preserve_order, estimate, shuffled, reads, metadata, name)
+    ordered = context.execution_options.preserve_order
+    has_positions = ordered and context.get_config(REPEATABLE) and not (found.equal and world > 1)
+    return ShardFacts(
+        rows=found.rows - found.rows % world if found.rows and found.equal else found.rows,
+        ordered=ordered,
+        estimate=found.estimate,
+        shuffled=found.shuffled,
+        reads=found.reads,
+        metadata=found.metadata,
+        name=found.name,
+        block_rows=found.block_rows if has_positions else None,
+        unsteady_steps=found.unsteady_steps if has_positions else (),
+        is_seeded=found.is_seeded,
+    )
+
+
+def rows_in_a_block(rows: int | None, size: int | None) -> int:
+    """The size of a repeatable data set's blocks: small enough for every rank to get some, though each has a cost."""
+    fitting = (8 << 20) * rows // size if rows and size else 256
+    return max(1, min(max(256, (rows or 0) // 1024), 2048, fitting))
 
 
 class Pass:

@@ -13,7 +13,7 @@ import pyarrow.fs
 
 from raysplit.cluster import compat
 from raysplit.cluster.remote import reaching, retrying, without_credentials
-from raysplit.core.errors import InputError, StoreError
+from raysplit.errors import InputError, StoreError
 
 MANIFEST = "raysplit_files.json"  # in an uploaded checkpoint: its step, its output_dir and the size of every other file
 _WORKING_DIR = "working_dir_files"  # where Ray unpacks a job's --working-dir

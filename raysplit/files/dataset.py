@@ -10,7 +10,8 @@ import ray.data
 from ray.data.block import BlockMetadata
 
 from raysplit.cluster import compat
-from raysplit.core.errors import InputError
+from raysplit.cluster.shard import REPEATABLE
+from raysplit.errors import InputError
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import WINDOW, FileSet
@@ -52,27 +53,30 @@ def read_files(
     if not isinstance(shuffle_window, Integral) or shuffle_window < 1024:
         raise InputError(f"shuffle_window must be a number of bytes, at least 1024, not {shuffle_window!r}.")
     names = [os.fspath(each) for each in ([places] if isinstance(places, str | os.PathLike) else places)]
-    seed = secrets.randbits(63) if shuffle and seed is None else seed
+    is_seeded = not shuffle or seed is not None
+    seed = seed if is_seeded else secrets.randbits(63)
     files = FileSet(find_files(names, split, subset), Dialect(separator, quoting, header_line), seed, shuffle_window)
     if not files.rows:
         raise InputError(f"The data set {', '.join(names)} is empty. It has no rows. Check the path.")
-    return to_ray(files)
+    return to_ray(files, is_seeded)
 
 
-def to_ray(files: FileSet) -> ray.data.Dataset:
-    """Its blocks are `files.tables(epoch)`, cut every `files.block_rows` rows."""
+def to_ray(files: FileSet, is_seeded: bool = True) -> ray.data.Dataset:
+    """The files as a Ray data set, whose blocks are `files.tables(epoch)`, cut every `files.block_rows` rows."""
     tasks = len(files.tasks(0))
     limit = {} if files.seed is None else {"compute": ray.data.TaskPoolStrategy(size=min(tasks, _WINDOWS_AT_ONCE))}
-    dataset = ray.data.read_datasource(_Files(files), override_num_blocks=tasks, **limit)
+    dataset = ray.data.read_datasource(_Files(files, is_seeded), override_num_blocks=tasks, **limit)
     dataset.context.target_max_block_size = 4 << 20  # Ray holds a task's output back until it has this much
+    dataset.context.set_config(REPEATABLE, True)
+    dataset.context.execution_options.preserve_order = True
     return dataset.repartition(target_num_rows_per_block=files.block_rows, strict=True)
 
 
 class _Files(ray.data.Datasource):
-    def __init__(self, files: FileSet) -> None:
+    def __init__(self, files: FileSet, is_seeded: bool) -> None:
         super().__init__()
         self._files = files
-        self.raysplit_facts = compat.SourceFacts(files.rows, files.is_counted, files.seed is not None)
+        self.raysplit_facts = compat.SourceFacts(files.rows, files.is_counted, files.seed is not None, is_seeded)
 
     def get_name(self) -> str:
         return "Files"

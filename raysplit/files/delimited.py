@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 from raysplit.files.limits import MAX_ROW_SIZE, too_big
 from raysplit.health.logs import logger
 

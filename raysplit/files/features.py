@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from raysplit.core import columns, convert
-from raysplit.core.convert import Row, is_special
-from raysplit.core.errors import InputError
+from raysplit.arrow import columns, convert
+from raysplit.arrow.convert import Row, is_special
+from raysplit.errors import InputError
 from raysplit.files.rows import records_of
 from raysplit.health.logs import warn_once
 

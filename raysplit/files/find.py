@@ -19,7 +19,7 @@ import pyarrow.fs
 
 from raysplit.cluster import compat
 from raysplit.cluster.remote import reaching, retrying
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 from raysplit.files import published
 from raysplit.files.ranges import RangeFile
 from raysplit.health.logs import logger

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 
 MAX_ROW_SIZE = 16 << 20  # characters
 MAX_NESTING = 32

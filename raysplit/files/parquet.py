@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raysplit.core import canonical, columns, objects
-from raysplit.core.errors import InputError
+from raysplit.arrow import canonical, columns, objects
+from raysplit.errors import InputError
 from raysplit.files.features import Decoder
 from raysplit.files.find import File
 from raysplit.files.limits import MAX_WHOLE_FILE

@@ -17,8 +17,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raysplit.core import columns, join, objects
-from raysplit.core.canonical import canonical
+from raysplit.arrow import columns, join, objects
+from raysplit.arrow.canonical import canonical
+from raysplit.cluster.shard import rows_in_a_block
 from raysplit.files import parquet, records
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import File
@@ -117,7 +118,7 @@ class FileSet:
         window: int = WINDOW,
         check: Callable[[File], object] | None = None,
     ) -> None:
-        """With no `seed`, rows keep the order of the files."""
+        """A set of files in pieces. With no `seed`, rows keep the order of the files."""
         self.files, self.seed, self._window = files, seed, window
         with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
             columnar = [file for file in files if file.is_columnar]
@@ -143,8 +144,7 @@ class FileSet:
 
     @property
     def block_rows(self) -> int:
-        """Small data comes in small blocks, so that every rank gets some. Ray has a cost for each block."""
-        return max(1, min(max(256, self.rows // 1024), (8 << 20) * self.rows // max(1, self.size)))
+        return rows_in_a_block(self.rows, self.size)
 
     def tasks(self, epoch: int) -> list[Callable[[], Iterator[pa.Table]]]:
         """The read tasks of one epoch. Their number is the same in every epoch."""

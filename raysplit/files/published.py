@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 from raysplit.health.logs import logger
 
 _ON_THE_HUB = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)")

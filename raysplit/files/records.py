@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 from raysplit.files import delimited
 from raysplit.files.find import File
 from raysplit.files.limits import MAX_ROW_SIZE, too_big, too_deep

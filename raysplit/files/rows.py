@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raysplit.core import columns, convert, objects
-from raysplit.core.columns import AT, FILE, RECORD
-from raysplit.core.convert import Row
-from raysplit.core.errors import InputError, RaysplitError
+from raysplit.arrow import columns, convert, objects
+from raysplit.arrow.columns import AT, FILE, RECORD
+from raysplit.arrow.convert import Row
+from raysplit.errors import InputError, RaysplitError
 from raysplit.files.find import find_files
 from raysplit.files.limits import MAX_NESTING, is_too_deep, too_deep
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from raysplit.core.errors import InputError, name_ranks
+from raysplit.errors import InputError, name_ranks
 
 
 def differences(by_rank: Sequence[Mapping[str, object]], also: Sequence[str] = ()) -> str:

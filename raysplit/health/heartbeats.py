@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from raysplit.health.meeting import watchdog_store
+from raysplit.health.rendezvous import watchdog_store
 from raysplit.health.status import RankStatus
 
 

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from raysplit.cluster import compat
-from raysplit.core.errors import InputError, RaysplitError
+from raysplit.errors import InputError, RaysplitError
 from raysplit.health.agreement import differences
-from raysplit.health.meeting import job_store, meet
 from raysplit.health.pulse import process_pulse
+from raysplit.health.rendezvous import job_store, meet
 
 LIBRARIES = ("raysplit", "ray", "torch", "transformers", "trl", "accelerate", "datasets", "deepspeed")
 

@@ -42,19 +42,19 @@ class Pulse:
             self.phase, self.patient = phase, patient
             self.news.set()
 
-    def stir(self) -> None:
+    def note_progress(self) -> None:
         """Progress that is not a batch, such as passing over trained rows after a resume."""
         self.last = time.monotonic()
 
     @contextlib.contextmanager
     def during(self, phase: str, patient: bool = False) -> Iterator[None]:
         before = self.phase, self.patient
-        self.stir()
+        self.note_progress()
         self.enter(phase, patient)
         try:
             yield
         finally:
-            self.stir()
+            self.note_progress()
             self.enter(*before)
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from packaging.version import Version
 
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 from raysplit.health.logs import warn_once
 
 # What `make matrix` runs: the oldest release of each library that is allowed, and then any newer ones.
@@ -104,6 +104,10 @@ SEAMS = (
     Seam("ray._private.ray_constants", has="ENABLE_RAY_CLUSTER"),
     Seam("ray._raylet:Config", has="initialize"),
     Seam("ray.data.context:DataContext", uses="_execution_idx"),
+    Seam(
+        "ray.data._internal.logical.operators.map_operator:StreamingRepartition",
+        uses="strict target_num_rows_per_block",
+    ),
     Seam("ray.data.dataset:Dataset", has="_from_parent", uses="_logical_plan"),
     Seam("ray.data.datasource.path_util", has="_resolve_paths_and_filesystem"),
     Seam("ray.data.datasource.file_based_datasource:FileBasedDatasource", uses="_shuffle"),

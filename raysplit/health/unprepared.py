@@ -4,7 +4,7 @@ import itertools
 import sys
 import traceback
 
-from raysplit.core.errors import RaysplitError
+from raysplit.errors import RaysplitError
 
 FORGOT_TO_PREPARE = (
     "This trainer has raysplit's data but has not been prepared, so its ranks would hang or skip rows. "

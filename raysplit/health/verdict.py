@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raysplit.core.errors import name_ranks
+from raysplit.errors import name_ranks
 from raysplit.health.status import RankStatus
 
 _SIGNALS = {

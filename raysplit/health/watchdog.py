@@ -15,15 +15,14 @@ from pathlib import Path
 import torch.distributed as dist
 
 from raysplit.cluster import compat
-from raysplit.core.errors import InputError, RaysplitError
+from raysplit.errors import InputError, RaysplitError
 from raysplit.health import crash, verdict
 from raysplit.health.heartbeats import HeartbeatStore
+from raysplit.health.limits import STARTUP_TIMEOUT_S, TIMEOUT_S
 from raysplit.health.pulse import BytesMoved, Pulse, process_pulse
 from raysplit.health.status import RankStatus, look
 
 # Both are below the 1,800 s that Ray Train and Trainer give a collective.
-TIMEOUT_S = 600.0
-STARTUP_TIMEOUT_S = 1500.0
 
 _GRACE_S = 10.0  # for the job to end by itself after a report
 _active: "Watchdog | None" = None
@@ -98,7 +97,7 @@ class Watchdog:
 
     def _look(self, closely: bool = False) -> RankStatus:
         if (self._pulse.patient or not self._pulse.started) and self._bytes.grew():
-            self._pulse.stir()
+            self._pulse.note_progress()
         allowed = self._timeout_s if self._pulse.started else self._startup_s
         allowed = max(allowed, self._startup_s) if self._pulse.patient or self._pulse.first_update else allowed
         closely = closely or time.monotonic() - self._pulse.last > min(self._timeout_s, self._startup_s) / 4

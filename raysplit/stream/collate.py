@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from raysplit.arrow import columns, convert, objects, tensors
+from raysplit.arrow.tokens import LENGTH_ARGUMENTS, flatten_packs, pad_packs
+from raysplit.arrow.units import Units
 from raysplit.cluster import compat
-from raysplit.core import columns, convert, objects, tensors
-from raysplit.core.errors import InputError, missing_column
-from raysplit.core.packing import LENGTH_ARGUMENTS, Packing, flatten_packs, pad_packs
-from raysplit.core.units import Units
+from raysplit.errors import InputError, missing_column
+from raysplit.plan.pack import Packing
 
 Cut = Callable[[int, int], Any]
 
@@ -41,7 +42,7 @@ class TensorCollator(Collator):
             return lambda start, stop: self._flattened(units.slice(start, stop))
         if self._packing:
             padded = {
-                name: _tensor(values, self._dtype(name)) for name, values in pad_packs(units, self._packing).items()
+                name: _tensor(values, self._dtype(name)) for name, values in _padded(units, self._packing).items()
             }
             self._check_names(list(padded))
             return lambda start, stop: {name: values[start:stop] for name, values in padded.items()}
@@ -87,6 +88,10 @@ class TensorCollator(Collator):
             tensor = _tensor(values, dtype)
             return lambda start, stop: tensor[start:stop]
         return lambda start, stop: _nested(convert.to_numpy(array[start:stop]), dtype)
+
+
+def _padded(packs: Units, packing: Packing) -> dict[str, np.ndarray]:
+    return pad_packs(packs, packing.max_length, packing.pad_token_id)
 
 
 def _dense(array: pa.Array) -> np.ndarray | None:
@@ -149,7 +154,7 @@ class UserCollator(Collator):
             part = units.slice(start, stop)
             if self._packing and self._packing.flatten:
                 return _join_chunks(self._collate_fn(flatten_packs(part)))
-            table = convert.to_table(pad_packs(part, self._packing)) if self._packing else columns.visible(part.table)
+            table = convert.to_table(_padded(part, self._packing)) if self._packing else columns.visible(part.table)
             return _join_chunks(self._collate_fn(self._format(table)))
 
         return cut

@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from raysplit.cluster import compat
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 
 
 class Placement:

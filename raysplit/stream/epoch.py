@@ -1,27 +1,31 @@
-"""One pass over the data: rounds in, batches out, and the account of what has been yielded."""
+"""One epoch: rounds in, batches out, and the count of what has been yielded."""
 
 import contextlib
 import sys
 import time
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from raysplit.core import columns
-from raysplit.core.background import BackgroundThread
-from raysplit.core.errors import InputError
-from raysplit.core.packing import token_counts
-from raysplit.core.stats import Stats
-from raysplit.core.units import NO_UNITS, Units
+from raysplit.arrow import columns
+from raysplit.arrow.tokens import token_counts
+from raysplit.arrow.units import NO_UNITS, Units
+from raysplit.background import BackgroundThread
+from raysplit.dist.groups import Groups
+from raysplit.dist.meeting import Meeting
+from raysplit.errors import InputError
 from raysplit.health.logs import logger
-from raysplit.stream import windows
+from raysplit.plan.schedule import Schedule
+from raysplit.stream import counting, windows
 from raysplit.stream.collate import Collator
 from raysplit.stream.device import Placement
-from raysplit.stream.rounds import Dealer, EpochContext
+from raysplit.stream.executor import Delivery, move_units
+from raysplit.stream.options import Options
+from raysplit.stream.rounds import Rounds
 from raysplit.stream.state import Position
-from raysplit.stream.transport import Round
+from raysplit.stream.stats import SourceStats, Stats
 
 
 @dataclass(slots=True)
@@ -33,6 +37,7 @@ class Step:
     size: int  # rows or packs in this rank's batch; 0 for a filler
     total: int  # the same over all ranks
     tokens: int = 0  # of the `input_ids` of this rank's real rows
+    ends_update: bool = True
 
     @property
     def is_filler(self) -> bool:
@@ -41,152 +46,165 @@ class Step:
 
 
 class Epoch:
-    def __init__(self, context: EpochContext, dealer: Dealer) -> None:
-        self._context, self._dealer, self._stats = context, dealer, context.stats
-        self._options, self._comm, self._label = context.options, context.comm, context.label
-        self._leader = int(context.groups.leader_of[context.comm.rank])
-        self._leads = self._leader == context.comm.rank  # a batch that several ranks share counts on the first
+    def __init__(self, rounds: Rounds, options: Options, groups: Groups, start: Position, meeting: Meeting) -> None:
+        self.rounds, self._options, self._groups, self._start, self._meeting = rounds, options, groups, start, meeting
+        self._pulse, self._dp_rank = meeting.comm.pulse, int(groups.dp_rank_of[meeting.rank])
+        self._leads = groups.leader_of[meeting.rank] == meeting.rank  # a batch that ranks share counts on the first
         self.step: Step | None = None
-        self._round = Round(NO_UNITS, np.zeros((0, context.comm.world), np.int64), NO_UNITS, False)
-        self._index = context.start.step
-        self._yielded = self._committed = 0  # this rank's units of the round
-        self._planned = 0  # all ranks' units of the round that are still to come
+        self._stats = Stats(sources={each.name: SourceStats() for each in rounds.sources if each.name})
+        self._schedule: Schedule | None = None
+        self._units = NO_UNITS
+        self._index = start.step
+        self._done = self._counted = 0  # steps of the round that have been yielded, and that are in the stats
+        self._yielded = 0  # this rank's units of the round
 
     @property
     def stats(self) -> Stats:
-        self._commit()
+        self._count()
         return self._stats
 
     def run(self, collator: Collator, placement: Placement) -> Generator[Any, None, None]:
         worker = BackgroundThread("raysplit-collate", collator.threads) if collator.threads else None
-        self._comm.pulse.loops += 1
+        self._pulse.loops += 1
         is_finalizing = sys.is_finalizing
         try:
-            while not self._round.is_last:
-                self._commit()
-                with self._waiting():
-                    self._round = self._context.groups.share(
-                        self._dealer.next(), self._comm, self._label, self._options.timeout
-                    )
-                self._yielded = self._committed = 0
-                self._planned = int(self._round.sizes.sum())
-                if self._round.is_last:
-                    self._close_accounts()
-                if len(self._round.sizes):
-                    yield from self._steps(collator, placement, worker)
+            while self._schedule is None or not self._schedule.is_last:
+                schedule, delivery = self._next_round()
+                left_over = self._close_accounts(schedule) if schedule.is_last else Stats()
+                if len(schedule.sizes):
+                    yield from self._steps(schedule, delivery, left_over, collator, placement, worker)
         finally:
             if not is_finalizing():  # by then the modules that this needs may have been emptied
-                self._comm.pulse.helper = None
-                self._comm.pulse.loops -= 1
-                self._commit()
-                self._dealer.close(self._unused())
+                self._pulse.helper = None
+                self._pulse.loops -= 1
+                for source in () if self._options.is_mixed else self.rounds.sources:
+                    source.close()
                 if worker:
                     worker.stop()
 
+    def _next_round(self) -> tuple[Schedule, Delivery]:
+        self._count()
+        sources, self._units = self.rounds.sources, NO_UNITS
+        with self._waiting():
+            self._schedule = schedule = self.rounds.next(self._meeting, self._index)
+            self._done = self._counted = self._yielded = 0
+            pools, is_packed = [each.pool for each in sources], self._options.packing is not None
+            delivery = move_units(self._meeting, schedule, pools, self._groups, is_packed)
+        self._units = delivery.units
+        self._stats.add(Stats.total([Stats(moved=delivery.moved), *(each.take_stats() for each in sources)]))
+        return schedule, delivery
+
     def _steps(
-        self, collator: Collator, placement: Placement, worker: BackgroundThread | None
+        self,
+        schedule: Schedule,
+        delivery: Delivery,
+        left_over: Stats,
+        collator: Collator,
+        placement: Placement,
+        worker: BackgroundThread | None,
     ) -> Generator[Any, None, None]:
-        this, stats, packing = self._round, self._stats, self._options.packing
-        bounds = columns.offsets_of(this.sizes[:, self._leader])
-        table, edges = this.units.table, this.units.bounds[bounds]
-        counted = columns.firsts(table) * self._leads, token_counts(table) * self._leads
+        stats, packing, leads = self._stats, self._options.packing, int(self._leads)
+        bounds = columns.offsets_of(schedule.sizes[:, self._dp_rank])
+        table, edges = delivery.units.table, delivery.units.bounds[bounds]
+        counted = columns.firsts(table) * leads, token_counts(table) * leads
         rows, tokens = (np.diff(columns.offsets_of(counts)[edges]).tolist() for counts in counted)
-        totals, units = this.sizes.sum(axis=1).tolist(), bounds.tolist()
-        pulse, timeout = self._comm.pulse, self._options.timeout
-        batches = windows.batches(this, units, collator, placement, worker, self._collating, pulse, timeout)
+        totals, units, ends = schedule.sizes.sum(axis=1).tolist(), bounds.tolist(), set(schedule.update_ends.tolist())
+        batches = windows.batches(delivery, units, collator, placement, worker, self._collating, self._meeting)
         for step, batch in enumerate(batches):
-            if step == 0:
-                self._dealer.prefetch()
-            size = units[step + 1] - units[step]
-            self.step = Step(self._index, this.is_last and step == len(totals) - 1, size, totals[step], tokens[step])
+            if step == 0 and self._options.prefetch_batches:
+                self.rounds.prefetch()  # only now, or making the first batch would have to share the GIL with it
+            size, is_last = units[step + 1] - units[step], schedule.is_last and step == len(totals) - 1
+            self.step = Step(self._index, is_last, size, totals[step], tokens[step], step + 1 in ends)
             self._yielded += size
-            self._planned -= totals[step]
+            self._done += 1
             self._index += 1
             stats.steps += 1
-            stats.filler += self._leads and not size
+            stats.filler += leads * (not size)
             stats.rows += rows[step]
             stats.tokens += tokens[step]
-            stats.capacity += size * packing.max_length if packing and self._leads else 0
-            if self.step.is_last:
-                stats.add(self._left_over())
-            pulse.beat(self._index, begins=True)
+            stats.capacity += leads * size * packing.max_length if packing else 0
+            if is_last:
+                stats.add(left_over)
+            self._pulse.beat(self._index, begins=True)
             yield placement.move(batch)
 
     @contextlib.contextmanager
     def _waiting(self) -> Generator[None, None, None]:
-        began, patient = time.monotonic(), self._comm.pulse.patient
+        began, patient = time.monotonic(), self._pulse.patient
         # Ray starts its pipeline anew for each epoch.
-        self._comm.pulse.enter(self._comm.pulse.phase, patient or self.step is None)
+        self._pulse.enter(self._pulse.phase, patient or self.step is None)
         try:
             yield
         finally:
-            self._comm.pulse.enter(self._comm.pulse.phase, patient)
+            self._pulse.enter(self._pulse.phase, patient)
             self._stats.waited_s += time.monotonic() - began
 
     @contextlib.contextmanager
     def _collating(self) -> Generator[None, None, None]:
-        with self._waiting(), self._comm.fail_together(f"batch {self._index} of {self._label}", self._options.timeout):
+        with self._waiting(), self._meeting.at(f"batch {self._index} of {self._meeting.label}").fail_together():
             yield
 
     def current_units(self) -> Units:
         """The real units of the batch just yielded."""
-        return self._round.units.slice(self._yielded - self.step.size, self._yielded) if self.step else NO_UNITS
+        return self._units.slice(self._yielded - self.step.size, self._yielded) if self.step else NO_UNITS
 
-    def _left_over(self) -> Stats:
-        """What `drop_last` leaves. It counts only from the last batch on: a resume before that may yet train it."""
-        left = self._round.dropped.table
-        return Stats(dropped=int(columns.firsts(left).sum()), dropped_tokens=int(token_counts(left).sum()))
+    def _count(self) -> None:
+        """Brings the counts that are not kept step by step up to date."""
+        if self._schedule is not None and self._done > self._counted:
+            self._stats.add(self._counts_of(self._schedule, range(self._counted, self._done)))
+            self._counted = self._done
 
-    def _close_accounts(self) -> None:
-        """In the last round everything that will be dropped is known."""
-        stats, left = self._stats, self._left_over()
-        mine = [stats.dropped + left.dropped, stats.dropped_tokens + left.dropped_tokens, stats.truncated]
-        dropped, dropped_tokens, truncated = self._comm.gather(self._label, self._options.timeout, mine).sum(0).tolist()
-        if not len(self._round.sizes):
-            stats.add(left)
-        if not self._index and not len(self._round.sizes):
+    def _counts_of(self, schedule: Schedule, steps: range) -> Stats:
+        if not (self._options.is_mixed or self._options.packing or self._options.transform):
+            return Stats()
+        is_among = (schedule.assignment.step >= steps.start) & (schedule.assignment.step < steps.stop)
+        counts = counting.cuts(schedule.items, is_among, self._options, self._meeting)
+        if self._options.is_mixed and self._leads:
+            is_here, names = is_among & (schedule.assignment.rank == self._dp_rank), list(self._stats.sources)
+            counts.sources = counting.by_source(schedule.items, is_here, names)
+        return counts
+
+    def _close_accounts(self, schedule: Schedule) -> Stats:
+        """Collective. What `drop_last` leaves. It counts only from the last batch on: a resume may yet train it."""
+        meeting, pools = self._meeting, [each.pool for each in self.rounds.sources]
+        left_over = counting.dropped(schedule.dropped, pools, self._options, meeting)
+        own = Stats.total([self._stats, left_over, self._counts_of(schedule, range(len(schedule.sizes)))])
+        dropped, dropped_tokens, truncated = (
+            meeting.gather([own.dropped, own.dropped_tokens, own.truncated]).sum(0).tolist()
+        )
+        if not len(schedule.sizes):
+            self._stats.add(left_over)
+        if not self._index and not len(schedule.sizes):
+            used = sum(each.used for each in self.rounds.sources)
             cause = (
-                f"All {self._dealer.used} rows were dropped, by drop_last, a filter or the transform. "
+                f"All {used} rows were dropped, by drop_last, a filter or the transform. "
                 "Check those, and the batch and sequence lengths."
-                if self._dealer.used
+                if used
                 else "The data set is empty. Check its path and its filters."
             )
-            raise InputError(f"There are no batches in {self._label}. {cause}")
-        if self._comm.rank == 0 and (dropped or dropped_tokens or truncated) and self._context.start.epoch == 0:
+            raise InputError(f"There are no batches in {meeting.label}. {cause}")
+        if meeting.rank == 0 and (dropped or dropped_tokens or truncated) and self._start.epoch == 0:
             also = f" What was dropped held {dropped_tokens} tokens." if dropped_tokens else ""
             logger.warning(
-                "In %s, %d rows were dropped and %d tokens truncated.%s", self._label, dropped, truncated, also
+                "In %s, %d rows were dropped and %d tokens truncated.%s", meeting.label, dropped, truncated, also
             )
-        if self._comm.rank == 0 and stats.missing:
+        if meeting.rank == 0 and own.missing:
             logger.warning(
                 "%d rows that were trained before the resume never turned up in %s, so the data has changed. "
                 "Rows that were edited have been trained again.",
-                stats.missing,
-                self._label,
+                own.missing,
+                meeting.label,
             )
-
-    def _commit(self) -> None:
-        if self._leads and self._yielded > self._committed:
-            self._dealer.yielded(self._round.units.slice(self._committed, self._yielded))
-        self._committed = self._yielded
-
-    def _unused(self) -> Units:
-        return self._round.units.slice(self._yielded) if self._leads else NO_UNITS
+        return left_over
 
     def position(self) -> Position:
-        """Collective. Where a resume would start."""
-        if self.step is None:
-            return self._context.start
-        if self.step.is_last:
-            return self.end()
-        self._commit()
-        label = f"state_dict() after batch {self.step.index} of {self._label}"
-        return self._dealer.position(label, self._index, self._unused())
+        """Collective. Where a resume would start, after a batch that is not the last."""
+        meeting = self._meeting.at(f"state_dict() after batch {self._index - 1} of {self._meeting.label}")
+        return replace(self.rounds.position(meeting, self._done), epoch=self._start.epoch, step=self._index)
 
     def end(self) -> Position:
-        return self._dealer.end(self._index)
+        return replace(self.rounds.end(self._done), epoch=self._start.epoch, step=self._index, finished=True)
 
-    def units_left(self, total_rows: Any) -> float | None:
-        """The epoch's units still to be yielded over all ranks: exact in the last round, and for plain rows."""
-        undealt = 0 if self._round.is_last else self._dealer.units_left(total_rows)
-        return None if undealt is None else self._planned + undealt
+    def forecast(self, sizes: Sequence[int | None], epochs: int) -> list[float] | None:
+        """See `Rounds.forecast`."""
+        return self.rounds.forecast(self._done, sizes, epochs)

@@ -1,78 +1,151 @@
-"""What a stream reads from. It outlasts the epochs, and gives each its rounds."""
+"""What a stream reads from: one shard, or a mix of several. These outlast the epochs."""
 
-from dataclasses import replace
-from typing import Any
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+
+from raysplit.arrow.tokens import token_counts
 from raysplit.cluster import compat
-from raysplit.cluster.shard import ShardFacts, check_shard, describe
-from raysplit.stream.balancer import Amounts
-from raysplit.stream.comm import Comm
+from raysplit.cluster.shard import BlocksInTurn, ShardFacts, check_shard, describe
+from raysplit.dist.meeting import Meeting
+from raysplit.errors import InputError
+from raysplit.health.logs import logger
+from raysplit.plan.mix import ONE_SOURCE, WHOLE, Mixing
+from raysplit.stream.mix import Mix
+from raysplit.stream.options import Lengths, Options
 from raysplit.stream.reader import Reader
-from raysplit.stream.rounds import Dealer, EpochContext, Rounds
-from raysplit.stream.state import Position
+from raysplit.stream.state import Position, SourcePosition
 
 
-class Input:
-    amounts: Amounts | None = None  # for a mix
+class ShardInput:
+    facts: ShardFacts  # once `describe` has been called
 
-    def describe(self, comm: Comm, label: str, timeout: float) -> ShardFacts:
-        """Collective."""
-        raise NotImplementedError
-
-    def settings(self) -> dict[str, Any]:
-        """What the ranks must agree on."""
-        return {}
-
-    def dealer(self, context: EpochContext) -> Dealer:
-        """Collective."""
-        raise NotImplementedError
-
-    def seek(self, position: Position) -> None:
-        """The next epoch starts from a position that was stored."""
-
-    def between_epochs(self, position: Position, comm: Comm, label: str) -> Position:
-        """Collective. The position, with whatever one epoch leaves to the next."""
-        return position
-
-    def close(self) -> None: ...
-
-
-class ShardInput(Input):
     def __init__(self, shard: Any, facts: ShardFacts | None = None, reader: Reader | None = None) -> None:
         """The last two are for a shard that has been opened already. The first pass goes on with `reader`."""
         check_shard(shard)
-        self.shard, self._facts, self._reader = shard, facts, reader
+        self.shard, self._reader, self._is_described = shard, reader, facts is not None
+        self.facts = facts or ShardFacts()
+        self._block_rows: int | None = None  # if they have been changed
         self._moved = False  # to a stored position, since the last read began
 
-    def describe(self, comm: Comm, label: str, timeout: float) -> ShardFacts:
-        if self._facts is None:
-            with comm.fail_together(label, timeout):
-                facts = describe(self.shard, comm.world, timeout)
-            self._facts = facts
-        return self._facts
+    def describe(self, meeting: Meeting) -> ShardFacts:
+        """Collective, the first time."""
+        if not self._is_described:
+            with meeting.fail_together():
+                self.facts = describe(self.shard, meeting.world, meeting.timeout)
+            self._is_described = True
+        return self.facts
 
-    def seek(self, position: Position) -> None:
+    def seek(self) -> None:
+        """The next read may be of any pass."""
         self._moved = True
 
-    def dealer(self, context: EpochContext) -> Dealer:
-        comm, label, timeout, start = context.comm, context.label, context.options.timeout, context.start
-        source = start.only_source()
-        reader, first_read = self.read(comm, label, timeout, start.epoch, source.first_read)
-        with comm.fail_together(label, timeout):
-            ordered = self.describe(comm, label, timeout).ordered
-            return Rounds(context, reader, replace(source, first_read=first_read), ordered)
-
-    def read(self, comm: Comm, label: str, timeout: float, number: int, first_read: int | None) -> tuple[Reader, int]:
+    def read(self, meeting: Meeting, number: int, first_read: int | None, block_rows: int | None) -> tuple[Reader, int]:
         """Collective. Starts pass `number`. Also gives `first_read`, which is found out if it is not known yet."""
-        facts, reader = self.describe(comm, label, timeout), self._reader
-        moved, self._moved, self._reader = self._moved and first_read is not None, False, None
+        facts, reader, self._reader = self.facts, self._reader, None
+        moved, self._moved = self._moved and first_read is not None, False
         first_read = facts.reads - number if first_read is None else first_read
-        # Ray seeds its shuffles by counting reads. A restarted job would get its first epoch's order again.
-        if moved and facts.shuffled and not (reader and first_read + number == facts.reads):
+        if isinstance(self.shard, BlocksInTurn):
             if reader:
                 reader.close()
-            comm.gather(label, timeout)
-            with comm.fail_together(label, timeout):
-                if comm.rank == 0:
-                    compat.set_reads_so_far(self.shard, first_read + number, timeout)
+            return Reader(self.shard.of_pass(number, block_rows)), first_read
+        # Ray seeds its shuffles by counting reads. A restarted job would get its first epoch's order again.
+        is_another_pass = moved and facts.shuffled and not (reader and first_read + number == facts.reads)
+        if is_another_pass or block_rows not in (None, self._block_rows or facts.block_rows):
+            if reader:
+                reader.close()
+            meeting.gather()
+            with meeting.fail_together():
+                if meeting.rank == 0:
+                    compat.prepare_read(self.shard, first_read + number, block_rows, meeting.timeout)
+            self._block_rows = block_rows
         return (reader if reader and not reader.closed else Reader(self.shard)), first_read
+
+
+class Part(NamedTuple):
+    """One source. Of its options only the transform, the shuffle and the ids count."""
+
+    shard: ShardInput
+    options: Options
+
+
+@dataclass(frozen=True)
+class Inputs:
+    parts: Mapping[str, Part]  # by name. A data set that is no mix has the name ""
+    mix: Mix | None = None
+
+    @staticmethod
+    def of(shard: Any, options: Options) -> "Inputs":
+        """The sources of a mix share the shuffle buffer by their weights."""
+        if not isinstance(shard, Mix):
+            return Inputs({"": Part(ShardInput(shard), options)})
+        shares, size = np.max(list(shard.stages.values()), axis=0) / WHOLE, options.local_shuffle_buffer_size
+        own = [replace(options, local_shuffle_buffer_size=size and math.ceil(size * share)) for share in shares]
+        pairs = zip(shard.sources.items(), own, strict=True)
+        return Inputs({name: Part(ShardInput(source), each) for (name, source), each in pairs}, shard)
+
+    def mixing(self, options: Options) -> Mixing:
+        if self.mix is None:
+            return ONE_SOURCE
+        if options.is_evaluation:
+            return Mixing({0: (1,) * len(self.parts)}, stop="once")
+        return Mixing(self.mix.stages, self.mix.by, self.mix.stop)
+
+    def options_of(self, name: str, options: Options, shuffle: tuple[int | None, int]) -> Options:
+        """The stream's options for one source, with the size and the seed of the shuffle that the ranks agreed on."""
+        own, lengths = self.parts[name].options, options.lengths
+        if self.mix and self.mixing(options).by == "tokens":
+            lengths = partial(_counted_for, name, lengths)
+        elif not (options.balance or options.max_tokens):
+            lengths = token_counts  # for the stats alone, and so rows may have none
+        size, seed = shuffle
+        shuffling: dict[str, Any] = {"local_shuffle_buffer_size": size, "local_shuffle_seed": seed}
+        return replace(options, transform=own.transform, id_column=own.id_column, lengths=lengths, **shuffling)
+
+    def fitted(self, position: Position, is_first_rank: bool) -> Position:
+        """A stored position with an entry for each of today's sources. Those that have left the mix keep theirs."""
+        stored, said = dict(position.sources), []
+        if self.mix is None and stored.keys() - {""}:
+            raise InputError(
+                f"The state is that of a mix of {list(stored)}. To go on with one of them, use a mix of that one."
+            )
+        if self.mix is None or "" in stored:
+            first = next(iter(self.parts))
+            said += [f"The state is that of one data set, which is taken for the mix's first source, {first!r}."]
+            own = stored.pop("", SourcePosition())
+            stored[first] = replace(
+                own, reading=max(own.reading, position.epoch), taken=position.epoch - 1, goal=position.epoch
+            )
+        if stored and (new := [name for name in self.parts if name not in stored]):
+            said.append(f"The sources {new} are new to the mix, and start at their first rows.")
+        if gone := [name for name, each in stored.items() if name not in self.parts and each.weight]:
+            said.append(f"The sources {gone} are no longer in the mix. Their state is kept, in case they come back.")
+        if said and self.mix and is_first_rank:
+            logger.warning("%s", " ".join(said))
+        idle = {name: replace(each, weight=0, goal=-1) for name, each in stored.items() if name not in self.parts}
+        return replace(position, sources={name: stored.get(name, SourcePosition()) for name in self.parts} | idle)
+
+    def check_ids(self, position: Position) -> None:
+        for name, each in position.sources.items():
+            now = self.parts.get(name or next(iter(self.parts)))
+            if (
+                now
+                and any(len(record.keys) for record in each.records.values())
+                and each.id_column != now.options.id_column
+            ):
+                raise InputError(
+                    f"Source {name!r} was saved with id_column {each.id_column!r}, and now it is "
+                    f"{now.options.id_column!r}, so rows would be repeated. Change it back."
+                )
+
+
+def _counted_for(name: str, lengths: Lengths, table: pa.Table) -> np.ndarray:
+    try:
+        return lengths(table)
+    except InputError as error:
+        raise InputError(f"The tokens of source {name!r} cannot be counted. {error}") from error

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from raysplit.core.errors import InputError
-from raysplit.core.packing import Packing
-from raysplit.core.strategy import Balance, column_lengths
+from raysplit.arrow.tokens import column_lengths
+from raysplit.dist.comm import DEFAULT_TIMEOUT_S
+from raysplit.errors import InputError
+from raysplit.plan.pack import Packing
 from raysplit.stream.collate import TensorCollator, UserCollator
 from raysplit.stream.device import Placement
+from raysplit.stream.inputs import Inputs
 from raysplit.stream.mix import Mix
-from raysplit.stream.mixed_input import MixInput
-from raysplit.stream.options import DEFAULT_TIMEOUT_S, Options
+from raysplit.stream.options import Balance, Options
 from raysplit.stream.stream import Stream
 from raysplit.stream.transform import ColumnTransform
 
@@ -94,5 +95,4 @@ def iter_torch_batches(
     collator = (
         TensorCollator(dtypes, packing) if collate_fn is None else UserCollator(collate_fn, packing, prefetch_batches)
     )
-    source = MixInput.of_shards(shard, options) if isinstance(shard, Mix) else shard
-    return Stream(source, options, collator, Placement(device, pin_memory))
+    return Stream(Inputs.of(shard, options), options, collator, Placement(device, pin_memory))

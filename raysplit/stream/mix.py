@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
 
-import numpy as np
-
 from raysplit.cluster import compat
-from raysplit.core.errors import InputError
-from raysplit.core.mixing import WHOLE
+from raysplit.errors import InputError
+from raysplit.plan.mix import WHOLE
 
 
 def mix(
@@ -50,12 +48,6 @@ class Mix:
     stages: dict[int, tuple[int, ...]]  # by first step, in order: each source's weight, in parts of `WHOLE`
     by: str
     stop: str
-
-    def weights_at(self, step: int) -> np.ndarray:
-        return np.array(self.stages[max(first for first in self.stages if first <= step)])
-
-    def next_stage(self, step: int) -> int | None:
-        return next((first for first in self.stages if first > step), None)
 
     def settings(self) -> dict[str, Any]:
         shares = {first: [round(each / WHOLE, 9) for each in weights] for first, weights in self.stages.items()}

@@ -1,17 +1,28 @@
 """A stream's settings, checked once."""
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
-from raysplit.core.balance import CostModel
-from raysplit.core.errors import InputError
-from raysplit.core.packing import Packing, token_counts
-from raysplit.core.strategy import Balance, Lengths, Strategy
+import numpy as np
+import pyarrow as pa
+
+from raysplit.arrow.tokens import token_counts
+from raysplit.dist.comm import DEFAULT_TIMEOUT_S
+from raysplit.errors import InputError
+from raysplit.plan.backlog import Rules
+from raysplit.plan.balance import CostModel
+from raysplit.plan.deal import Batching
+from raysplit.plan.mix import Mixing
+from raysplit.plan.pack import Packing
 from raysplit.stream.transform import Transform
 
-DEFAULT_TIMEOUT_S = 1800.0
-_COUNTED_AT_ONCE = 16  # with `max_tokens`, rows reach the planner in plain batches of this size
+Balance = Literal["update", "window"]
+Lengths = Callable[[pa.Table], np.ndarray]
+
+_ROUND_ROWS = 8192
+_ROUND_ROWS_TRANSFORMED = 1024  # what an opaque transform has made and is not yet trained is stored in checkpoints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +45,8 @@ class Options:
     padding_free: bool = False  # the collator joins a batch's rows end to end
     accumulation: int | None = None  # a trainer's steps in an update
     leader: int | None = None  # the first of the ranks that get the same batches as this one
-    mixed: bool = False  # these are the options of one source of a mix
+    is_evaluation: bool = False  # each row comes once, also of a mix, and in whatever order is quickest
+    is_mixed: bool = False
 
     def __post_init__(self) -> None:
         for name, least, optional in (
@@ -56,6 +68,8 @@ class Options:
             raise InputError(f"balance must be one of {get_args(Balance)} or None, not {self.balance!r}.")
         if self.max_tokens and self.packing:
             raise InputError("max_tokens sizes batches of padded rows, and packs have a size already. Use one of them.")
+        if self.whole_blocks and self.is_mixed:
+            raise InputError("batch_size=None gives whole blocks, which cannot be mixed. Set batch_size.")
         if self.whole_blocks and (self.packing or self.balance or self.local_shuffle_buffer_size is not None):
             raise InputError(
                 "batch_size=None gives whole blocks, which cannot be packed, balanced or shuffled. Set batch_size."
@@ -65,33 +79,64 @@ class Options:
     def whole_blocks(self) -> bool:
         return self.batch_size is None and self.max_tokens is None
 
-    def strategy(self) -> Strategy | None:
-        """None where the steps stay as they were counted out."""
-        update_steps = self.accumulation or self.steps_multiple_of
-        deals_packs = self.packing and (self.accumulation or update_steps > 1)  # that changes no update
-        if not (self.balance or self.max_tokens or deals_packs):
-            return None
-        return Strategy(
-            balance=self.balance or ("update" if deals_packs else None),
-            batch_size=self.batch_size,
-            update_steps=update_steps,
-            max_tokens=self.max_tokens,
-            drop_last=self.drop_last,
-            packed=bool(self.packing) or self.padding_free,
-            lengths=token_counts if self.packing else self.lengths,
-            model=self.cost_model,
-        )
-
-    def for_counting(self) -> "Options":
-        """For the rounds that a strategy deals anew."""
-        if self.max_tokens is None:
-            return self
-        return replace(self, batch_size=_COUNTED_AT_ONCE, max_tokens=None, steps_multiple_of=1, drop_last=False)
+    @property
+    def keeps_order(self) -> bool:
+        """Whether rows are placed by their positions, where a source has them."""
+        return not (self.is_evaluation or self.whole_blocks)
 
     @property
-    def derived(self) -> bool:
-        """Rows are recorded as they are read, and the state holds what has been made of them and not yet yielded."""
-        return self.transform is not None or self.packing is not None or self.mixed
+    def needs_lengths(self) -> bool:
+        return bool(self.packing or self.balance or self.max_tokens or self.is_mixed)
+
+    @property
+    def needs_items(self) -> bool:
+        """Whether the ranks must know each other's rows to place them, and not only how many there are."""
+        return bool(self.packing or self.balance == "window" or self.max_tokens or self.is_mixed)
+
+    @property
+    def shuffle_seed(self) -> int:
+        return self.local_shuffle_seed or 0
+
+    @property
+    def update_steps(self) -> int:
+        return self.accumulation or self.steps_multiple_of
+
+    @property
+    def update_rows(self) -> int:
+        """The rows that a rank is sure to need for an update."""
+        return 1 if self.packing or self.max_tokens or self.is_mixed else (self.batch_size or 1) * self.update_steps
+
+    @property
+    def round_rows(self) -> int:
+        """The rows that a rank prepares in a round, once rounds have grown."""
+        return max(self.update_rows, _ROUND_ROWS_TRANSFORMED if self.transform else _ROUND_ROWS)
+
+    def batching(self, width: int) -> Batching:
+        """How `width` data-parallel ranks share an update."""
+        deals_packs = self.packing and (self.accumulation or self.update_steps > 1)  # that changes no update
+        return Batching(
+            width=width,
+            batch_size=1 if self.max_tokens else self.batch_size or 1,
+            update_steps=self.update_steps,
+            multiple=self.steps_multiple_of,
+            by_cost=bool(self.balance or deals_packs),
+            resizes=self.balance == "update" and not self.packing,
+            padding_free=self.padding_free,
+        )
+
+    def rules(self, mixing: Mixing, width: int, for_any_ranks: bool) -> Rules:
+        """The planner's rules. With `for_any_ranks`, only the global batch shows in them."""
+        return Rules(
+            mixing=mixing,
+            shape=self.batching(width).shape(self.drop_last, for_any_ranks),
+            counts_per_update=1 if self.accumulation else self.steps_multiple_of,
+            packing=self.packing,
+            max_tokens=self.max_tokens,
+            max_rows=self.batch_size if self.max_tokens else None,
+            groups_by_length=self.balance == "window",
+            cost=self.cost_model,
+            seed=self.shuffle_seed,
+        )
 
     def resume_settings(self) -> dict[str, Any]:
         """What must stay the same for stored state to mean the same."""
@@ -105,5 +150,5 @@ class Options:
             "transform": self.transform is not None,
             "packing": packing
             and {name: value for name, value in packing.items() if name not in ("pad_token_id", "flatten")},
-            "batch_size=None": self.derived and self.whole_blocks,
+            "batch_size=None": self.transform is not None and self.whole_blocks,
         }

@@ -7,15 +7,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from raysplit.arrow import columns, join
+from raysplit.arrow.canonical import canonical, row_bytes
+from raysplit.background import BackgroundThread
 from raysplit.cluster import compat
 from raysplit.cluster.shard import Pass
-from raysplit.core import columns
-from raysplit.core.background import BackgroundThread
-from raysplit.core.canonical import canonical, row_bytes
-from raysplit.core.errors import RaysplitError
+from raysplit.errors import RaysplitError
 
 ROUND_BYTES = 8 << 20
-_SMALL_BYTES, _BLOCK_BYTES = 1 << 20, 1 << 10  # a block costs the second even if it is empty
+SMALL_BYTES = 4 << 20  # over all ranks: a source of a mix that is no larger is kept in memory
+_BLOCK_BYTES = 1 << 10  # what a block costs beside its rows
 
 _latest: weakref.WeakKeyDictionary[Any, "weakref.ref[Reader]"] = weakref.WeakKeyDictionary()
 
@@ -29,9 +30,13 @@ class Cursor:
         self._block = columns.EMPTY  # the part of the current block that is still as it was read
         self._piece_rows = 1
         self._rest = columns.EMPTY  # the canonical rows before that
+        self.first_blocks: list[pa.Table] = []  # all, for as long as they are small enough to keep
+        self.size = 0  # their bytes
 
     def peek(self, whole_blocks: bool = False) -> pa.Table:
         """The next rows, in their canonical form. There are none only at the end of the shard."""
+        if whole_blocks and self._rest.num_rows and self._block.num_rows:  # an earlier peek took a piece of it
+            self._rest = join.concat([self._rest, self._next_piece(self._block.num_rows)])
         while not self._rest.num_rows and not self.exhausted:
             if not self._block.num_rows:
                 block = self._next_block()
@@ -39,8 +44,15 @@ class Cursor:
                 # A piece at a time, because a dictionary column can be far larger once it is written out.
                 self._piece_rows = max(1, int(ROUND_BYTES / max(1, row_bytes(self._block))))
             rows = self._block.num_rows if whole_blocks else min(self._piece_rows, self._block.num_rows)
-            self._rest, self._block = canonical(self._block.slice(0, rows)), self._block.slice(rows)
+            self._rest = self._next_piece(rows)
         return self._rest
+
+    def _next_piece(self, rows: int) -> pa.Table:
+        piece, self._block = canonical(self._block.slice(0, rows)), self._block.slice(rows)
+        if piece.num_rows and self.size <= SMALL_BYTES:
+            self.size += columns.without_places(piece).nbytes + _BLOCK_BYTES
+            self.first_blocks = [*self.first_blocks, piece] if self.size <= SMALL_BYTES else []
+        return piece
 
     def take(self, rows: int, size: int, whole_blocks: bool) -> list[pa.Table]:
         """`rows` rows, or fewer if they come to `size` bytes or the shard ends."""
@@ -72,8 +84,6 @@ class Reader(Cursor):
         self._tables: Any = self._pass.tables()
         super().__init__(self._tables)
         self._closing: Future[None] | None = None
-        self.all_blocks: list[pa.Table] | None = []  # so far, for as long as they are small enough to keep
-        self._size = 0
         weakref.finalize(self, self.worker.stop)
 
     @property
@@ -89,11 +99,7 @@ class Reader(Cursor):
             wait([self._closing_before], timeout=2)
             self._closing_before = None
         self.check_open()
-        block = super()._next_block()
-        if block is not None and self.all_blocks is not None:
-            self._size += int(row_bytes(block) * block.num_rows) + _BLOCK_BYTES
-            self.all_blocks = [*self.all_blocks, block] if self._size <= _SMALL_BYTES else None
-        return block
+        return super()._next_block()
 
     def close(self) -> Future[None]:
         if self._closing is None:

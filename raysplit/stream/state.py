@@ -1,164 +1,160 @@
 """A stream's stored state: plain values and one byte tensor, so that it loads without pickle.
 
-The tensor holds the parts that the header lists, end to end. The header gives each as its size in bytes.
+The header has the fields of `Position` under their names. It gives bytes as `{"bytes": size}`, and the tensor holds
+those end to end. A field that is renamed or changes its meaning needs a new version.
 """
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 import xxhash
 
-from raysplit.core.errors import InputError
-from raysplit.core.ledger import Buffer
-from raysplit.core.objects import PickleRefusedError
-from raysplit.core.units import Units
+from raysplit.arrow import join, objects
+from raysplit.arrow.canonical import canonical
+from raysplit.arrow.columns import EMPTY, ITEM_FIELD
+from raysplit.arrow.units import to_bytes
+from raysplit.errors import InputError
+from raysplit.legacy import stream_state
+from raysplit.plan.items import ITEM
 
-VERSION = 2
+VERSION = 3
+
+Buffer = bytes | memoryview
 
 _START_OVER = "Resume from an earlier checkpoint, or start without one."
 _DAMAGED = f"The stream's state is truncated or damaged. {_START_OVER}"
 _HEADERS = {
-    1: ("version", "epoch", "step", "finished", "settings", "tally", "sizes"),
-    2: ("version", "epoch", "step", "finished", "settings", "updates_before", "sources", "pools", "carries"),
+    **stream_state.HEADERS,
+    3: ("version", "epoch", "step", "finished", "settings", "counter", "by", "sources", "plan"),
 }
-_SOURCE_VALUES = ("version_1_keys", "first_read", "id_column", "reading", "goal", "taken", "served", "weight")
-
-
-class Usage(NamedTuple):
-    """Over all ranks and epochs. Their ratio says how many units the rows still unread will make."""
-
-    rows: int = 0  # of the source
-    units: float = 0.0  # made of those rows
 
 
 @dataclass(frozen=True)
-class SourcePosition:
-    record: Buffer = b""  # the ledger of the pass that is being read
+class PassRecord:
+    """The rows of one pass that are done."""
+
+    keys: Buffer = b""  # the ledger
+    done: Buffer | None = b""  # a bitmap of their positions. None if those are not known
     version_1_keys: bool = False  # the ledger began in state version 1, which knew some rows by other keys
-    held: Sequence[Buffer] = ()  # by rank: rows that the transform was holding back
-    usage: Usage = Usage()
-    first_read: int | None = None  # how often Ray had read the data set before its first pass; None if not known yet
-    # In a mix:
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourcePosition:
+    reading: int = 0  # the first pass that has rows to be read again
+    records: Mapping[int, PassRecord] = field(default_factory=dict)  # of that pass and later ones
+    pieces: Buffer = b""  # items: the trained pieces of rows that have others left
+    loose: Sequence[Buffer] = ()  # by rank: what an opaque transform made and is not yet trained, with its items
+    held: Sequence[Buffer] = ()  # by rank: such rows that a later call of the transform was holding back
     id_column: str | None = None
-    rows: Sequence[Buffer] = ()  # by rank: made from recorded rows, and not yet yielded
-    reading: int = 0  # the pass that is being read, from 0
+    first_read: int | None = None  # how often Ray had read the data set before its first pass; None if not known yet
+    rows: int | None = None  # in the latest pass that was read to its end
+    rows_used: int = 0  # over all epochs. With the next, it says how many units the rows still unread will make
+    units_made: float = 0.0
+    # In a mix:
+    kept_from: int | None = None  # the first pass that came from memory
     goal: int = -1  # the pass whose end matters to the end of this epoch; -1 if that has not been set
-    taken: int = -1  # the latest pass that rows have been taken from
-    served: int = 0  # rows or tokens, since the weights last changed
-    weight: int = 0  # in parts of `mixing.WHOLE`
+    taken: int = -1  # the latest pass that rows have been trained from
+    served: int = 0  # since the weights last changed, in the amounts that they count
+    weight: int = 0  # in parts of `WHOLE`
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class StoredPlan:
+    """The planner's backlog, as numbers. It is taken up again only under the same `signature`."""
+
+    signature: str
+    tally: Buffer
+    tallied_bundles: int
+    taken: int = 0
+    items: Buffer = b""  # those of the queue, and then those of the carry
+    sizes: Buffer = b""  # of their bundles
+    carried: int = 0  # bundles
+    grouped: int = 0
+    begun: int = 0
+    longest: int = 0  # row of an update that has begun
+    ended: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Position:
     """A place in the stream, the same on every rank."""
 
     epoch: int = 0
     step: int = 0
     finished: bool = False  # the epoch's last batch has been yielded
+    counter: int = 0  # whole updates since the start of the run, or their steps in a torch loop. Stages go by it
+    by: str | None = None  # what a mix's weights counted
     sources: Mapping[str, SourcePosition] = field(default_factory=dict)  # a stream that is no mix has one, named ""
-    pools: Sequence[Buffer] = ()  # by rank: units made from recorded rows, and not yet yielded
-    carries: Sequence[Buffer] = ()  # by rank: packs that were still being filled
-    updates_before: int = 0  # in earlier epochs; a mix's stages count from there
-
-    def only_source(self) -> SourcePosition:
-        if self.sources.keys() - {""}:
-            raise InputError(
-                f"The state is that of a mix of {list(self.sources)}. To go on with one of them, use a mix of that one."
-            )
-        return self.sources.get("", SourcePosition())
-
-    def next_epoch(self, accumulation: int) -> "Position":
-        """Of a position that is `finished`."""
-        updates = self.updates_before + -(-self.step // accumulation)
-        return Position(self.epoch + 1, sources=self.sources, updates_before=updates)
-
-
-def share_of(parts: Sequence[Buffer], rank: int, world: int) -> Units:
-    """This rank's part of stored units. With an unchanged world size, it is what the rank held."""
-    try:
-        return Units.concat([Units.from_bytes(bytes(part), stored=True) for part in parts[rank::world]])
-    except PickleRefusedError as error:
-        raise InputError(f"The stream's state holds a column that would have to be unpickled. {_START_OVER}") from error
-    except (pa.ArrowException, KeyError) as error:
-        raise InputError(_DAMAGED) from error
+    plan: StoredPlan | None = None
 
 
 def encode(position: Position, settings: dict[str, Any]) -> dict[str, Any]:
     parts: list[Buffer] = []
 
-    def stored(part: Buffer) -> int:
-        parts.append(part)
-        return len(part)
+    def plain(value: Any) -> Any:
+        if isinstance(value, Buffer):
+            parts.append(value)
+            return {"bytes": len(value)}
+        if is_dataclass(value):
+            return {name: plain(getattr(value, name)) for name in sorted(each.name for each in fields(value))}
+        if isinstance(value, Mapping):
+            return [[key, plain(each)] for key, each in value.items()]
+        return list(map(plain, value)) if isinstance(value, list | tuple) else value
 
-    def source(name: str, each: SourcePosition) -> dict[str, Any]:
-        return {
-            "name": name,
-            "rows_used": each.usage.rows,
-            "units_made": each.usage.units,
-            **{key: getattr(each, key) for key in _SOURCE_VALUES},
-            "record": stored(each.record),
-            "held": list(map(stored, each.held)),
-            "rows": list(map(stored, each.rows)),
-        }
-
-    header = {
-        "version": VERSION,
-        "epoch": position.epoch,
-        "step": position.step,
-        "finished": position.finished,
-        "settings": settings,
-        "updates_before": position.updates_before,
-        "sources": [source(name, each) for name, each in position.sources.items()],
-        "pools": list(map(stored, position.pools)),
-        "carries": list(map(stored, position.carries)),
-    }
+    header = {"version": VERSION, "settings": settings, **plain(position)}
     # One spare byte: some checkpoint formats cannot store an empty tensor.
     tensor = torch.from_numpy(np.frombuffer(bytearray().join([*parts, b"\0"]), np.uint8))
     return {**header, "data": tensor, "checksum": _checksum(header, tensor)}
 
 
-def decode(state: Any, settings: dict[str, Any]) -> Position:
+def decode(state: Any, settings: dict[str, Any], is_mixed: bool) -> Position:
     header, data = _checked(state)
-    if header["version"] == 1:
-        header = _from_version_1(header)
-    # Between epochs nothing depends on the settings, but for a mix, whose sources may be in mid-pass.
-    if (header["step"] and not header["finished"]) or any(each["name"] for each in header["sources"]):
-        or_wait = "" if any(each["name"] for each in header["sources"]) else ", or resume from the end of an epoch"
-        for name, value in settings.items():
-            if header["settings"][name] != value:
-                raise InputError(
-                    f"The state was saved in mid-epoch with {name}: {header['settings'][name]!r}, and now it is "
-                    f"{value!r}, so rows would be lost or repeated. Change it back{or_wait}."
-                )
 
-    def read(size: int) -> Buffer:
+    def read(size: int) -> bytes:
         nonlocal data
         part, data = data[:size], data[size:]
         return part.tobytes()
 
-    def source(each: dict[str, Any]) -> SourcePosition:
-        return SourcePosition(
-            usage=Usage(each["rows_used"], each["units_made"]),
-            **{key: each[key] for key in _SOURCE_VALUES if key in each},
-            record=read(each["record"]),
-            held=list(map(read, each["held"])),
-            rows=list(map(read, each["rows"])),
-        )
+    version, stored_settings = header.pop("version"), header.pop("settings")
+    if version == VERSION:
+        values = _with_bytes(header, read)
+    else:
+        values = stream_state.upgraded(version, header, stored_settings, read, read_table)
+    sources = {
+        name: SourcePosition(**{**own, "records": {number: PassRecord(**each) for number, each in own["records"]}})
+        for name, own in values["sources"]
+    }
+    position = Position(**{**values, "sources": sources, "plan": values["plan"] and StoredPlan(**values["plan"])})
+    _check_settings(position, stored_settings, settings, is_mixed)
+    return position
 
-    return Position(
-        epoch=header["epoch"],
-        step=header["step"],
-        finished=header["finished"],
-        updates_before=header["updates_before"],
-        sources={each["name"]: source(each) for each in header["sources"]},
-        pools=list(map(read, header["pools"])),
-        carries=list(map(read, header["carries"])),
-    )
+
+def _with_bytes(value: Any, read: Callable[[int], bytes]) -> Any:
+    if isinstance(value, Mapping):
+        return (
+            read(value["bytes"]) if "bytes" in value else {key: _with_bytes(value[key], read) for key in sorted(value)}
+        )
+    return [_with_bytes(each, read) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _check_settings(position: Position, stored: dict[str, Any], settings: dict[str, Any], is_mixed: bool) -> None:
+    """Between epochs nothing depends on the settings, but for a mix, whose sources may be in mid-pass."""
+    was_mixed = any(position.sources)
+    if not (was_mixed or (position.step and not position.finished)):
+        return
+    or_wait = "" if was_mixed else ", or resume from the end of an epoch"
+    of_each_source = ("id_column", "transform") if was_mixed or is_mixed else ()
+    for name, value in settings.items():
+        if stored[name] != value and name not in of_each_source:
+            raise InputError(
+                f"The state was saved in mid-epoch with {name}: {stored[name]!r}, and now it is {value!r}, so rows "
+                f"would be lost or repeated. Change it back{or_wait}."
+            )
 
 
 def _checked(state: Any) -> tuple[dict[str, Any], np.ndarray]:
@@ -179,15 +175,51 @@ def _checked(state: Any) -> tuple[dict[str, Any], np.ndarray]:
     return header, data.numpy()
 
 
-def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
-    (record, *parts), (rows, units) = header["sizes"], header["tally"]
-    source = {"name": "", "rows_used": rows, "units_made": units, "record": record}
-    source |= {"first_read": 0, "version_1_keys": bool(record), "held": [], "rows": []}
-    units = {"pools": parts[: len(parts) // 2], "carries": parts[len(parts) // 2 :]}
-    return {**header, "updates_before": 0, "sources": [source], **units}
-
-
 def _checksum(header: dict[str, Any], data: torch.Tensor) -> str:
     digest = xxhash.xxh3_64(json.dumps(header, sort_keys=True).encode())
     digest.update(data.contiguous().numpy())
     return digest.hexdigest()
+
+
+def read_table(data: Buffer) -> pa.Table:
+    """Stored Arrow. It is not trusted, and an earlier version may have written it."""
+    try:
+        return canonical(objects.read_stream(bytes(data))) if len(data) else EMPTY
+    except objects.PickleRefusedError as error:
+        raise InputError(f"The stream's state holds a column that would have to be unpickled. {_START_OVER}") from error
+    except (pa.ArrowException, KeyError) as error:
+        raise InputError(_DAMAGED) from error
+
+
+def store_numbers(records: np.ndarray) -> bytes:
+    """An array with named fields, as Arrow."""
+    return to_bytes(pa.table({name: records[name] for name in records.dtype.names or ()}), "zstd")
+
+
+def read_numbers(data: Buffer, kind: np.dtype) -> np.ndarray:
+    return _as_records(read_table(data), kind, "")
+
+
+def _as_records(table: pa.Table, kind: np.dtype, prefix: str) -> np.ndarray:
+    """A field that the table lacks is 0."""
+    records = np.zeros(table.num_rows, kind)
+    for name in (name for name in kind.names or () if prefix + name in table.column_names):
+        records[name] = table[prefix + name].to_numpy()
+    return records
+
+
+def with_items(rows: pa.Table, items: np.ndarray) -> pa.Table:
+    for name in ITEM.names or ():
+        rows = rows.append_column(ITEM_FIELD + name, pa.array(items[name]))
+    return rows
+
+
+def loose_rows(at: SourcePosition, rank: int, world: int) -> tuple[pa.Table, np.ndarray]:
+    """This rank's part of the stored rows, and their items. With an unchanged world size, it is what the rank held."""
+    table = join.concat(list(map(read_table, at.loose[rank::world])))
+    own = table.drop_columns([name for name in table.column_names if name.startswith(ITEM_FIELD)])
+    return own, _as_records(table, ITEM, ITEM_FIELD)
+
+
+def held_rows(at: SourcePosition, rank: int, world: int) -> pa.Table:
+    return join.concat(list(map(read_table, at.held[rank::world])))

@@ -1,5 +1,6 @@
 """The stream: its epochs, and its position between them."""
 
+import secrets
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
@@ -8,23 +9,29 @@ from typing import Any
 import numpy as np
 
 from raysplit.cluster.shard import ShardFacts
-from raysplit.core.errors import InputError
-from raysplit.core.stats import Stats
+from raysplit.dist.comm import Comm, shared_comm
+from raysplit.dist.groups import Groups
+from raysplit.dist.meeting import Meeting
+from raysplit.errors import InputError
 from raysplit.health.agreement import require_agreement
+from raysplit.health.logs import warn_once
 from raysplit.health.unprepared import refuse_length
 from raysplit.stream import state
-from raysplit.stream.balancer import Balancer
 from raysplit.stream.collate import Collator
-from raysplit.stream.comm import Comm, shared_comm
+from raysplit.stream.counted import CountedRounds
 from raysplit.stream.device import Placement
 from raysplit.stream.epoch import Epoch, Step
-from raysplit.stream.groups import Groups
-from raysplit.stream.inputs import Input, ShardInput
+from raysplit.stream.inputs import Inputs
 from raysplit.stream.options import Options
-from raysplit.stream.rounds import EpochContext
-from raysplit.stream.state import Position
+from raysplit.stream.planned import PlannedRounds
+from raysplit.stream.rounds import Rounds
+from raysplit.stream.source import Source
+from raysplit.stream.state import Position, SourcePosition
+from raysplit.stream.stats import Stats
 
 _AGREED = ("batch_size", "drop_last", "steps_multiple_of", "resumable", "balance", "max_tokens", "cost_model")
+
+Shuffles = dict[str, tuple[int | None, int]]  # by source: the size of the buffer, and the seed
 
 
 class Stream:
@@ -34,18 +41,19 @@ class Stream:
 
     def __init__(
         self,
-        source: Any,
+        inputs: Inputs,
         options: Options,
         collator: Collator,
         placement: Placement,
         name: str = "the stream",
         comm: Comm | None = None,
     ) -> None:
-        """`source` is an `Input` or a shard."""
-        self.input = source if isinstance(source, Input) else ShardInput(source)
-        self.options, self.collator, self.placement, self.name, self.comm = options, collator, placement, name, comm
+        self.inputs, self.options = inputs, replace(options, is_mixed=inputs.mix is not None)
+        self.collator, self.placement, self.name, self.comm = collator, placement, name, comm
         self.current: Epoch | None = None
         self._position = Position()
+        self._mixing: PlannedRounds | None = None  # a mix's sources go on from one epoch to the next
+        self._idle: Mapping[str, SourcePosition] = {}  # the state of sources that have left the mix
         self._batches: weakref.ref[Generator[Any, None, None]] | None = None
         self._under_way = False
 
@@ -65,9 +73,22 @@ class Stream:
         return self.current.stats if self.current else Stats()
 
     @property
-    def facts(self) -> ShardFacts:
-        """Collective, the first time."""
-        return self.input.describe(self._connect(), f"the start of {self.name}", self.options.timeout)
+    def facts(self) -> list[ShardFacts]:
+        """Collective, the first time. What is known of each source."""
+        return [part.shard.describe(self._at(f"the start of {self.name}")) for part in self.inputs.parts.values()]
+
+    @property
+    def repeatable(self) -> bool:
+        """Collective, the first time. Whether the seed and the global batch alone decide the rows of each update."""
+        sources = self.current.rounds.sources if self.current else []
+        is_seeded = not any(_is_unseeded(part.options) for part in self.inputs.parts.values())
+        is_steady = all(each.is_repeatable for each in self.facts) and all(each.is_in_order for each in sources)
+        return self.has_one_order and is_seeded and is_steady
+
+    @property
+    def has_one_order(self) -> bool:
+        """Collective, the first time. Whether all rows are placed by their positions."""
+        return all(each.block_rows for each in self.facts) and self.options.keeps_order
 
     def __iter__(self) -> Iterator[Any]:
         self._leave_epoch()
@@ -86,68 +107,126 @@ class Stream:
     def close(self) -> None:
         """Stops reading. `state_dict()` still works afterwards."""
         self._leave_epoch()
-        self.input.close()
+        for source in self._mixing.sources if self._mixing else ():
+            source.close()
 
     def _leave_epoch(self) -> None:
         if self._batches and (batches := self._batches()):
             batches.close()
 
-    def _connect(self) -> Comm:
+    def _at(self, label: str) -> Meeting:
         self.comm = self.comm or shared_comm(self.options.timeout)
-        return self.comm
+        return self.comm.at(label, self.options.timeout)
 
     def _run(self) -> Generator[Any, None, None]:
-        comm, options, start = self._connect(), self.options, self._position
-        groups, self.current = self._agree(comm), None
-        if not start.finished:
-            context = EpochContext(comm, groups, options, start, Stats(), f"epoch {start.epoch} of {self.name}")
-            dealer = self.input.dealer(context)
-            if strategy := options.strategy():
-                dealer = Balancer(context, dealer, strategy, self.input.amounts)
-            self.current, self._under_way = Epoch(context, dealer), True
+        groups, shuffles = self.agree(self._at(f"the start of an epoch of {self.name}"))
+        self.current, meeting = None, self._at(f"epoch {self.epoch} of {self.name}")
+        if not self._position.finished:
+            rounds = self.open_rounds(meeting, groups, shuffles)
+            self.current, self._under_way = Epoch(rounds, self.options, groups, self._position, meeting), True
             yield from self.current.run(self.collator, self.placement)
         self._advance()
 
-    def _advance(self) -> None:
-        end = self.current.end() if self.current else self._position
-        self._position, self._under_way = end.next_epoch(self.options.accumulation or 1), False
+    def open_rounds(self, meeting: Meeting, groups: Groups, shuffles: Shuffles, width: int | None = None) -> Rounds:
+        """Collective. The rounds of the epoch that comes next. `width` plans them for another data-parallel size."""
+        if self._mixing and any(each.is_closed for each in self._mixing.sources):
+            self._go_to(self._between_epochs(self._position, meeting))  # the stream was closed, and goes on after all
+        if self._mixing:
+            self._mixing.begin_epoch(self.epoch)
+            return self._mixing
+        in_order, inputs, width = self.has_one_order, self.inputs, width or groups.width
+        start = inputs.fitted(self._position, meeting.rank == 0)
+        self._idle = {name: each for name, each in start.sources.items() if name not in inputs.parts}
+        for facts in self.facts if self.options.keeps_order and meeting.rank == 0 else ():
+            if facts.unsteady_steps:
+                warn_once(facts.unsteady_warning())
+        with meeting.fail_together():
+            sources = [
+                Source(
+                    name,
+                    number,
+                    part.shard,
+                    inputs.options_of(name, self.options, shuffles[name]),
+                    start.sources[name],
+                    meeting,
+                )
+                for number, (name, part) in enumerate(inputs.parts.items())
+            ]
+        options = replace(self.options, local_shuffle_seed=sources[0].options.shuffle_seed)
+        rules, batching = options.rules(inputs.mixing(options), width, in_order), options.batching(width)
+        if not (in_order or options.needs_items):
+            return CountedRounds(sources[0], rules, batching, groups, start, meeting)
+        rounds = PlannedRounds(sources, rules, batching, groups, start, in_order)
+        self._mixing = rounds if inputs.mix else None
+        return rounds
 
-    def _agree(self, comm: Comm) -> Groups:
-        options = self.options
-        mine = {
+    def _advance(self) -> None:
+        end = self.current.end() if self.current and self._under_way else self._position
+        if self.options.is_evaluation and self.inputs.mix:
+            self._go_to(Position(epoch=end.epoch + 1))
+        else:
+            self._position, self._under_way = replace(end, epoch=end.epoch + 1, step=0, finished=False), False
+
+    def agree(self, meeting: Meeting) -> tuple[Groups, Shuffles]:
+        """Collective. Checks that the ranks have the same settings. All shuffle as rank 0 was told to."""
+        options, mix = self.options, self.inputs.mix
+        settings = {
             **{name: getattr(options, name) for name in _AGREED},
             **options.resume_settings(),
-            **self.input.settings(),
-            "seed of the steps' order": options.balance == "window" and options.local_shuffle_seed,
+            **(mix.settings() if mix else {}),
             "collate window": self.collator.window,
             "epoch and step to start from": (self._position.epoch, self._position.step),
         }
-        label, leader = f"the start of an epoch of {self.name}", comm.rank if options.leader is None else options.leader
-        told = comm.gather_json(label, options.timeout, [{name: str(value) for name, value in mine.items()}, leader])
-        everyone, leaders = zip(*told, strict=True)
+        shuffles = {name: _shuffle_of(part.options) for name, part in self.inputs.parts.items()}
+        leader = meeting.rank if options.leader is None else options.leader
+        told = meeting.gather_json([{name: str(value) for name, value in settings.items()}, leader, shuffles])
+        everyone, leaders, by_rank = zip(*told, strict=True)
         require_agreement(everyone, "Give every rank the same arguments, and load the same state on each.")
         if any(leaders[each] != each for each in leaders):
             raise InputError("The ranks disagree on their groups. Give each the process group that it belongs to.")
-        return Groups(np.array(leaders))
+        return Groups(np.array(leaders)), by_rank[0]
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. The position after the batch just yielded: one value, the same on every rank."""
         self._need_ledger()
-        under_way = self.current is not None and self._under_way
-        position = self.current.position() if self.current and under_way else self._position
-        if self.comm is not None and (position.finished or not under_way):
-            position = self.input.between_epochs(position, self.comm, f"state_dict() between epochs of {self.name}")
+        position, current = self._position, self.current if self._under_way else None
+        if current and current.step and not current.step.is_last:
+            position = current.position()
+            position = replace(position, sources={**position.sources, **self._idle})
+        elif current is None or current.step:
+            position = current.end() if current else position
+            if self._mixing:
+                position = self._between_epochs(position, self._at(f"state_dict() between epochs of {self.name}"))
         return state.encode(position, self.options.resume_settings())
+
+    def _between_epochs(self, position: Position, meeting: Meeting) -> Position:
+        """Collective. The position with all that a mix's sources carry into the next epoch."""
+        assert self._mixing is not None
+        whole = self._mixing.position(meeting, 0)
+        place: dict[str, Any] = {"epoch": position.epoch, "step": position.step, "finished": position.finished}
+        return replace(whole, sources={**whole.sources, **self._idle}, **place)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Call on every rank. The next `iter()` yields the rest of the saved epoch."""
+        self.seek(self.decode(state_dict))
+
+    def decode(self, state_dict: Mapping[str, Any]) -> Position:
         self._need_ledger()
-        self.seek(state.decode(state_dict, self.options.resume_settings()))
+        position = state.decode(state_dict, self.options.resume_settings(), self.options.is_mixed)
+        self.inputs.check_ids(position)
+        return position
 
     def seek(self, position: Position) -> None:
         self._leave_epoch()
-        self.input.seek(position)
-        self._position, self.current, self._under_way = position, None, False
+        self._go_to(position)
+        self.current = None
+
+    def _go_to(self, position: Position) -> None:
+        for source in self._mixing.sources if self._mixing else ():
+            source.close()
+        for part in self.inputs.parts.values():
+            part.shard.seek()
+        self._position, self._mixing, self._under_way = position, None, False
 
     def join_group(self, leader: int) -> None:
         """From the next epoch on, this rank gets the batches of `leader`."""
@@ -161,3 +240,15 @@ class Stream:
     def _need_ledger(self) -> None:
         if not self.options.resumable:
             raise InputError("This stream has resumable=False, so it has no state. Remove that argument.")
+
+
+def _is_unseeded(options: Options) -> bool:
+    return options.local_shuffle_buffer_size is not None and options.local_shuffle_seed is None
+
+
+def _shuffle_of(options: Options) -> tuple[int | None, int]:
+    """A shuffle buffer with no seed differs from run to run, as Ray's does. The order of packs alone never does."""
+    size = options.local_shuffle_buffer_size
+    return None if size is None else int(size), secrets.randbits(62) if _is_unseeded(options) else int(
+        options.shuffle_seed
+    )

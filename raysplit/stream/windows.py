@@ -9,26 +9,25 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from typing import Any
 
-from raysplit.core.background import BackgroundThread
-from raysplit.core.errors import RaysplitError
-from raysplit.health.pulse import Pulse
+from raysplit.background import BackgroundThread
+from raysplit.dist.meeting import Meeting
+from raysplit.errors import RaysplitError
 from raysplit.stream.collate import Collator
 from raysplit.stream.device import Placement
-from raysplit.stream.transport import Round
+from raysplit.stream.executor import Delivery
 
 
 def batches(
-    this: Round,
+    this: Delivery,
     bounds: list[int],
     collator: Collator,
     placement: Placement,
     worker: BackgroundThread | None,
     together: Callable[[], AbstractContextManager[None]],
-    pulse: Pulse,
-    timeout: float,
+    meeting: Meeting,
 ) -> Iterator[Any]:
     """Step `i` gets units `bounds[i]` to `bounds[i + 1]`, or the filler if that is none."""
-    steps = range(len(this.sizes))
+    steps, pulse, timeout = range(len(bounds) - 1), meeting.comm.pulse, meeting.timeout
     width = collator.window or len(steps)
     ahead: list[Future[Any]] = []
 

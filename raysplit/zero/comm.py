@@ -6,7 +6,7 @@ import os
 import torch.distributed as dist
 
 from raysplit.cluster.worker import is_cpu_worker, use_own_share_of_cores
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 
 
 def require_deepspeed() -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from raysplit.cluster.storage import find_relative
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 from raysplit.zero.comm import start_deepspeed
 
 _TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 from raysplit.health.pulse import BytesMoved
 
 

@@ -11,8 +11,8 @@ import pytest
 import trl
 
 import raysplit
+from raysplit.arrow.convert import to_table
 from raysplit.cli.main import main
-from raysplit.core.convert import to_table
 from raysplit.health.logs import warn_once
 from tests.helpers import tiny
 from tests.helpers.commands import planned

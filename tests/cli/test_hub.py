@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import raysplit
-from raysplit.cli import access
 from raysplit.cli.data.corpus import Corpus, Reading
-from raysplit.cli.train import _checkpoint_to_resume
+from raysplit.cli.train import access
+from raysplit.cli.train.command import _checkpoint_to_resume
 from raysplit.cluster import reporting, storage
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files

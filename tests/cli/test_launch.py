@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from raysplit import RaysplitError
-from raysplit.cli import signals
-from raysplit.cli.job import Job
+from raysplit.cli.config.job import Job
 from raysplit.cli.launch import Workers, workers_for
+from raysplit.cli.train import signals
 
 
 @pytest.mark.parametrize(

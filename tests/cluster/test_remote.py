@@ -11,9 +11,9 @@ import pytest
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
-from raysplit.cli.job import Job
+from raysplit.cli.config.job import Job
 from raysplit.cluster import remote, storage
-from raysplit.core.errors import InputError, StoreError
+from raysplit.errors import InputError, StoreError
 from tests.files.test_pieces import column, opened
 
 pytestmark = pytest.mark.slow

@@ -46,8 +46,8 @@ def test_a_transfer_may_outlast_the_timeout_only_while_bytes_move(tmp_path, movi
 
     def rank_main(comm):
         if by == "a thread":
-            return comm.transfer("fetching", 1.2, download if comm.rank else str)
-        with comm.working("fetching", 1.2):
+            return comm.at("fetching", 1.2).transfer(download if comm.rank else str)
+        with comm.at("fetching", 1.2).working():
             return download() if comm.rank else ""
 
     results = each(rank_main, new_comms(2))

@@ -1,5 +1,6 @@
 """A packed stream far larger than the object store, where designs that only agree on when to stop deadlock."""
 
+import functools
 import time
 
 import numpy as np
@@ -10,12 +11,14 @@ import ray.train
 import torch.distributed as dist
 
 import raysplit
+from tests.helpers import ordered
 from tests.helpers.jobs import run_cases
 from tests.helpers.places import WORKER_ENVIRONMENT
 
 pytestmark = pytest.mark.ray
 
 BLOCKS, ROWS, STORE = 120, 100, 80 << 20
+PREFIXES = "", ordered.PREFIX
 BALLAST = 40_000  # bytes in each row that packing leaves behind, so that the data is large and the test short
 SMALL = BLOCKS * ROWS + 1  # the first token of a second source, which is small and slow
 
@@ -45,27 +48,42 @@ def count_tokens(shard):
         if not stream.step.is_filler:
             np.add.at(counts, batch["input_ids"].numpy().ravel(), 1)
     stream.close()
-    return steps, counts[1:]
+    return steps, counts[1:], stream.repeatable
 
 
-def mixed():
-    shards = {name: ray.train.get_dataset_shard(name) for name in ("large", "slow")}
+def alone(prefix):
+    return count_tokens(ray.train.get_dataset_shard(f"{prefix}large"))
+
+
+def mixed(prefix):
+    shards = {name: ray.train.get_dataset_shard(prefix + name) for name in ("large", "slow")}
     return count_tokens(raysplit.mix(shards, weights={"large": 9, "slow": 1}, stop="all"))
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     assert BLOCKS * ROWS * BALLAST > 5 * STORE
-    with raysplit.local_cluster(object_store_memory=STORE, runtime_env={"env_vars": WORKER_ENVIRONMENT}):
+    with raysplit.local_cluster(num_cpus=5, object_store_memory=STORE, runtime_env={"env_vars": WORKER_ENVIRONMENT}):
         large = ray.data.range(BLOCKS, override_num_blocks=BLOCKS).map_batches(make_block, batch_size=None)
         slow = ray.data.range(40, override_num_blocks=4).map_batches(slow_block, batch_size=None)
-        cases = {"alone": lambda: count_tokens(ray.train.get_dataset_shard("large")), "mixed": mixed}
-        return run_cases(cases, tmp_path_factory.mktemp("pressure"), 2, datasets={"large": large, "slow": slow})
+        folder = tmp_path_factory.mktemp("pressure")
+        cases = {
+            prefix + each.__name__: functools.partial(each, prefix) for prefix in PREFIXES for each in (alone, mixed)
+        }
+        datasets = {prefix + name: each for prefix in PREFIXES for name, each in (("large", large), ("slow", slow))}
+        datasets |= ordered.datasets(folder)
+        return run_cases(cases | ordered.CASES, folder, 2, datasets=datasets, dataset_config=ordered.ByName())
+
+
+def test_two_workers_on_fewer_cpus_make_the_updates_of_one_process(results):
+    ordered.check(results, results.folder)
 
 
 @pytest.mark.parametrize(("case", "small_rows"), [("alone", 0), ("mixed", BLOCKS * ROWS / 9)], ids=["alone", "mixed"])
-def test_every_token_is_seen_once_under_backpressure(results, case, small_rows):
-    steps, counts = zip(*results[case], strict=True)
+@pytest.mark.parametrize("prefix", PREFIXES)
+def test_every_token_is_seen_once_under_backpressure(results, prefix, case, small_rows):
+    steps, counts, is_repeatable = zip(*results[prefix + case], strict=True)
+    assert is_repeatable == (bool(prefix),) * 2
     large, small = np.split(sum(counts), [BLOCKS * ROWS])
     assert steps[0] == steps[1]
     assert large.tolist() == [length(block) for block in range(BLOCKS) for _ in range(ROWS)]

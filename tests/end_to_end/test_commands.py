@@ -38,7 +38,9 @@ def test_train_takes_the_steps_that_plan_said_and_resumes(cluster, settings, cap
         "train", *job[:-2], "--resume_from_checkpoint", "true", "--num_train_epochs", 2, cwd=tmp_path
     ).stdout
     assert re.search(r"all +\d+ +600 ", second) and "checkpoint-" in second.partition("Resuming from")[2]
-    assert f"1,200 rows in {2 * report['updates']} updates (2.00 epochs)" in second, second
+    later = int(re.search(r"all +(\d+) +600 ", second)[1])  # each epoch is shuffled, and so packed, anew
+    assert f"1,200 rows in {report['updates'] + later} updates (2.00 epochs)" in second, second
+    assert abs(later - report["updates"]) <= 1
     assert f"step {report['updates'] + 1}/" in second and "step 1/" not in second
 
 

@@ -19,6 +19,7 @@ from ray.experimental import tqdm_ray
 
 import raysplit
 from raysplit.cluster.shard import describe
+from tests.helpers import ordered
 from tests.helpers.jobs import run_cases
 from tests.helpers.shuffles import check_shuffled, sorted_by_topic
 from tests.helpers.threads import each, new_comms
@@ -173,7 +174,9 @@ def results(cluster, tmp_path_factory):
         datasets[f"files {copy}"] = raysplit.read_files(topics, shuffle=True, seed=3)
         datasets[f"ray {copy}"] = ray.data.from_arrow(pa.table({"n": range(900)})).random_shuffle(seed=seed)
     cases = {name: functools.partial(epochs, data, **arguments) for name, (data, arguments, _) in SHAPES.items()}
+    datasets |= ordered.datasets(folder)
     cases |= {
+        **ordered.CASES,
         "odd": odd_rows,
         "break": break_and_start_again,
         "seeded": lambda: [epochs("prime", **SEEDED) for _ in range(2)],
@@ -184,7 +187,7 @@ def results(cluster, tmp_path_factory):
         "transform": lambda: failing("transform"),
         "collate_fn": lambda: failing("collate_fn"),
     }
-    config = raysplit.DataConfig(
+    config = ordered.ByName(
         datasets_to_split=[name for name in datasets if name != "whole"],
         execution_options={
             name: ray.data.ExecutionOptions(preserve_order=True) for name in datasets if name == "prime" or " " in name
@@ -204,6 +207,10 @@ def check_epochs(ranks, expected):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_equal_steps_and_every_row_once(results, shape):
     check_epochs(results[shape], SHAPES[shape][2])
+
+
+def test_three_workers_make_the_updates_of_one_process(results):
+    ordered.check(results, results.folder)
 
 
 def test_every_kind_of_column_survives_the_move_between_ranks(results):
@@ -269,7 +276,7 @@ def test_streaming_split_outside_ray_train(cluster, equal):
     def rank_main(comm):
         stream = raysplit.iter_torch_batches(splits[comm.rank], batch_size=4, timeout=90)
         stream.comm = comm
-        return [batch["id"].tolist() for batch in stream], stream.facts.rows
+        return [batch["id"].tolist() for batch in stream], stream.facts[0].rows
 
     batches, totals = zip(*each(rank_main, comms), strict=True)
     seen = [value for steps in batches for batch in steps for value in batch]

@@ -6,8 +6,8 @@ import pytest
 import torch.distributed as dist
 
 from raysplit import RaysplitError
-from raysplit.health.meeting import meet
 from raysplit.health.preflight import find_problem
+from raysplit.health.rendezvous import meet
 
 AGREED = {"world size (torch)": "2", "world size (Ray)": "2", "torch": "2.13.0", "max_length": "64"}
 

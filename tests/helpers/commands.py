@@ -6,9 +6,9 @@ import sys
 
 import torch.distributed as dist
 
-from raysplit.cli import worker
-from raysplit.cli.config import read_job
+from raysplit.cli.config.reading import read_job
 from raysplit.cli.main import _parser, main
+from raysplit.cli.train import worker
 from tests.helpers import tiny
 from tests.helpers.places import ROOT
 
@@ -35,17 +35,18 @@ def job_of(*words):
     return read_job(flags)
 
 
-def work(*words):
-    """What a worker of `raysplit train` does, on a rank with no Ray. Returns the results."""
+def build(*words):
+    """The job, the trainer that a worker of `raysplit train` builds on a rank with no Ray, and what it trains on."""
     job, rank, world = job_of(*words), dist.get_rank(), dist.get_world_size()
     corpora = dict(zip(("train", "eval"), job.corpora(), strict=True))
     examples = {kind: {name: each.examples for name, each in sets.items()} for kind, sets in corpora.items()}
-    shards = {
-        kind: {name: list(each.blocks())[rank::world] for name, each in sets.items()} for kind, sets in corpora.items()
-    }
-    trainer, trained = worker.build(job, examples, shards, use_gpu=False)
-    for each, corpus in zip(trained, corpora["train"].values(), strict=True):
-        each.dataset.source.num_rows = corpus.files.rows  # Ray's shards know this
+    shards = {kind: {name: each.shard(rank, world) for name, each in sets.items()} for kind, sets in corpora.items()}
+    return job, *worker.build(job, examples, shards, use_gpu=False)
+
+
+def work(*words):
+    """All that such a worker does. Returns the results."""
+    job, trainer, trained = build(*words)
     trainer.train(job.resume)
     return worker.finish(job, trainer, trained)
 

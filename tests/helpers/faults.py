@@ -21,7 +21,7 @@ import torch.distributed as dist
 from transformers import BertForSequenceClassification, Trainer, TrainingArguments
 
 import raysplit
-import raysplit.hf.trainer
+import raysplit.hf.train.trainer
 from raysplit.health.preflight import preflight
 from tests.helpers import tiny
 from tests.helpers.trainers import Kit, accuracy, classifier

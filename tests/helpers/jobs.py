@@ -26,10 +26,10 @@ class Results:
     ending = ""
 
     def __init__(self, folder, workers):
-        self._folder, self._workers = folder, workers
+        self.folder, self._workers = folder, workers
 
     def raw(self, case):
-        return [pickle.loads((self._folder / f"{case}.{rank}").read_bytes()) for rank in range(self._workers)]
+        return [pickle.loads((self.folder / f"{case}.{rank}").read_bytes()) for rank in range(self._workers)]
 
     def __getitem__(self, case):
         """What the case returned on each rank."""

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import raysplit
 from raysplit import Packing
-from raysplit.core.packing import Wrapping
+from raysplit.plan.pack import Wrapping
 from tests.helpers.threads import each, shared_comms
 from tests.helpers.values import LEGS, through_a_file
 

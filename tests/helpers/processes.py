@@ -16,7 +16,7 @@ from tests.helpers.places import WORKER_ENVIRONMENT
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["tests.helpers.faults", "tests.helpers.commands", "raysplit.hf.trainer", __name__, "tests.helpers.preload"]
+    ["tests.helpers.faults", "tests.helpers.commands", "raysplit.hf.train.trainer", __name__, "tests.helpers.preload"]
 )
 
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from ray.data.block import BlockAccessor
 
 from raysplit import Packing
-from raysplit.core.packing import Wrapping
+from raysplit.plan.pack import Wrapping
 from tests.helpers.threads import run
 
 UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}

@@ -103,7 +103,7 @@ def test_a_crash_in_mid_save_leaves_the_checkpoint_before_it_usable(models, tmp_
     ("spoil", "words"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:200]), "truncated or damaged"),
-        (lambda path: torch.save({"version": 3}, path), "format version 3"),
+        (lambda path: torch.save({"version": 4}, path), "format version 4"),
         (lambda path: torch.save({"version": 1, "stream": print}, path), "truncated or damaged"),
         (lambda path: path.unlink(), "does not say which rows were trained.*ignore_data_skip"),
         (lambda path: path.with_name("trainer_state.json").unlink(), "not a complete checkpoint"),
@@ -122,7 +122,7 @@ def test_ignore_data_skip_starts_the_epoch_again(models, tmp_path, saved):
     assert (trainer.state.global_step, trainer.state.epoch) == (14, 2)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_version_of_the_trainers_state_resumes(models, tmp_path, unbroken, saved, version):
     sample = SAMPLES / f"raysplit_state_v{version}.pt"
     assert torch.load(sample, weights_only=True)["version"] == version

@@ -110,9 +110,10 @@ def test_a_batched_map_gets_the_rows_that_it_asks_for_also_after_a_filter(tmp_pa
     assert got == list(grouped(SHORT_ROWS.to_iterable_dataset())) and {row["seen"] for row in got} == {1000, 485}
 
 
-def test_rows_that_wait_for_a_batched_map_are_in_the_checkpoint(tmp_path):
+def test_what_an_opaque_map_made_and_waits_for_a_batched_one_is_in_the_checkpoint(tmp_path):
     def doubled(data):
-        return data.map(lambda rows: {"input_ids": rows["input_ids"] * 2}, batched=True, batch_size=37)
+        made = data.map(lambda rows: {"input_ids": rows["input_ids"] * 2}, batched=True, batch_size=37)
+        return made.map(dict, batched=True, batch_size=31)
 
     rows, saving = SHORT_ROWS.take(150), {"per_device_train_batch_size": 50, "save_strategy": "steps", "save_steps": 1}
     first = collated(doubled(streamed(rows)), tmp_path, **saving)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import raysplit
-from raysplit.stream.comm import shared_comm
+from raysplit.dist.comm import shared_comm
 from raysplit.stream.device import Placement
 from tests.helpers import tiny
 from tests.helpers.commands import planned
@@ -124,7 +124,7 @@ def test_plan_takes_activation_offloading_with_no_gpu(settings, capsys):
 
 def with_a_short_deadline(kit):
     kit.args(hf.TrainingArguments, ddp_timeout=1, deepspeed=tiny.zero(2))
-    dist.barrier = lambda: shared_comm(30).gather("the end", 30)  # a group is of no use after a timeout
+    dist.barrier = lambda: shared_comm(30).at("the end", 30).gather()  # a group is of no use after a timeout
     dist.barrier()
     if dist.get_rank():
         return time.sleep(2)

@@ -9,9 +9,9 @@ import transformers as hf
 from accelerate import ParallelismConfig
 
 import raysplit
-from raysplit.hf.checkpoint import load_versioned
-from raysplit.hf.parallel import Parallelism
-from raysplit.hf.sharded import VERSION
+from raysplit.hf.checkpoint.resume import load_versioned
+from raysplit.hf.checkpoint.sharded import VERSION
+from raysplit.hf.parallel.parallelism import Parallelism
 from tests.helpers import tiny
 from tests.helpers.jobs import logged
 from tests.helpers.places import SAMPLES

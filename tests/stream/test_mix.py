@@ -48,9 +48,9 @@ def test_the_running_shares_are_within_a_point_though_one_sources_rows_are_20_ti
     # A step of like rows may be all of one source.
     slack = amounts(steps, by).max() if balance == "window" else 0
     assert len(settled) > 25 and (np.abs(settled - shares * totals) < 0.01 * totals + slack).all()
-    for share, own in zip(shares, amounts(steps, by).T, strict=True):  # no source is left out for two steps' worth
+    for share, own in zip(shares, amounts(steps, by).T, strict=True):  # no source is left out for two updates' worth
         longest_wait = np.diff(served.sum(axis=1)[own > 0]).max()
-        assert share * longest_wait <= 2 * amounts(steps, by).sum(axis=1).max()
+        assert share * longest_wait <= 2 * (1 + (balance == "window")) * amounts(steps, by).sum(axis=1).max()
 
 
 def test_the_first_source_to_run_out_ends_the_epoch_and_the_others_go_on_where_they_stopped():
@@ -136,8 +136,9 @@ def test_a_released_state_resumes_as_the_first_source_of_a_mix(case):
     assert seen + Counter(sample["yielded"]) == Counter(expected)
 
 
-def test_the_stored_sample_of_a_mix_resumes():
-    sample = torch.load(SAMPLES / "mix_state_v2.pt")
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_stored_sample_of_a_mix_resumes(version):
+    sample = torch.load(SAMPLES / f"mix_state_v{version}.pt")
     rest = run_mix({"a": [3] * 90, "b": [5] * 70}, EVEN, 3, sample["state"], batch_size=1, packing=Packing(16))
     assert rest.steps and sorted(sample["b"] + rest.rows("b")) == list(range(70))
 

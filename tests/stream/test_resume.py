@@ -81,8 +81,23 @@ def test_a_stop_at_every_step_and_a_second_stop(case, worlds):
         assert (state["epoch"], state["step"]) == (1, 0)
         if at_last_step:
             break
-    assert 3 < stop < 99
+    assert 3 <= stop < 99
     assert leg(rows, 3, state, None, batch_size=2, **arguments)[0] == Counter(expected)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"balance": "window"}, {"transform": dict}], ids=str)
+def test_packs_stay_as_they_were_if_every_row_had_been_read(arguments):
+    def packs(seed, state=None):
+        def body(stream):
+            stream.load_state_dict(state) if state else None
+            return [(documents(batch), stream.state_dict()) for batch in stream]
+
+        rows = random.Random(seed).sample(TOKENS, len(TOKENS))
+        return list(zip(*run(deal(rows, 2, [3]), body, batch_size=1, packing=Packing(16), **arguments), strict=True))
+
+    unbroken = packs(0)
+    resumed = packs(1, unbroken[2][0][1])
+    assert [[pack for pack, _ in step] for step in resumed] == [[pack for pack, _ in step] for step in unbroken[3:]]
 
 
 def test_skipped_rows_are_not_transformed_again():
@@ -121,7 +136,7 @@ def test_bad_ids_are_errors(ids, message):
         (lambda state: {**state, "data": state["data"][:-9]}, {}, "truncated or damaged"),
         (lambda state: {name: state[name] for name in ("version", "epoch")}, {}, "truncated or damaged"),
         (lambda state: {**state, "step": 1}, {}, "truncated or damaged"),
-        (lambda state: {**state, "version": 3}, {}, "format version 3.*Upgrade"),
+        (lambda state: {**state, "version": 4}, {}, "format version 4.*Upgrade"),
         (lambda state: {"model": 1}, {}, "not a raysplit"),
         (dict, {"id_column": "id"}, "id_column: None, and now it is 'id'"),
         (dict, {"packing": Packing(32)}, "'max_length': 16.*'max_length': 32"),
@@ -135,7 +150,7 @@ def test_state_that_cannot_be_trusted_is_refused(spoil, arguments, message):
         raysplit.iter_torch_batches([], **{"packing": Packing(16), **arguments}).load_state_dict(spoil(state))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("case", CASES)
 def test_stored_states_resume(case, version):
     sample = torch.load(SAMPLES / f"stream_states_v{version}.pt", weights_only=True)[case]

@@ -1,15 +1,21 @@
-"""`make soak`: 1,500 cycles of stopping and resuming, and sizes too large for every run of the tests."""
+"""`make soak`: 10,000 draws from all features at once, more of values and tokens, and sizes too large for every run of the tests."""
 
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, seed
 
-from tests.helpers import mixes, values
+from tests.helpers import everything, mixes, values
 from tests.helpers.threads import run
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
 LONG = values.cycles(500)
+
+
+@pytest.mark.parametrize("part", range(20))
+def test_everything(part):
+    """In parts, so that several processes can share them."""
+    seed(part)(LONG(given(**everything.CYCLES)(everything.check)))()
 
 
 @LONG

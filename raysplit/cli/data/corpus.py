@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,15 +10,14 @@ from typing import Any
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
+from raysplit.arrow import objects
+from raysplit.arrow.canonical import canonical
+from raysplit.arrow.columns import RECORD
+from raysplit.arrow.convert import Row
 from raysplit.cli.data import layout as layouts
 from raysplit.cli.data.layout import Layout
-from raysplit.cli.data.version1 import as_recorded
-from raysplit.core import objects
-from raysplit.core.canonical import canonical
-from raysplit.core.columns import RECORD
-from raysplit.core.convert import Row
-from raysplit.core.errors import InputError, missing_column
-from raysplit.core.shuffle import RowQueue
+from raysplit.cluster.shard import BlocksInTurn, ShardFacts
+from raysplit.errors import InputError, missing_column
 from raysplit.files import parquet
 from raysplit.files.delimited import Dialect
 from raysplit.files.features import Decoder
@@ -27,8 +26,9 @@ from raysplit.files.pieces import FileSet
 from raysplit.files.records import Records
 from raysplit.files.rows import records_of, with_places
 from raysplit.health.logs import logger, warn_once
-from raysplit.hf import chats, guards
-from raysplit.hf.recipe import Call, Recipe
+from raysplit.hf.data.recipe import Call, Recipe
+from raysplit.hf.trl import chats, guards
+from raysplit.legacy.command_rows import as_recorded
 
 _SAMPLE_BYTES = 2 << 20
 _ROWS_TO_NAME_COLUMNS = 100  # JSON rows may leave keys out
@@ -197,15 +197,11 @@ class Corpus:
         recipe = self.examples.recipe(table)
         return [row for row, _ in recipe.calls[0].apply(recipe.rows(canonical(table)))]
 
-    def blocks(self, epoch: int = 0) -> Iterator[pa.Table]:
-        """The blocks that Ray Data would give."""
-        queue, size = RowQueue(whole=False), self.files.block_rows
-        for table in self.files.tables(epoch):
-            queue.add(canonical(table))
-            while len(queue) >= size:
-                yield queue.take(size, drain=True)
-        if len(queue):
-            yield queue.take(size, drain=True)
+    def shard(self, rank: int = 0, world: int = 1) -> BlocksInTurn:
+        """The blocks that Ray Data would give this rank."""
+        files = self.files
+        facts = ShardFacts(estimate=files.rows, shuffled=files.seed is not None, block_rows=files.block_rows)
+        return BlocksInTurn(files.tables, replace(facts, rows=files.rows) if files.is_counted else facts, rank, world)
 
 
 def _choose_layout(dialect: Dialect, tried: Sequence[Layout], file: File) -> tuple[Layout, list[str]] | None:

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
+from raysplit.arrow.convert import Row
 from raysplit.cli.data.corpus import Examples
-from raysplit.core.convert import Row
-from raysplit.hf.dataset import StreamDataset
-from raysplit.hf.source import Source
-from raysplit.stream.options import DEFAULT_TIMEOUT_S
+from raysplit.dist.comm import DEFAULT_TIMEOUT_S
+from raysplit.hf.data.dataset import StreamDataset
+from raysplit.hf.data.source import PeekedShard
 
 
 class Counted:
-    """It counts the rows with no text."""
+    """The data set of a shard's examples, and a count of its rows with no text."""
 
     def __init__(self, examples: Examples, shard: Any, timeout: float = DEFAULT_TIMEOUT_S) -> None:
-        source = Source(shard, None, None, timeout)
+        source = PeekedShard(shard, None, None, timeout)
         recipe = examples.recipe(source.head)
         self._examples, self.empty = examples, 0
         counting = replace(recipe.calls[0], keywords={"function": self._of_row})

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import PurePosixPath
 from typing import Any
 
-from raysplit.core.errors import InputError
+from raysplit.errors import InputError
 
 TEMPLATES = ("text", "prompt", "completion", "chosen", "rejected")
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raysplit.core.convert import Row
-from raysplit.core.errors import InputError
+from raysplit.arrow.convert import Row
+from raysplit.errors import InputError
 from raysplit.health.logs import warn_once
-from raysplit.hf import chats, guards
+from raysplit.hf.trl import chats, guards
 
 _CHAT_EXTRAS = ("tools", "chat_template_kwargs", "system")
 _TOKEN_EXTRAS = ("labels", *guards.MASKS, "attention_mask")

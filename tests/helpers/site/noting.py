@@ -11,7 +11,7 @@ def install():
     from raysplit.cli.launch import quieten
 
     quieten()  # the command's own hook, which this one takes the place of
-    wrapt.register_post_import_hook(_watch, "raysplit.hf.trainer")
+    wrapt.register_post_import_hook(_watch, "raysplit.hf.train.trainer")
 
 
 def _watch(module):

@@ -1,0 +1,1 @@
+"""Rows as Arrow: canonical forms, tensors, tokens and fingerprints."""

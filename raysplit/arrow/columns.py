@@ -1,0 +1,109 @@
+"""Small helpers for Arrow columns."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from raysplit.errors import InputError
+
+# Bookkeeping that travels with a row, in columns that users never see.
+KEY = "__raysplit_key"  # the row's entry in the ledger
+FIRST = "__raysplit_first"  # false on the later pieces of a row that was cut
+RECORD = "__raysplit_record"  # the whole row, as `read_files` found it in a JSON, CSV or text file
+FILE, AT = "__raysplit_file", "__raysplit_at"  # where `read_files` found it
+SPOT = "__raysplit_spot"  # its pass and its position there
+ORDER = "__raysplit_order"  # its place among the rows that a rank is sent
+ITEM_FIELD = "__raysplit_item_"  # starts the names of a stored row's numbers
+HIDDEN = (KEY, FIRST, RECORD, FILE, AT, SPOT, ORDER)
+
+_LONG_RUN = 16  # rows
+EMPTY = pa.table({})
+
+
+def visible(table: pa.Table) -> pa.Table:
+    return table.drop_columns([name for name in HIDDEN if name in table.column_names])
+
+
+def without_places(table: pa.Table) -> pa.Table:
+    """A row stays the same row when its file is moved or sorted."""
+    return table.drop_columns([FILE, AT]) if FILE in table.column_names else table
+
+
+def firsts(table: pa.Table) -> np.ndarray:
+    """Which rows count as rows: all but the later pieces of one that was cut."""
+    return table[FIRST].to_numpy() if FIRST in table.column_names else np.ones(table.num_rows, bool)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def select(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """As `take`, but rows that come in long runs are not copied. They then keep all of `table` alive."""
+    starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
+    if not 0 < len(starts) * _LONG_RUN <= len(rows):
+        return table.take(rows)
+    return pa.concat_tables(map(table.slice, rows[starts].tolist(), np.diff(starts, append=len(rows)).tolist()))
+
+
+def list_lengths(array: pa.Array) -> np.ndarray:
+    return array.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+
+
+def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`arange(start, start + length)` for each pair, end to end."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def nulls_of(array: pa.Array) -> pa.Array | None:
+    """The `mask` that gives a rebuilt array the nulls of this one."""
+    return array.is_null() if array.null_count else None
+
+
+def lists_like(array: pa.Array, values: pa.Array) -> pa.Array:
+    """Lists with the lengths and the nulls of `array`, holding `values`."""
+    return pa.LargeListArray.from_arrays(offsets_of(list_lengths(array)), values, mask=nulls_of(array))
+
+
+def spread(values: pa.Array, present: np.ndarray) -> pa.Array:
+    """`values` at the places that `present` marks, with nulls between."""
+    return values if present.all() else values.take(pa.array(np.cumsum(present) - 1, mask=~present))
+
+
+def present_in(array: pa.Array) -> np.ndarray:
+    return array.is_valid().to_numpy(zero_copy_only=False)
+
+
+def holds(kind: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
+    """Whether this type, or one nested in it, passes `test`."""
+    return test(kind) or any(holds(kind.field(index).type, test) for index in range(kind.num_fields))
+
+
+@contextlib.contextmanager
+def naming(name: str, fix: str) -> Iterator[None]:
+    """Turns a failure to handle a column's values into an error that names the column."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InputError(f"Column {name!r} cannot be carried: {error}. {fix}") from error

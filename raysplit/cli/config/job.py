@@ -1,0 +1,170 @@
+"""What `train` and `plan` are asked to do, checked before anything loads."""
+
+import os
+import tempfile
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from raysplit.cli.config.model import Model
+from raysplit.cli.config.settings import Settings
+from raysplit.cli.data.corpus import Corpus, Reading
+from raysplit.cli.data.entries import TEMPLATES, Entry, read_entries, weights_of
+from raysplit.cli.data.layout import ALPACA
+from raysplit.cluster.storage import is_uri, join
+from raysplit.dist.comm import DEFAULT_TIMEOUT_S
+from raysplit.errors import InputError
+from raysplit.files.delimited import Dialect
+from raysplit.hf.parallel.parallelism import Parallelism
+from raysplit.stream.mix import mix
+from raysplit.zero.config import batch_sizes
+
+METHODS = {"sft": "SFT", "dpo": "DPO", "reward": "Reward"}  # how TRL's trainers and configs are named
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Settings):
+    training: dict[str, Any] = field(default_factory=dict)  # the fields of the method's config that were given
+    loading: dict[str, Any] = field(default_factory=dict)  # those of TRL's `ModelConfig`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eval_fraction and self.eval_data:
+            raise InputError("eval_fraction holds out rows of the data, and eval_data names others. Give one of them.")
+        if self.dataset_test_split and self.eval_fraction:
+            raise InputError("eval_fraction and dataset_test_split both say what to evaluate on. Give one of them.")
+        if not self.is_mixed and (self.mix_by or self.mix_stop):
+            raise InputError("mix_by and mix_stop are for a mix. In the config, give data as entries with weights.")
+        read_entries("eval_data", self.eval_data)
+        self.mixed({each.name: [] for each in self.sources})  # bad weights are refused before any row is read
+
+    @property
+    def sources(self) -> list[Entry]:
+        return read_entries("data", self.data)
+
+    @property
+    def is_mixed(self) -> bool:
+        return bool(self.sources[0].name)
+
+    def mixed(self, parts: dict[str, Any]) -> Any:
+        """The one data set, or the mix of them."""
+        if not self.is_mixed:
+            return parts[""]
+        return mix(parts, weights=weights_of(self.sources), by=self.mix_by or "rows", stop=self.mix_stop or "first")  # type: ignore[arg-type]
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism.of(self.training.get("deepspeed"), self.training.get("parallelism_config"))
+
+    @property
+    def loader(self) -> Model:
+        trusted = self.training.get("trust_remote_code", False)
+        return Model(self.model, self.loading, self.method == "reward", trusted, self.distributed_config)
+
+    @property
+    def collective_timeout_s(self) -> float:
+        """Above the watchdog's limits, so that it is the watchdog that names a stall."""
+        return max(DEFAULT_TIMEOUT_S, self.timeout_s + 300, self.startup_timeout_s + 300)
+
+    @property
+    def ddp_timeout_s(self) -> int:
+        """The deadline of torch's own collectives."""
+        return int(self.training.get("ddp_timeout") or self.collective_timeout_s)
+
+    @property
+    def workers_folder(self) -> str:
+        """What `Trainer` has for its output_dir. For a URI, each node writes to a temporary folder first."""
+        output = self.training["output_dir"]
+        return os.path.join(tempfile.gettempdir(), self.folder_name) if is_uri(output) else output
+
+    @property
+    def folder_name(self) -> str:
+        """What tells this run's stored checkpoints from others. It is the same on every node."""
+        output = self.training["output_dir"]
+        return f"raysplit-output-{xxh3_64_hexdigest(output.encode())}" if is_uri(output) else output
+
+    @property
+    def rays_storage(self) -> str:
+        """Where Ray keeps checkpoints. In a folder, the underscore keeps them from being pushed to the Hub."""
+        output = self.training["output_dir"]
+        return self.storage_path or join(output, "ray" if is_uri(output) else "_ray")
+
+    def batch_sizes(self, workers: int) -> dict[str, Any]:
+        """DeepSpeed's three, for the data-parallel size that this many workers have."""
+        args, width = self.driver_config(), self.parallelism.data_parallel_size(workers)
+        sharded = self.distributed_config or {"fsdp_size": workers}
+        if (
+            not isinstance(sharded, dict)
+            or sharded.get("fsdp_size", 1) * sharded.get("dp_replicate_size", 1) != workers
+        ):
+            raise InputError(f"distributed_config is {sharded}, and there are {workers} workers. Make fsdp_size that.")
+        return batch_sizes(
+            self.training.get("deepspeed") or {},
+            width,
+            args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
+        )
+
+    def corpora(self) -> tuple[dict[str, Corpus], dict[str, Corpus]]:
+        """Those to train on and those to evaluate on, by name."""
+        trained = {each.name: self._corpus(each, training=True) for each in self.sources}
+        if self.eval_fraction:
+            halves = {name: corpus.hold_out(self.eval_fraction) for name, corpus in trained.items()}
+            return {name: pair[0] for name, pair in halves.items()}, {name: pair[1] for name, pair in halves.items()}
+        entries = read_entries("eval_data", self.eval_data)
+        if self.dataset_test_split and not entries:
+            entries = [replace(each, split=None) for each in self.sources]
+        return trained, {each.name: self._corpus(each, training=False) for each in entries}
+
+    def _corpus(self, entry: Entry, training: bool) -> Corpus:
+        def setting(name: str) -> Any:
+            return getattr(self, name) if getattr(entry, name) is None else getattr(entry, name)
+
+        given, separator = self.training, setting("separator")
+        seed = given.get("seed", 42) if given.get("data_seed") is None else given["data_seed"]
+        own, shared = ({name: text for name in TEMPLATES if (text := getattr(each, name))} for each in (entry, self))
+        split = (self.dataset_train_split or "train") if training else (self.dataset_test_split or "validation")
+        reading = Reading(
+            templates=own or shared,
+            text_column=given.get("dataset_text_field"),
+            dialect=Dialect(separator and separator.replace("\\t", "\t"), setting("quoting"), setting("header_line")),
+            drop_columns=setting("drop_columns") or (),
+            method=self.method,
+            split=entry.split or split,
+            subset=setting("dataset_config"),
+            seed=seed if training and self.shuffle_dataset else None,
+        )
+        corpus = Corpus.open(entry.path, reading)
+        if corpus.examples.layout == ALPACA and (
+            given.get("chat_template_path") or self.loader.tokenizer().chat_template
+        ):
+            return Corpus.open(entry.path, replace(reading, as_chat=True))
+        return corpus
+
+    def trl_class(self, kind: str) -> Any:
+        """The method's "Trainer" or "Config"."""
+        import trl
+
+        return getattr(trl, METHODS[self.method] + kind)
+
+    def config(self, **overrides: Any) -> Any:
+        from accelerate import ParallelismConfig
+
+        given = {**self.training, "output_dir": self.workers_folder, **overrides}
+        given |= {"dataset_text_field": "text", "shuffle_dataset": self.shuffle_dataset} if self.method == "sft" else {}
+        try:
+            if isinstance(given.get("parallelism_config"), dict):
+                given["parallelism_config"] = ParallelismConfig(**given["parallelism_config"])
+            return self.trl_class("Config")(**given)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{METHODS[self.method]}Config refuses these settings: {error}") from error
+
+    def driver_config(self, **overrides: Any) -> Any:
+        """The settings without what needs the workers' devices."""
+        off = ["bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "enable_jit_checkpoint"]
+        off += ["activation_offloading"] * ("activation_offloading" in self.training)
+        unset = ("deepspeed", "tf32", "ddp_backend", "parallelism_config", "fsdp", "model_init_kwargs")
+        return self.config(
+            use_cpu=True, report_to="none", **dict.fromkeys(off, False), **dict.fromkeys(unset), **overrides
+        )

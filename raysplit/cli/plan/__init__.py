@@ -1,0 +1,1 @@
+"""`raysplit plan`."""

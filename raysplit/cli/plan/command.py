@@ -1,0 +1,180 @@
+"""`raysplit plan`: what a run would do."""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from raysplit.cli.config.job import Job
+from raysplit.cli.config.reading import read_job
+from raysplit.cli.data.corpus import Corpus
+from raysplit.cli.plan import view
+from raysplit.cli.plan.epoch import Rehearsal
+from raysplit.cli.plan.measure import Measured, measure
+from raysplit.cli.plan.showing import first_rows
+from raysplit.cli.plan.weightless import weightless_trainer
+from raysplit.errors import InputError
+from raysplit.health.logs import logger
+from raysplit.hf.data.loader import open_stream
+from raysplit.hf.parallel.ulysses import check_ulysses
+from raysplit.hf.train.run import NO_LOSS_FIX
+from raysplit.plan.balance import CostModel
+from raysplit.plan.items import ITEM
+from raysplit.plan.pack import Packing, cut_to_fit, pack
+from raysplit.stream.stats import Stats
+from raysplit.zero.config import hidden_size
+
+MAX_WORKERS = 1024
+_MANY_PASSES = 4
+_TRL_BATCH = 1000  # the rows that TRL packs at a time
+
+
+def run(flags: argparse.Namespace) -> int:
+    if flags.plot and not Path(flags.plot).parent.is_dir():
+        raise InputError(f"The folder of {flags.plot} does not exist. Make it, or choose another --plot.")
+    if flags.show < 0:
+        raise InputError(f"--show takes a number of rows, not {flags.show}.")
+    with contextlib.redirect_stdout(sys.stderr):
+        report, lengths = plan(read_job(flags), flags.show)
+        if flags.plot:
+            view.plot(report, lengths, flags.plot)
+    if flags.json:
+        print(json.dumps(report, indent=2))
+    else:
+        view.show(report)
+    return 0
+
+
+def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
+    """The report on the first epoch, and the length of every row."""
+    corpora, held_out = job.corpora()
+    world = job.workers or (job.distributed_config or {}).get("fsdp_size") or torch.cuda.device_count() or 2
+    if world > MAX_WORKERS:
+        raise InputError(f"plan follows up to {MAX_WORKERS:,} workers. Ask for fewer than {world:,}.")
+    deepspeed = job.batch_sizes(world)
+    job.loader.check(job.merge_adapter, installed_here=False)
+    trainer, counted = weightless_trainer(job, corpora)
+    args, parts = trainer.args, trainer.train_dataset.parts
+    shown = [
+        row for name in parts for row in first_rows(corpora[name], parts[name].recipe, trainer.processing_class, show)
+    ]
+    for each in counted.values():
+        each.empty = 0  # the first rows have been looked at already
+    rehearsal = rehearsal_of(job, trainer, corpora, world)
+    options, measured, empty = rehearsal.options, rehearsal.measured, sum(each.empty for each in counted.values())
+    for name in (name for name, each in measured.items() if not each.any_loss):
+        view.show_rows(shown)
+        rows = f"{corpora[name].files.rows:,} rows{f' of {name}' * bool(name)}"
+        raise InputError(f"No token has loss in the {rows}. {NO_LOSS_FIX}")
+    stats, updates, useful_share = rehearsal.outcome()
+    if not stats.steps:
+        raise InputError("There are no batches: dataloader_drop_last drops every row. Use smaller batches.")
+    lengths = np.concatenate([each.lengths for each in measured.values()])
+    total_updates = args.max_steps if args.max_steps > 0 else math.ceil(updates * args.num_train_epochs)
+    shares = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+    turns = np.arange(len(lengths)) // next(iter(corpora.values())).files.block_rows % world
+    report = {
+        "rows": len(lengths),
+        "tokens": int(lengths.sum()),
+        "loss_tokens": sum(each.loss_tokens for each in measured.values()),
+        "steps": stats.steps,
+        "updates": updates,
+        "total_updates": total_updates,
+        "method": job.method,
+        "workers": world,
+        "data_parallel_size": rehearsal.width,
+        "max_length": args.max_length,
+        "packing": args.packing_strategy if options.packing else None,
+        "strategy": args.train_sampling_strategy,
+        "lengths": {name: round(np.percentile(lengths, share)) for name, share in shares.items()},
+        "empty_rows": empty,
+        "dropped_rows": stats.dropped + sum(each.dropped for each in measured.values()) - empty,
+        "rows_over_max_length": int((lengths > (args.max_length or math.inf)).sum()),
+        "split_rows": stats.split,
+        "truncated_tokens": stats.truncated,
+        "trained_tokens": stats.tokens,
+        "fill": stats.fill,
+        "filler_batches": stats.filler,
+        "useful_share": useful_share,
+        "sources": _sources(job, measured, stats, total_updates / updates),
+        "eval_rows": {name or "eval": sum(map(len, each.files.in_file_order())) for name, each in held_out.items()},
+        "deepspeed": deepspeed,
+        "per_worker": per_worker(
+            [lengths[turns == rank].tolist() for rank in range(world)],
+            options.packing,
+            args.per_device_train_batch_size,
+        ),
+        "shown": shown,
+    }
+    return report, lengths
+
+
+def rehearsal_of(job: Job, trainer: Any, corpora: dict[str, Corpus], world: int) -> Rehearsal:
+    stream = open_stream(trainer, trainer.train_dataset, training=True)
+    options = replace(stream.options, cost_model=CostModel(hidden_size(job.loader.config())))
+    if job.parallelism.sequence > 1:
+        check_ulysses(options)
+    measured = {
+        name: measure(corpora[name], part.recipe, options) for name, part in trainer.train_dataset.parts.items()
+    }
+    return Rehearsal(stream, corpora, measured, options, job.parallelism.data_parallel_size(world))
+
+
+def _sources(job: Job, measured: Mapping[str, Measured], epoch: Stats, epochs: float) -> dict[str, Any]:
+    found, by = {}, job.mix_by or "rows"
+    for name, own in epoch.sources.items():
+        passes = own.rows / max(1, len(measured[name].items))
+        found[name] = {
+            "rows": len(measured[name].lengths),
+            "tokens": int(measured[name].lengths.sum()),
+            "trained_rows": own.rows,
+            "trained_tokens": own.tokens,
+            "share": getattr(own, by) / sum(getattr(each, by) for each in epoch.sources.values()),
+            "passes": passes,
+            "total_passes": passes * epochs,
+        }
+        if passes * epochs > _MANY_PASSES:
+            logger.warning(
+                "Source %r would be trained on %.1f times over, and the model may learn it by heart. "
+                "Lower its weight, or train for less long.",
+                name,
+                passes * epochs,
+            )
+    return found
+
+
+def per_worker(read: list[list[int]], packing: Packing | None, batch_size: int) -> dict[str, Any]:
+    """What happens if Ray gives every worker the same number of rows, and each packs its own."""
+    each = sum(map(len, read)) // len(read)
+    spare = [length for lengths in read for length in lengths[each:]]
+    shards = [lengths[:each] + [spare.pop() for _ in range(each - len(lengths))] for lengths in read]
+    units = [_pack_sizes(shard, packing) if packing else shard for shard in shards]
+    steps = [math.ceil(len(sizes) / batch_size) for sizes in units]
+    lost = int(sum(sum(sizes[min(steps) * batch_size :]) for sizes in units))
+    return {
+        "steps": steps,
+        "drift": max(steps) - min(steps),
+        "lost_tokens": lost,
+        "lost_share": lost / max(1, int(sum(map(sum, units)))),
+        "rows_dropped_by_equal_split": len(spare),
+    }
+
+
+def _pack_sizes(lengths: list[int], packing: Packing) -> list[int]:
+    sizes: list[int] = []
+    for start in range(0, len(lengths), _TRL_BATCH):
+        rows = np.zeros(len(lengths[start : start + _TRL_BATCH]), ITEM)
+        rows["length"] = np.clip(
+            lengths[start : start + _TRL_BATCH], 0, packing.max_length if packing.overflow == "truncate" else None
+        )
+        packs, _ = pack(cut_to_fit(rows[rows["length"] > 0], packing), packing, in_order=False, is_last=True)
+        sizes += packs.sums(packs.items["length"]).tolist()
+    return sizes

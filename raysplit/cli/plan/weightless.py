@@ -1,0 +1,53 @@
+"""The job's trainer on the driver, with the real tokenizer and a tiny model. TRL decides how rows become tokens."""
+
+import logging
+import tempfile
+from typing import Any
+
+import transformers
+
+from raysplit.cli.config.job import METHODS, Job
+from raysplit.cli.data.corpus import Corpus
+from raysplit.cli.data.counted import Counted
+from raysplit.errors import InputError
+from raysplit.hf.train.learning_rate import check_schedule
+from raysplit.hf.train.support import check_trainer
+
+_SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_labels": 1}
+
+
+def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> tuple[Any, dict[str, Counted]]:
+    tokenizer = job.loader.tokenizer()
+    counted = {name: Counted(corpus.examples, [corpus.first_table()]) for name, corpus in corpora.items()}
+    kind = transformers.LlamaForSequenceClassification if job.method == "reward" else transformers.LlamaForCausalLM
+    model, reference = (kind(transformers.LlamaConfig(vocab_size=len(tokenizer), **_SIZES)) for _ in range(2))
+    with tempfile.TemporaryDirectory() as folder:
+        off = {"eval_strategy": "no", "push_to_hub": False, "load_best_model_at_end": False, "save_strategy": "no"}
+        try:
+            trainer = job.trl_class("Trainer")(
+                model,
+                **({"ref_model": reference} if job.method == "dpo" else {}),
+                args=job.driver_config(output_dir=folder, **off),
+                train_dataset=job.mixed({name: each.dataset for name, each in counted.items()}),
+                processing_class=tokenizer,
+            )
+            check_trainer(trainer)
+        except InputError:
+            raise
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"{METHODS[job.method]}Trainer cannot use these rows with {job.model}: {error}") from error
+    if trainer.args.max_steps <= 0 and "scheduler" not in (job.training.get("deepspeed") or {}):
+        check_schedule(trainer, rows_known=True, steps_known=False)
+    return trainer, counted
+
+
+def rehearse(job: Job, corpora: dict[str, Corpus]) -> None:
+    """Meets the workers' errors before they start. Warnings are left to them, so that each is printed once."""
+    if hasattr(job.loader.config(), "vision_config"):  # its template may be its processor's, and not its tokenizer's
+        return
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        weightless_trainer(job, corpora)
+    finally:
+        logging.disable(before)

@@ -1,0 +1,195 @@
+"""`raysplit train`: the driver's side."""
+
+import argparse
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from raysplit.cli import launch
+from raysplit.cli.config.job import Job
+from raysplit.cli.config.reading import read_job
+from raysplit.cli.data.corpus import Corpus
+from raysplit.cli.train import access, signals, view
+from raysplit.cluster import storage
+from raysplit.errors import InputError
+from raysplit.files.published import hub_name
+from raysplit.zero.comm import require_deepspeed
+
+
+def run(flags: argparse.Namespace) -> int:
+    launch.quiet_variables()
+    return train(read_job(flags))
+
+
+def train(job: Job) -> int:
+    corpora = dict(zip(("train", "eval"), job.corpora(), strict=True))
+    job = _checked(_with_full_paths(job), corpora)
+    with launch.cluster(job.address, job.workers):
+        from ray.train import CheckpointConfig, FailureConfig
+        from ray.train.torch import TorchConfig
+
+        from raysplit.cluster.data_config import DataConfig
+
+        workers = _workers(job)
+        job.batch_sizes(workers.count)
+        if job.address:
+            access.check_every_node(job, corpora)
+        print(f"Training {job.model} on {workers.count} {workers.kind} workers with {_engine(job)}.", flush=True)
+        settings = {
+            "storage_path": job.rays_storage,
+            "failure_config": FailureConfig(max_failures=job.max_failures),
+            "checkpoint_config": CheckpointConfig(num_to_keep=1),
+        }
+        with view.ProgressDisplay() as progress:
+            examples = {kind: {name: each.examples for name, each in sets.items()} for kind, sets in corpora.items()}
+            fit = functools.partial(
+                launch.fit,
+                functools.partial(_work, job, examples, workers.use_gpu, progress.actor, not progress.has_terminal),
+                workers,
+                settings,
+                datasets=_datasets(job, corpora),
+                dataset_config=DataConfig(repeatable=True),
+                torch_config=TorchConfig(job.training.get("ddp_backend"), timeout_s=job.ddp_timeout_s),
+            )
+            signalled = signals.run_until_signalled(fit, progress.ask_to_stop)
+    if "error" in progress.latest:
+        raise InputError(progress.latest["error"])
+    output = job.training["output_dir"]
+    if step := progress.latest.get("stopped_at"):
+        place = job.rays_storage if storage.is_uri(job.rays_storage) else f"{output}/checkpoint-{step}"
+        print(f"Stopped, and saved step {step} in {place}. To go on, run the same command with --resume.")
+        return 128 + (signalled or 0)
+    view.print_summary(progress.latest["results"])
+    merged = f", and the merged model to {storage.join(output, 'merged')}" if job.merge_adapter else ""
+    print(f"Saved the {'adapter' if job.loader.has_adapter else 'model'} to {output}{merged}")
+    return 0
+
+
+def _datasets(job: Job, corpora: dict[str, dict[str, Corpus]]) -> dict[str, Any]:
+    from raysplit.cli.train.worker import shard_name
+    from raysplit.files.dataset import to_ray
+
+    made = {}
+    for kind, sets in corpora.items():
+        for name, corpus in sets.items():
+            rows = to_ray(corpus.files)
+            # Rows that are held out are picked once, and not from all the files again at every evaluation.
+            made[shard_name(kind, name)] = rows.materialize() if kind == "eval" and job.eval_fraction else rows
+    return made
+
+
+def _engine(job: Job) -> str:
+    config, groups = job.training.get("deepspeed"), job.parallelism
+    if not config:
+        return "FSDP2" if job.distributed_config else "DDP"
+    zero = f"ZeRO-{config.get('zero_optimization', {}).get('stage', 0)}"
+    kind = "AutoTP" if groups.tensor > 1 else "Ulysses"
+    return f"{zero} and {kind} in groups of {groups.group_size}" if groups.group_size > 1 else zero
+
+
+def _workers(job: Job) -> launch.Workers:
+    backend = job.training.get("ddp_backend")
+    use_gpu = False if job.training.get("use_cpu") else job.use_gpu or backend == "nccl" or None
+    workers = launch.choose_workers(job.workers, use_gpu, may_grow=job.address is not None)
+    workers.check()
+    if job.address and use_gpu is None and not workers.use_gpu:
+        print("The cluster has no GPUs now, so CPUs are used. To wait for GPUs from an autoscaler, pass --use_gpu.")
+    if workers.missing:
+        print(f"Waiting for the cluster to add {workers.missing} {workers.kind}s. Without an autoscaler it never will.")
+    return workers
+
+
+def _work(job: Job, examples: dict[str, Any], use_gpu: bool, progress: Any, in_lines: bool) -> None:
+    from raysplit.cli.train import worker
+
+    with launch.telling_input_errors(progress):
+        worker.train(job, examples, use_gpu, progress, in_lines)
+
+
+def _with_full_paths(job: Job) -> Job:
+    """Workers may start in another folder."""
+
+    def full(value: Any) -> Any:
+        is_path = isinstance(value, str) and not storage.is_uri(value)
+        return str(Path(value).expanduser().absolute()) if is_path else value
+
+    def places(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: places(each) if key == "path" or "path" not in value else each for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(places, value))
+        return value if value is None or hub_name(value) else full(value)
+
+    output, template = full(job.training["output_dir"]), job.training.get("chat_template_path")
+    return replace(
+        job,
+        model=full(job.model) if Path(job.model).exists() else job.model,
+        address=launch.cluster_address(job.address),
+        resume=full(job.resume),
+        storage_path=full(job.storage_path),
+        data=places(job.data),
+        eval_data=places(job.eval_data),
+        training={
+            **job.training,
+            "output_dir": output,
+            **({"chat_template_path": full(template)} if template and Path(template).exists() else {}),
+        },
+    )
+
+
+def _checked(job: Job, corpora: dict[str, dict[str, Corpus]]) -> Job:
+    """What can be known to fail without a cluster."""
+    if job.training.get("eval_strategy", "no") != "no" and not corpora["eval"]:
+        raise InputError(
+            "eval_strategy is set, and there is nothing to evaluate on. Pass --eval_data or --eval_fraction."
+        )
+    if job.training.get("use_cpu") and (job.use_gpu or job.training.get("ddp_backend") == "nccl"):
+        raise InputError("use_cpu cannot go with use_gpu, or with ddp_backend nccl. Take one of them out.")
+    if not storage.is_uri(job.training["output_dir"]) and storage.is_in_working_dir(job.training["output_dir"]):
+        raise InputError(
+            "output_dir is a relative path, and Ray deletes a job's working folder when the job ends. "
+            "Give a URI such as s3://bucket/run, or the full path of a shared disk."
+        )
+    if job.address is None:
+        if job.training.get("deepspeed"):
+            require_deepspeed()
+        job.loader.config()
+    job = replace(job, resume=_checkpoint_to_resume(job))
+    job.loader.check(job.merge_adapter, installed_here=job.address is None)
+    job.driver_config()
+    if job.workers:
+        job.batch_sizes(job.workers)
+    for corpus in corpora["eval"].values() if job.eval_fraction else ():
+        corpus.first_table()
+    if job.address is None:  # on a cluster, the model may be where only the workers can find it
+        from raysplit.cli.plan.weightless import rehearse
+
+        rehearse(job, corpora["train"])
+    return job
+
+
+def _checkpoint_to_resume(job: Job) -> bool | str | None:
+    """True leaves it to the workers to find the latest in `output_dir`, which the driver may not see."""
+    from raysplit.hf.checkpoint.resume import latest_checkpoint
+
+    output, kept = job.training["output_dir"], job.rays_storage
+    is_remote = storage.is_uri(output)
+    local = None if is_remote else latest_checkpoint(output)
+    # Earlier releases kept Ray's copy in `ray`.
+    places = [kept] if is_remote or job.storage_path else [kept, storage.join(output, "ray")]
+    looks = job.resume is True or (is_remote and storage.is_uri(kept))
+    # One storage_path may serve many runs, so only the checkpoints of this output_dir count.
+    found = [storage.latest_stored(place, job.folder_name) for place in places if looks]
+    stored = max(filter(None, found), default=None)
+    if not job.resume and (local or stored):
+        held = local.name if local else "a checkpoint"
+        raise InputError(f"{output} holds {held} from an earlier run. Add --resume, or choose another --output_dir.")
+    if job.resume is not True:
+        return job.resume or None
+    # A copy in a store is known to be whole, where each node's own folder may have only its part.
+    if stored and (not local or stored[0] + storage.is_uri(stored[1]) > int(local.name.rpartition("-")[2])):
+        return stored[1]
+    if not local and (is_remote or job.address is None):
+        raise InputError(f"There is no complete checkpoint in {output}. Check --output_dir, or leave out --resume.")
+    return True

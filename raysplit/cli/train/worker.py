@@ -1,0 +1,180 @@
+"""What each worker of `raysplit train` runs."""
+
+import contextlib
+import functools
+import json
+import shutil
+import threading
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from raysplit.cli.config.job import Job
+from raysplit.cli.config.reading import as_config
+from raysplit.cli.data.corpus import Examples
+from raysplit.cli.data.counted import Counted
+from raysplit.cluster import storage
+from raysplit.cluster.remote import reaching
+from raysplit.errors import InputError
+from raysplit.health.watchdog import watchdog
+from raysplit.hf.checkpoint.pushing import CONFIG_NAME
+from raysplit.hf.train.arguments import prepare_arguments
+from raysplit.hf.train.context import TrainerContext
+from raysplit.hf.train.trainer import prepare_trainer
+
+RESULTS_NAME, MERGED = "raysplit_results.json", "merged"
+_SHOWN = ("loss", "learning_rate", "epoch")
+
+
+class ProgressReporter(transformers.TrainerCallback):
+    """Sends rank 0's progress to the driver, which draws the one bar, or prints `in_lines`."""
+
+    def __init__(self, progress: Any, context: TrainerContext, in_lines: bool) -> None:
+        self._progress, self._context, self._in_lines = progress, context, in_lines
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._context.run and (resume := self._context.run.resume):
+            self._progress.say.remote(f"Resuming from {resume.source}, after update {resume.step}.")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._progress.tell.remote({"step": state.global_step, "steps": state.max_steps})
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        self._progress.tell.remote({name: logs[name] for name in ("loss", "eval_loss") if name in logs})
+        shown = [name for name in logs if name in _SHOWN or (name.startswith("eval_") and name.endswith("_loss"))]
+        if self._in_lines and any(name.endswith("loss") for name in shown):
+            values = ", ".join(f"{name} {logs[name]:.4g}" for name in shown)
+            self._progress.say.remote(f"step {state.global_step}/{state.max_steps}: {values}")
+
+
+@contextlib.contextmanager
+def _listening(progress: Any, context: TrainerContext) -> Iterator[None]:
+    """Rank 0 learns on a thread whether the driver has been told to stop, so that no step waits for the answer."""
+    import ray
+
+    def listen() -> None:
+        while not done.wait(0.2):
+            context.stop_asked |= "stop" in ray.get(progress.tell.remote({}))
+
+    done = threading.Event()
+    if context.comm.rank == 0:
+        threading.Thread(target=listen, name="raysplit-listening", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def shard_name(kind: str, name: str) -> str:
+    return f"{kind}_{name}" if name else kind
+
+
+def train(job: Job, corpora: dict[str, dict[str, Examples]], use_gpu: bool, progress: Any, in_lines: bool) -> None:
+    """`corpora` are those to "train" on and to "eval" on, by name."""
+    import ray.train
+
+    # DeepSpeed calls these for every layer, and torch warns every time.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    timeout = job.collective_timeout_s
+    with watchdog(job.timeout_s, job.startup_timeout_s):
+        shards = {
+            kind: {name: ray.train.get_dataset_shard(shard_name(kind, name)) for name in each}
+            for kind, each in corpora.items()
+        }
+        trainer, trained = build(job, corpora, shards, use_gpu)
+        if trainer.is_world_process_zero():
+            trainer.add_callback(ProgressReporter(progress, trainer.raysplit, in_lines))
+        with _listening(progress, trainer.raysplit):
+            trainer.train(resume_from_checkpoint=job.resume or None)
+        stopped = trainer.raysplit.run.stopping
+        news = {"stopped_at": trainer.state.global_step} if stopped else {"results": finish(job, trainer, trained)}
+        if trainer.is_world_process_zero():
+            ray.get(progress.tell.remote(news), timeout=timeout)
+
+
+def build(
+    job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, dict[str, Any]], use_gpu: bool
+) -> tuple[Any, list[Counted]]:
+    """The prepared trainer, and what it trains on."""
+    # On CPUs, bf16 is slower than fp32 unless the processor has instructions for it.
+    precision = {} if use_gpu or "bf16" in job.training else {"bf16": False}
+    args, timeout = prepare_arguments(job.config(**precision, disable_tqdm=True)), job.collective_timeout_s
+    args.model_init_kwargs = job.loader.init_kwargs(args.model_init_kwargs)
+    trained, held = (
+        {name: Counted(each, shards[kind][name], timeout) for name, each in corpora[kind].items()}
+        for kind in ("train", "eval")
+    )
+    evaluated = {name: each.dataset for name, each in held.items()}
+    with reaching(job.model):
+        trainer = job.trl_class("Trainer")(
+            **job.loader.for_trainer(args),
+            args=args,
+            train_dataset=job.mixed({name: each.dataset for name, each in trained.items()}),
+            eval_dataset=evaluated.get("", evaluated or None),
+        )
+    trainer = prepare_trainer(trainer, timeout=timeout)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.raysplit.order_is_meant = not job.shuffle_dataset
+    for each in trained.values():
+        each.empty = 0  # TRL has looked at the first row several times
+    if trainer.is_world_process_zero():
+        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+        Path(args.output_dir, CONFIG_NAME).write_text(as_config(job), encoding="utf-8")
+    return trainer, list(trained.values())
+
+
+def finish(job: Job, trainer: Any, trained: list[Counted]) -> dict[str, Any]:
+    """Evaluates, saves, and gives the results."""
+    state, context, folder = trainer.state, trainer.raysplit, Path(trainer.args.output_dir)
+    last = [entry for entry in state.log_history if entry["step"] == state.global_step]
+    # The best checkpoint has been loaded, if that was asked for, so the last evaluation is not of this model.
+    is_evaluated = (
+        any(name.startswith("eval_") for entry in last for name in entry) and not trainer.args.load_best_model_at_end
+    )
+    if trainer.eval_dataset is not None and not is_evaluated:
+        trainer.evaluate()
+    _save_whole(trainer)
+    results = {
+        "version": 1,
+        "updates": state.global_step,
+        "epochs": state.epoch,
+        "resumed_at": context.run.resume.step if context.run.resume else 0,
+        "metrics": {name: value for entry in state.log_history for name, value in entry.items()},
+        "by_rank": [each.state() for each in context.run.stats],
+        "empty_rows": int(context.at("the summary").gather([sum(each.empty for each in trained)]).sum()),
+        "log_history": state.log_history,
+    }
+    output, leads = job.training["output_dir"], trainer.is_world_process_zero()
+    with context.at("saving the results").working():
+        if leads:
+            if not any(folder.glob("*.safetensors")):
+                raise InputError(f"No weights were written to {folder}. Look for Trainer's warning above.")
+            (folder / RESULTS_NAME).write_text(json.dumps(results, indent=2))
+    _upload(context, folder, output)  # first, because merging may run out of memory
+    if job.merge_adapter:
+        with context.at("merging the adapter").working():
+            if leads:
+                job.loader.save_merged(folder, folder / MERGED, job.training.get("model_init_kwargs"), trainer)
+        _upload(context, folder / MERGED, storage.join(output, MERGED))
+    if storage.is_uri(output):
+        shutil.rmtree(folder, ignore_errors=True)
+    return results
+
+
+def _upload(context: TrainerContext, folder: Path, target: str) -> None:
+    if storage.is_uri(target):
+        upload = functools.partial(storage.upload, folder, target) if context.comm.rank == 0 else lambda: None
+        context.at("uploading the model").transfer(upload)
+
+
+def _save_whole(trainer: Any) -> None:
+    """Checkpoints may be left in shards, as the config says. The model at the end has to load."""
+    if trainer.is_deepspeed_enabled:
+        trainer.deepspeed._config.zero_config.gather_16bit_weights_on_model_save = True
+    if trainer.is_fsdp_enabled:
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+    with trainer.raysplit.at("saving the model").working():
+        trainer.save_model()

@@ -1,0 +1,1 @@
+"""The ranks' private group: meeting, and failing together."""

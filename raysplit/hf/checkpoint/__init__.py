@@ -1,0 +1,1 @@
+"""Saving a trainer's checkpoints, and resuming from them."""

@@ -1,0 +1,1 @@
+"""A shard as a trainer's data set."""

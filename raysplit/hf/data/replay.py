@@ -1,0 +1,168 @@
+"""Making a recipe's calls on a stream's rows, and following each row through them."""
+
+from collections import Counter
+from collections.abc import Container
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raysplit.arrow import columns, convert, join, objects
+from raysplit.arrow.convert import Row
+from raysplit.errors import InputError
+from raysplit.files.rows import Place
+from raysplit.hf.data.recipe import Call, Recipe
+from raysplit.plan.items import ITEM, LOOSE
+from raysplit.stream.stats import Stats
+from raysplit.stream.transform import HELD_BY_ANOTHER, Made, Transform, loosened, products_of
+
+_CALL, _NAMES = "__raysplit_call", "__raysplit_names"  # of a stored row: the call that it waits for, and its columns
+_KEY, _FLAGS = map(list(ITEM.fields or ()).index, ("key", "flags"))
+_TRIAL_ROWS = 1000  # in each pass, on which a batched map has to show that it works row by row
+
+
+class _Traced(NamedTuple):
+    row: Row
+    place: Place | None
+    item: tuple[int, ...]
+    cut: int = 0  # tokens
+
+
+class RecipeTransform(Transform):
+    """Makes a recipe's calls. Rows wait in front of a batched call until they fill its batch."""
+
+    takes_records = True
+
+    def __init__(self, recipe: Recipe, keep: Container[str | None] | None, begun: Container[int] = ()) -> None:
+        """Columns outside `keep` are left behind, so that they are not moved between ranks."""
+        self._recipe, self._keep = recipe, keep
+        self.batch_rows = max((call.batch_size for call in recipe.calls), default=0)
+        self.is_row_wise = not any(call.keywords.get("batched") for call in recipe.calls)
+        self._waiting: dict[int, list[_Traced]] = {i: [] for i, call in enumerate(recipe.calls) if call.batch_size}
+        self._stored: dict[int, list[pa.Table]] = {index: [] for index in self._waiting}  # their first loose rows
+        self._tried: Counter[int] = Counter()
+        self._suspect: set[int] = set()  # the calls that have once shown that they do not
+        self._begun = begun
+
+    def start(self, held: pa.Table, of_pass: int, begun: Container[int]) -> Transform:
+        started, items = RecipeTransform(self._recipe, self._keep, begun), np.zeros(len(held), ITEM)
+        items["pass"] = of_pass
+        for row, item in zip(convert.to_rows(held), loosened(items).tolist(), strict=True):
+            if (index := row.pop(_CALL)) not in started._waiting:
+                raise InputError(HELD_BY_ANOTHER)
+            started._waiting[index].append(_Traced({name: row[name] for name in row.pop(_NAMES)}, None, item))
+        return started
+
+    @property
+    def holding(self) -> int:  # type: ignore[override]
+        return sum(map(len, self._waiting.values()))
+
+    def version_1_rows(self, rows: pa.Table) -> pa.Table | None:
+        return self._recipe.version_1_rows(rows) if self._recipe.version_1_rows else None
+
+    def held(self) -> pa.Table:
+        for index, rows in self._waiting.items():
+            loose = [each for each in rows if each.item[_FLAGS] & LOOSE]
+            if new := loose[sum(table.num_rows for table in self._stored[index]) :]:
+                made = {_CALL: pa.array([index] * len(new)), _NAMES: convert.to_array([list(each.row) for each in new])}
+                for name, values in _columns(new).items():
+                    with columns.naming(name, "It waits for a batched call, so a checkpoint has to hold it."):
+                        made[name] = objects.from_values(values)
+                self._stored[index].append(pa.table(made))
+        return join.concat([table for tables in self._stored.values() for table in tables])
+
+    def apply(self, rows: pa.Table, items: np.ndarray, stats: Stats, flush: bool) -> Made:
+        placed = self._recipe.rows(rows) if len(rows) else []
+        traced, spent = [_Traced(*each, item) for each, item in zip(placed, items.tolist(), strict=True)], []
+        for index, call in enumerate(self._recipe.calls):
+            batches, traced = self._batches(index, call, traced, stats, flush), []
+            for own_call, batch in batches:
+                made, gone = self._through(index, own_call, batch, stats)
+                traced += made
+                spent += gone
+        found = _columns(traced)
+        kept = {name: values for name, values in found.items() if self._keep is None or name in self._keep}
+        return Made(convert.to_table(kept or found, as_lists=True), _items(traced), _items(spent))
+
+    def _batches(
+        self, index: int, call: Call, rows: list[_Traced], stats: Stats, flush: bool
+    ) -> list[tuple[Call, list[_Traced]]]:
+        if not (size := call.batch_size):
+            return [(call, rows)] if rows else []
+        # Among other neighbours such a row might not be followed, and its trained pieces would come again.
+        alone = [(_singly(call), [each]) for each in rows if each.item[_KEY] in self._begun]
+        rows = self._waiting[index] + [each for each in rows if each.item[_KEY] not in self._begun]
+        ready = len(rows) - len(rows) % size
+        if flush and call.keywords.get("drop_last_batch"):
+            stats.dropped += len(rows) - ready
+        if ready := len(rows) if flush else ready:
+            self._stored[index] = []
+        self._waiting[index] = rows[ready:]
+        return alone + [(call, rows[start : start + size]) for start in range(0, ready, size)]
+
+    def _through(
+        self, index: int, call: Call, given: list[_Traced], stats: Stats
+    ) -> tuple[list[_Traced], list[_Traced]]:
+        """What one call makes of the rows, and those of them that go no further."""
+        found = call.trace([(each.row, each.place) for each in given])
+        rows, origins = [row for row, _ in found], [origin for _, origin in found]
+        if call.method in ("filter", "convert") and len(rows) < len(given):
+            stats.dropped += len(given) - len(rows)
+            stats.dropped_tokens += sum(_tokens(each.row) for each in given) - sum(map(_tokens, rows))
+        followed: Any = self._origins(index, call, given, rows) if call.keywords.get("batched") else origins
+        if followed is None:
+            items = products_of(_items(given), len(rows)).tolist()
+            return [_Traced(row, None, item) for row, item in zip(rows, items, strict=True)], given
+        made, cuts = [], call.trl_function == "truncate"
+        for row, (before, place, item, cut) in zip(rows, map(given.__getitem__, followed), strict=True):
+            made.append(_Traced(row, place, item, cut + _tokens(before) - _tokens(row) if cuts else cut))
+        return made, [given[each] for each in sorted(set(range(len(given))).difference(followed))]
+
+    def _origins(self, index: int, call: Call, given: list[_Traced], rows: list[Row]) -> list[int] | None:
+        """For each row that a batched call has made, the one that it came from. None if that cannot be told."""
+        if call.method == "filter":  # it hands on the very values that it was given
+            candidates = iter(enumerate(given))
+            found = [next((n for n, each in candidates if _is_same(each.row, row)), -1) for row in rows]
+            return None if -1 in found else found
+        is_on_trial = self._tried[index] < _TRIAL_ROWS or index in self._suspect
+        self._tried[index] += len(given)
+        # One row is tried first, so that a map which always fails costs little.
+        tried = (_works_alone(call, given[part], rows[part]) for part in (slice(1), slice(1, None)))
+        if len(rows) == len(given) and (not is_on_trial or len(rows) == 1 or all(tried)):
+            return list(range(len(rows)))
+        self._suspect.add(index)
+        return None
+
+
+def _works_alone(call: Call, given: list[_Traced], products: list[Row]) -> bool:
+    """Whether a batched map makes the same of each row by itself. One that sorts or pads its batch does not."""
+    try:
+        singly = _singly(call).trace([(each.row, None) for each in given])
+        is_one_each = [origin for _, origin in singly] == list(range(len(given)))
+        return is_one_each and objects.from_values([row for row, _ in singly]).equals(objects.from_values(products))
+    except Exception:
+        return False
+
+
+def _singly(call: Call) -> Call:
+    return replace(call, keywords={**call.keywords, "batch_size": 1})
+
+
+def _is_same(given: Row, kept: Row) -> bool:
+    return all(given.get(name) is value for name, value in kept.items())
+
+
+def _items(rows: list[_Traced]) -> np.ndarray:
+    items = np.array([each.item for each in rows], np.int64).reshape(-1).view(ITEM)
+    items["cut"] = [each.cut for each in rows]
+    return items
+
+
+def _columns(rows: list[_Traced]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for each in rows for name in each.row)
+    return {name: [each.row.get(name) for each in rows] for name in names}
+
+
+def _tokens(row: Row) -> int:
+    return len(ids) if isinstance(ids := row.get("input_ids"), list) else 0

@@ -1,0 +1,67 @@
+"""A shard with its first row, fetched once by all ranks together, so that any rank can look at it at any time."""
+
+import time
+from concurrent.futures import wait
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raysplit.arrow import columns
+from raysplit.arrow.units import from_bytes, to_bytes
+from raysplit.cluster.shard import check_shard, describe
+from raysplit.dist.comm import shared_comm
+from raysplit.dist.meeting import POLL_S
+from raysplit.errors import InputError, RaysplitError
+from raysplit.files.rows import expanded
+from raysplit.stream.inputs import ShardInput
+from raysplit.stream.reader import Reader
+from raysplit.stream.reading import no_data
+
+BEFORE_THE_GROUP = (
+    "as_dataset was called before the process group existed, so each rank would run on its own. Build the training "
+    "arguments, or call torch.distributed.init_process_group, before it."
+)
+
+
+class PeekedShard:
+    def __init__(self, shard: Any, num_rows: int | None, id_column: str | None, timeout: float) -> None:
+        self.failure: Exception | None = None  # what went wrong while TRL was looking at the first row
+        check_shard(shard)
+        self.shard, self.num_rows, self.id_column, self.timeout = shard, num_rows, id_column, timeout
+        self.comm = shared_comm(timeout)
+        self._meeting = self.comm.at("the first row of as_dataset()", timeout)
+        with self._meeting.fail_together():
+            self.facts = describe(shard, self.comm.world, timeout)
+        self._reader: Reader | None = Reader(shard)
+        try:
+            head = self._fetch_head(self._reader)
+            self.head = head.replace_schema_metadata({**self.facts.metadata, **(head.schema.metadata or {})})
+            self.names: list[str] = columns.visible(expanded(self.head)).column_names
+        except BaseException:
+            self._reader.close()
+            raise
+
+    def open(self) -> ShardInput:
+        """The first stream to be opened carries on with the read that fetched the head."""
+        reader, self._reader = self._reader, None
+        return ShardInput(self.shard, self.facts, reader)
+
+    def _fetch_head(self, reader: Reader) -> pa.Table:
+        """Goes on as soon as any rank has a row: another may get none until the stream is consumed."""
+        block, deadline = reader.worker.submit(reader.peek), time.monotonic() + self.timeout
+        while True:
+            done = bool(wait([block], POLL_S).done)
+            error = block.exception() if done else None
+            has_row = done and error is None and block.result().num_rows > 0
+            mine = [has_row, done, time.monotonic() > deadline]
+            rows, ended, overdue = self._meeting.gather(mine, error).T
+            if rows.any():
+                row = to_bytes(block.result().take([0])) if has_row else b""
+                first = self._meeting.gather_bytes(row)[rows.argmax()]
+                return from_bytes(first)
+            if ended.all():
+                which = f'The data set "{self.facts.name}"' if self.facts.name else "The data set"
+                raise InputError(f"{which} is empty. Check its path and its filters.")
+            if overdue.any():
+                raise RaysplitError(no_data(np.flatnonzero(ended == 0).tolist(), self.timeout))

@@ -1,0 +1,1 @@
+"""`Trainer`'s own loop, run over a stream."""

@@ -1,0 +1,53 @@
+"""What the parts of a prepared trainer share."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from transformers import Trainer
+
+from raysplit.dist.comm import Comm
+from raysplit.dist.meeting import Meeting
+from raysplit.hf.parallel.parallelism import Parallelism
+
+LossWeight = Literal["auto", "tokens", "rows"]
+
+
+@dataclass(frozen=True)
+class BatchWeight:
+    """This rank's part in one batch."""
+
+    weight: int  # what its loss is a mean over; 0 for a filler
+    sizes: list[int]  # every rank's rows or packs; 0 for a filler, and for a copy of another rank's batch
+    scale: float = 1.0  # turns its mean into its part of the update's mean
+
+
+@dataclass
+class TrainerContext:
+    """`trainer.raysplit`."""
+
+    comm: Comm
+    timeout: float
+    watchdog: bool
+    loss_weight: LossWeight
+    parallelism: Parallelism
+    batch: BatchWeight | None = None  # of the batch that the model is working on
+    probed: bool = False  # packed documents are known to stay apart
+    row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions
+    run: Any = None  # the `Run` of the latest train(), if it was on a stream
+    saving: Any = None  # a `Saving`, while train() is running
+    in_checkpoint: bool = False  # all ranks are saving one
+    evaluating: bool = False
+    order_is_meant: bool = False  # the user has asked for no shuffle
+    stop_asked: bool = False  # any thread or signal handler may set it, on any rank
+
+    def at(self, label: str) -> Meeting:
+        return self.comm.at(label, self.timeout)
+
+
+class TrainerMixin(Trainer):
+    """The base of the classes that `prepare_trainer` puts in front of the trainer's own."""
+
+    raysplit: TrainerContext
+
+    def is_trl(self, name: str) -> bool:
+        return any(kind.__name__ == name and kind.__module__.startswith("trl.") for kind in type(self).__mro__)

@@ -1,0 +1,202 @@
+"""Evaluation: each row is scored once, and the loss is a mean over all of them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from transformers.trainer_utils import EvalLoopOutput
+
+from raysplit.arrow import convert
+from raysplit.health.logs import warn_once
+from raysplit.hf.data import in_memory
+from raysplit.hf.data.dataset import StreamDataset
+from raysplit.hf.data.loader import is_streamed, model_inputs, open_stream
+from raysplit.hf.parallel.ulysses import check_right_padded
+from raysplit.hf.train.context import BatchWeight
+from raysplit.hf.train.loss import Weighting
+from raysplit.hf.train.probe import check_packing
+from raysplit.hf.train.support import can_weigh_batches
+from raysplit.stream.epoch import Step
+from raysplit.stream.stream import Stream
+
+
+class EvalLoader:
+    """One pass over an evaluation set. It takes the place of the data loader, also for accelerate."""
+
+    remainder = -1  # accelerate trims nothing from the last batch
+
+    def __init__(self, trainer: Weighting) -> None:
+        self._trainer = trainer
+        self.end_of_dataloader = False
+        self.ids: list[Any] | None = None
+        self._loss_sum, self._weight = 0.0, 0
+        self._loss_comes_next = False
+
+    def _steps(self) -> Iterator[tuple[Any, Step]]:
+        raise NotImplementedError
+
+    def _rows(self) -> int:
+        """The rows that this rank has scored, and no other has."""
+        raise NotImplementedError
+
+    def _inputs(self, batch: Any) -> Any:
+        return batch
+
+    def _batch_ids(self) -> list[Any] | None:
+        return None
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer, context = self._trainer, self._trainer.raysplit
+        self.ids, self._loss_sum, self._weight = [], 0.0, 0
+        for batch, step in self._steps():
+            with context.at("an evaluation batch").fail_together():
+                inputs = self._inputs(batch)
+                weight = trainer.batch_weight(inputs, step.size)
+                if context.parallelism.sequence > 1:
+                    check_right_padded(inputs)
+            is_copy = context.comm.rank % context.parallelism.tensor > 0  # of its group's batch
+            mine = [0, []] if is_copy else [step.size, self._batch_ids()]
+            everyone = context.at("an evaluation batch").gather_json(mine)
+            sizes, ids = zip(*everyone, strict=True)
+            if None in ids:
+                self.ids = None
+            elif self.ids is not None:
+                self.ids.extend(each for part in ids for each in part)
+            self.end_of_dataloader = step.is_last
+            with trainer.weighing(BatchWeight(weight, list(sizes))):
+                yield inputs
+        # compute_metrics comes next, on all predictions at once.
+        context.comm.pulse.enter(context.comm.pulse.phase, patient=True)
+
+    def record(self, loss: Any) -> None:
+        share = self._trainer.raysplit.batch
+        self._loss_comes_next = loss is not None
+        if loss is not None and share is not None and share.weight:
+            self._loss_sum += float(loss) * share.weight
+            self._weight += share.weight
+
+    def gather(self, tensors: Any) -> Any:
+        context = self._trainer.raysplit
+        if self._loss_comes_next and context.batch is not None:
+            # Trainer repeats the loss for a full batch, and compute_metrics expects one for each row.
+            tensors = tensors[:1].repeat(max(1, context.batch.sizes[context.comm.rank]))
+        self._loss_comes_next = False
+        return self._trainer.gather_real(tensors)
+
+    def totals(self) -> tuple[float, int]:
+        """Collective. The mean loss, which is 0 if no label counts, and the rows."""
+        context, mine = self._trainer.raysplit, [self._loss_sum, self._weight, self._rows()]
+        everyone = context.at("the end of an evaluation").gather_json(mine)
+        loss, weight, rows = map(sum, zip(*everyone, strict=True))
+        return loss / max(1, weight), rows
+
+
+class StreamLoader(EvalLoader):
+    def __init__(self, trainer: Weighting, data: StreamDataset | Stream, any_order: bool) -> None:
+        super().__init__(trainer)
+        self.stream = open_stream(trainer, data, False, any_order)
+        self._id_column = data.source.id_column if isinstance(data, StreamDataset) else data.options.id_column
+
+    def _steps(self) -> Iterator[tuple[Any, Step]]:
+        check_packing(self._trainer, self.stream)
+        for batch in self.stream:
+            assert self.stream.step is not None
+            yield batch, self.stream.step
+        self.stream.close()
+
+    def _rows(self) -> int:
+        return self.stream.stats.rows
+
+    def _inputs(self, batch: Any) -> Any:
+        return model_inputs(self._trainer, self.stream, batch)
+
+    def _batch_ids(self) -> list[Any] | None:
+        assert self.stream.current is not None
+        table = self.stream.current.current_units().table
+        if self._id_column is None or (table.num_rows and self._id_column not in table.column_names):
+            return None
+        ids = convert.to_values(table[self._id_column]) if table.num_rows else []
+        return [each if isinstance(each, int | float | str | None) else str(each) for each in ids]
+
+
+class MemoryLoader(EvalLoader):
+    def __init__(self, trainer: Weighting, loader: Any, any_order: bool) -> None:
+        super().__init__(trainer)
+        self.dataset, self._loader, self._any_order, self._scored = loader.dataset, loader, any_order, 0
+        comm, tensor = trainer.raysplit.comm, trainer.raysplit.parallelism.tensor
+        self._part, self._parts, self._is_copy = comm.rank // tensor, comm.world // tensor, comm.rank % tensor > 0
+
+    def __len__(self) -> int:
+        return -(-len(self._loader) // self._parts)
+
+    def _steps(self) -> Iterator[tuple[Any, Step]]:
+        self._scored = 0
+        for batch, step in in_memory.steps_of(self._loader, self._part, self._parts, self._any_order):
+            self._scored += 0 if self._is_copy else step.size
+            yield batch, step
+
+    def _rows(self) -> int:
+        return self._scored
+
+
+class Evaluation(Weighting):
+    _eval_loader: EvalLoader | None = None
+
+    @property
+    def row_ids(self) -> list[Any] | None:
+        """The `id_column` value behind each prediction of the latest `evaluate` or `predict`."""
+        return self.raysplit.row_ids
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data: Any = self.eval_dataset
+        data = data[eval_dataset] if isinstance(eval_dataset, str) else data if eval_dataset is None else eval_dataset
+        only_loss = self.compute_metrics is None or self.args.prediction_loss_only
+        return self._scoring_once(data, functools.partial(super().get_eval_dataloader, eval_dataset), only_loss)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._scoring_once(test_dataset, functools.partial(super().get_test_dataloader, test_dataset), False)
+
+    def _scoring_once(self, data: Any, get_own_loader: Callable[[], Any], any_order: bool) -> Any:
+        if is_streamed(data):
+            return StreamLoader(self, data, any_order)
+        if not can_weigh_batches(self):
+            return get_own_loader()
+        loader, is_whole = in_memory.unprepared(self, get_own_loader)
+        if is_whole:
+            return MemoryLoader(self, loader, any_order)
+        if data is not None and self.raysplit.comm.world > 1:
+            warn_once("This trainer shards its evaluation set itself, so raysplit cannot score each row exactly once.")
+        return get_own_loader()
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+        self.raysplit.row_ids = None
+        with self.raysplit.comm.pulse.during("evaluating"):
+            if not isinstance(dataloader, EvalLoader):
+                return super().evaluation_loop(*arguments)
+            self._eval_loader, self.gather_function = dataloader, dataloader.gather
+            self.accelerator.gradient_state._add_dataloader(dataloader)
+            try:
+                output = super().evaluation_loop(*arguments)
+            finally:
+                self.accelerator.gradient_state._remove_dataloader(dataloader)
+                self._eval_loader, self.gather_function = None, self.accelerator.gather_for_metrics
+            loss, rows = dataloader.totals()
+        if output.metrics is not None and f"{metric_key_prefix}_loss" in output.metrics:
+            output.metrics[f"{metric_key_prefix}_loss"] = loss
+        self.raysplit.row_ids = dataloader.ids
+        return output._replace(num_samples=rows)
+
+    def prediction_step(self, *arguments: Any, **keywords: Any) -> Any:
+        result = super().prediction_step(*arguments, **keywords)
+        self.raysplit.comm.pulse.beat()
+        if self._eval_loader is not None:
+            self._eval_loader.record(result[0])
+        return result

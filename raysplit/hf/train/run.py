@@ -1,0 +1,207 @@
+"""The state of one train() on a stream: where it stands, what it has counted, and each batch's weight."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from raysplit.cluster import compat
+from raysplit.errors import InputError
+from raysplit.health.logs import logger
+from raysplit.hf.checkpoint.resume import Resume
+from raysplit.hf.data.loader import batch_tokens, model_inputs, open_stream
+from raysplit.hf.data.sizes import Size
+from raysplit.hf.parallel.ulysses import sequence_slice
+from raysplit.hf.train import learning_rate
+from raysplit.hf.train.context import BatchWeight
+from raysplit.hf.train.loss import Weighting
+from raysplit.hf.train.probe import check_packing
+from raysplit.hf.train.progress import BatchGeometry, Progress
+from raysplit.hf.train.settings import order_warning
+from raysplit.stream.epoch import Step
+from raysplit.stream.state import Position, SourcePosition
+from raysplit.stream.stats import Stats
+
+NO_LOSS_FIX = (
+    "Every label is -100: max_length may cut each row before its answer starts, or the masks may be empty. "
+    "`raysplit plan --show 3` shows which tokens have loss."
+)
+_PATIENCE = 50  # updates without any loss, from the start, after which a run is stopped
+_LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "dropped_tokens", "truncated", "filler")
+
+
+class Run:
+    def __init__(self, trainer: Weighting, resume: Resume | None) -> None:
+        """Collective."""
+        args, data = trainer.args, trainer.train_dataset
+        self._trainer, self._context, self._comm = trainer, trainer.raysplit, trainer.raysplit.comm
+        self.resume, self.stream = resume, open_stream(trainer, data, training=True)
+        options, has_one_order = self.stream.options, self.stream.has_one_order
+        if (
+            self._comm.rank == 0
+            and not trainer.raysplit.order_is_meant
+            and (warning := order_warning(args, self.stream))
+        ):
+            logger.warning("%s", warning)
+        self._size = Size.of(data, self.stream, self._context.at("reading the files' row counts"), args.max_steps <= 0)
+        self._wrongly_sized: set[str] = set()  # the sources that the user has been told of
+        self.rows = self._size.rows
+        self._groups = trainer.raysplit.parallelism
+        self.geometry = BatchGeometry(
+            self._groups.data_parallel_size(self._comm.world),
+            args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
+            options.update_steps if has_one_order and options.drop_last else options.steps_multiple_of,
+            options.drop_last,
+        )
+        # Until rows have been packed or filtered, each is taken for one unit.
+        estimate = math.ceil(args.num_train_epochs * self.geometry.updates(self.geometry.batches(self.rows or 1)))
+        exact, by_steps = (
+            self._size.is_counted and not (options.transform or options.packing or options.max_tokens),
+            args.max_steps > 0,
+        )
+        if not by_steps:
+            learning_rate.check_schedule(trainer, self.rows is not None, exact)
+        self.updates = args.max_steps if by_steps else max(1, estimate)  # as Trainer is first told
+        needs_pacing = not (by_steps or exact) and learning_rate.deepspeed_needs_steps(trainer)
+        self._deepspeed_pacing = learning_rate.DeepSpeedPacing(trainer) if needs_pacing else None
+        self.paces_schedule = learning_rate.follows_progress(trainer)
+        warmup = args.get_warmup_steps(estimate) if exact or args.warmup_steps >= 1 else 0
+        self.progress = Progress(float(args.max_steps if by_steps else args.num_train_epochs), warmup)
+        self.stats: list[Stats] = []  # by rank, since this train() began
+        self.earlier = Stats()  # over all ranks, before the resume
+        self._past_epochs, self._this_epoch = Stats(), Stats()  # this rank's
+        self.weights: deque[BatchWeight] = deque()  # of the update's batches that are still to run
+        self.last_weight: BatchWeight | None = None
+        self.stopping: Literal["asked", "preempted"] | None = None  # at the end of this update, on every rank
+        self._real = self._paid = 0  # tokens, and those that all ranks computed or waited for, since this train() began
+        self._had_loss = resume is not None
+        if self.stream.current is not None:  # an earlier train() has read from it
+            self.stream.seek(Position())
+
+    def restore(self) -> None:
+        """Once `Trainer` has loaded its own state."""
+        stream, progress, state = self.stream, self.progress, self._trainer.state
+        if self.resume is not None:
+            saved = self.resume.state or {}
+            if saved.get("progress"):
+                progress.restore(saved["progress"])
+                self.earlier = Stats.of_state(saved["stats"])
+            else:
+                progress.updates, progress.rebase = state.global_step, True
+            if saved.get("stream") and not self._trainer.args.ignore_data_skip:
+                position = stream.decode(saved["stream"])
+                stream.seek(replace(position, counter=state.global_step) if stream.options.accumulation else position)
+            else:
+                sources = {"": SourcePosition(first_read=0)}
+                counter = state.global_step * (1 if stream.options.accumulation else self.geometry.accumulation)
+                stream.seek(Position(epoch=int(state.epoch or 0), sources=sources, counter=counter))
+                progress.epoch, progress.fraction = stream.epoch, 0.0
+                progress.epoch_start, progress.epoch_units = progress.updates, 0
+        stream.pass_finished_epoch()
+
+    def state(self) -> dict[str, Any]:
+        """Collective. This run's part of a checkpoint."""
+        return {
+            "stream": self.stream.state_dict() if self.stream.options.resumable else None,
+            "progress": self.progress.state(),
+            "stats": Stats.total([self.earlier, *self.stats]).state(),
+        }
+
+    def metrics(self) -> dict[str, float]:
+        if not self.stats:
+            return {}
+        total = Stats.total([self.earlier, *self.stats])
+        counts = {f"stream/{name}": value for name in _LOGGED if (value := getattr(total, name)) is not None}
+        for source, own in total.sources.items():
+            counts |= {f"stream/{source}/{name}": value for name, value in asdict(own).items()}
+        if self._real:
+            counts["stream/useful"] = round(self._real / self._paid, 4)
+        return {**counts, "stream/waited_s": round(max(each.waited_s for each in self.stats), 3)}
+
+    def next_update(self, epoch: Iterator[Any], most: int) -> list[Any]:
+        """Collective. The batches of one update, which never reaches into the next epoch."""
+        trainer, stream, progress = self._trainer, self.stream, self.progress
+        check_packing(trainer, stream)
+        batches, steps = [], []
+        for batch in epoch:
+            assert stream.step is not None
+            batches.append(batch)
+            steps.append(stream.step)
+            if len(batches) == most or stream.step.is_last or (stream.options.accumulation and stream.step.ends_update):
+                break
+        if not batches:
+            return []
+        progress.begin_epoch(stream.epoch)
+        batches, weight = self._weigh(batches, steps)
+        self._advance(steps)
+        if self._deepspeed_pacing:
+            self._deepspeed_pacing.pace(progress)
+        self._had_loss |= weight > 0
+        ends = steps[-1].is_last or progress.finished or progress.updates in (_PATIENCE, trainer.args.max_steps)
+        if ends and not self._had_loss:
+            raise InputError(f"No token has had loss in {progress.updates} updates. {NO_LOSS_FIX}")
+        return batches
+
+    def _advance(self, steps: list[Step]) -> None:
+        """Moves the progress on by an update of these steps."""
+        stream, progress, geometry = self.stream, self.progress, self.geometry
+        assert stream.current is not None
+        units = sum(step.total for step in steps)
+        if stream.options.max_tokens:  # the forecast counts batches
+            geometry, units = replace(geometry, batch_size=1), len(steps) * geometry.world
+        later_epochs = math.ceil(progress.epochs - progress.epoch - 1) if stream.inputs.mix else 0
+        ahead = stream.current.forecast(self._size.by_source, later_epochs) or []
+        progress.advance(geometry, len(steps), units, steps[-1].is_last, ahead[0] if ahead else None, ahead[1:])
+        is_told = self._comm.rank == 0 and self._trainer.args.max_steps <= 0
+        for name, warning in self._size.warnings(stream.current.rounds.sources) if is_told else ():
+            if name not in self._wrongly_sized:
+                self._wrongly_sized.add(name)
+                logger.warning("%s", warning)
+
+    def _weigh(self, batches: list[Any], steps: list[Step]) -> tuple[list[Any], int]:
+        """Collective. The batches as the model takes them, and the update's weight. One message carries all counts."""
+        trainer, stream, progress = self._trainer, self.stream, self.progress
+        label = f"update {progress.updates + 1}"
+        with self._context.at(label).fail_together():
+            batches = [model_inputs(trainer, stream, batch) for batch in batches]
+            weights = [trainer.batch_weight(batch, step.size) for batch, step in zip(batches, steps, strict=True)]
+            tokens = [batch_tokens(batch, step) for batch, step in zip(batches, steps, strict=True)]
+            own, shares = zip(*map(self._own_part, batches), strict=True)
+        # Under tensor parallelism a group's ranks all see the whole batch, and only the first counts it.
+        own_sizes = [step.size * (self._comm.rank % self._groups.tensor == 0) for step in steps]
+        mine = [sum(weights), own_sizes, tokens, self._count().state(), self._reason_to_stop()]
+        totals, sizes, counts, stats, reasons = zip(*self._context.at(label).gather_json(mine), strict=True)
+        totals, counts = totals[:: self._groups.group_size], counts[:: self._groups.group_size]
+        real, padded = np.array(counts).T
+        self.stats = [Stats.of_state(each) for each in stats]
+        self._real += int(real.sum())
+        self._paid += int(padded.max(axis=1).sum()) * len(counts)
+        self.stopping = next(filter(None, reasons), None)
+        each = self.geometry.world / max(1, sum(totals))
+        by_batch = zip(weights, zip(*sizes, strict=True), shares, strict=True)
+        self.weights = deque(
+            BatchWeight(count, list(by_rank), count * share * each) for count, by_rank, share in by_batch
+        )
+        return list(own), sum(totals)
+
+    def _own_part(self, batch: Any) -> tuple[Any, float]:
+        """What this rank computes of its batch, and that part's share of the loss."""
+        if (parts := self._groups.sequence) == 1:
+            return batch, 1
+        return sequence_slice(batch, self.geometry.batch_size, self._comm.rank % parts, parts)
+
+    def _reason_to_stop(self) -> str | None:
+        """Why to stop, if at all. It travels with the update's weights, so asking costs no message of its own."""
+        if self._trainer.raysplit.stop_asked:
+            return "asked"
+        return "preempted" if compat.in_train_worker() and compat.is_being_preempted() else None
+
+    def _count(self) -> Stats:
+        if self._this_epoch is not self.stream.stats:
+            self._past_epochs.add(self._this_epoch)
+            self._this_epoch = self.stream.stats
+        return Stats.total([self._past_epochs, self._this_epoch])

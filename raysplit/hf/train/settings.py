@@ -1,0 +1,100 @@
+"""What becomes of each training argument on a stream: it takes effect, or the user is told."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from transformers import Trainer
+
+from raysplit.hf.data.dataset import StreamDataset
+from raysplit.hf.data.lengths import STRATEGIES
+from raysplit.hf.data.loader import is_streamed
+from raysplit.hf.train import overrides
+from raysplit.stream.stream import Stream
+
+_THREADS = "a stream has no loader processes, and collates ahead on threads"
+_OWN_BATCHES = "each rank makes its own batches, and no row is repeated to even them out"
+
+# These do nothing on a stream. A value other than the default gets a warning, with this reason.
+WITHOUT_EFFECT = {
+    "dataloader_persistent_workers": _THREADS,
+    "dataloader_prefetch_factor": _THREADS,
+    "dataloader_multiprocessing_context": _THREADS,
+    "dataloader_in_order": _THREADS,
+    "dataset_num_proc": "rows are tokenised as they arrive, on one thread of each worker",
+    "sortish_sampler": 'use train_sampling_strategy="group_by_length"',
+    "eval_use_gather_object": "predictions are gathered as tensors, so that fillers can be left out",
+    "precompute_ref_batch_size": "reference log-probabilities cannot be computed in advance",
+}
+# These bear on data, order or resuming. They take effect, or are refused, but for the cases in `warnings`.
+IN_EFFECT = """
+    per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_train_epochs max_steps
+    average_tokens_across_devices auto_find_batch_size include_num_input_tokens_seen eval_do_concat_batches
+    eval_accumulation_steps include_for_metrics batch_eval_metrics prediction_loss_only save_only_model save_strategy
+    save_steps save_on_each_node save_total_limit enable_jit_checkpoint load_best_model_at_end ignore_data_skip
+    restore_callback_states_from_checkpoint resume_from_checkpoint full_determinism seed data_seed accelerator_config
+    parallelism_config dataloader_drop_last dataloader_num_workers dataloader_pin_memory remove_unused_columns
+    label_names train_sampling_strategy length_column_name chat_template_path dataset_text_field dataset_kwargs
+    eos_token pad_token max_length truncation_mode shuffle_dataset packing packing_strategy padding_free
+    pad_to_multiple_of eval_packing completion_only_loss assistant_only_loss precompute_ref_log_probs
+""".split()  # noqa: SIM905
+
+
+def warnings(trainer: Trainer) -> Iterator[str]:
+    args, train, evaluated = trainer.args, trainer.train_dataset, trainer.eval_dataset
+    evaluated = list(filter(is_streamed, evaluated.values() if isinstance(evaluated, Mapping) else [evaluated]))
+    if not is_streamed(train) and not evaluated:
+        return
+    defaults = {each.name: each.default for each in dataclasses.fields(args)}
+    found = {name: why for name, why in WITHOUT_EFFECT.items() if getattr(args, name, None) != defaults.get(name)}
+    for name, usual in (("split_batches", False), ("dispatch_batches", False), ("even_batches", True)):
+        if getattr(args.accelerator_config, name) not in (None, usual):
+            found[f"accelerator_config's {name}"] = _OWN_BATCHES
+    if args.dataloader_drop_last and trainer.eval_dataset is not None:
+        found["dataloader_drop_last in evaluation"] = "every row is scored"
+    if getattr(args, "packing", False) and args.truncation_mode != "keep_start":
+        found["truncation_mode"] = "with packing, packing_strategy says what becomes of a long row"
+    if isinstance(train, Stream):
+        found |= _overruled(args, train)
+    elif isinstance(train, StreamDataset) and args.data_seed is not None and not _is_seeded(args, train):
+        found["data_seed"] = "it seeds the stream's shuffle, and this one has none. Seed the shuffle in Ray Data"
+    if any(
+        isinstance(each, Stream) and each.options.batch_size != args.per_device_eval_batch_size for each in evaluated
+    ):
+        found["per_device_eval_batch_size"] = "iter_torch_batches has its own batch_size"
+    yield from (f"{name} has no effect on a stream: {why}." for name, why in found.items())
+    methods = overrides.FOR_TRAINING * is_streamed(train) + overrides.FOR_EVALUATION * bool(evaluated)
+    for name in dict.fromkeys(overrides.passed_over(trainer, methods)):
+        yield (
+            f"{name} is never called on a stream, which makes the batches itself. Whatever it does to the rows or to "
+            "their order must be done in Ray Data, in a map or in the collator."
+        )
+
+
+def _is_seeded(args: Any, data: StreamDataset) -> bool:
+    return data.recipe.shuffle_buffer is not None or args.train_sampling_strategy == "group_by_length"
+
+
+def _overruled(args: Any, stream: Stream) -> dict[str, str]:
+    strategy = STRATEGIES.get(args.train_sampling_strategy)
+    given = {
+        "dataloader_drop_last": (args.dataloader_drop_last and not stream.options.drop_last, "drop_last"),
+        "train_sampling_strategy": (strategy not in (None, stream.options.balance), f'balance="{strategy}"'),
+        "dataloader_num_workers": (args.dataloader_num_workers, "prefetch_batches"),
+        "data_seed": (args.data_seed not in (None, stream.options.local_shuffle_seed), "local_shuffle_seed"),
+    }
+    return {name: f"pass {own} to iter_torch_batches" for name, (is_set, own) in given.items() if is_set}
+
+
+def order_warning(args: Any, stream: Stream) -> str | None:
+    """`Trainer` shuffles data in memory without being asked, so a script that is ported has no line for it."""
+    is_shuffled = all(each.shuffled for each in stream.facts) or stream.options.local_shuffle_buffer_size is not None
+    if args.train_sampling_strategy == "sequential":
+        return 'train_sampling_strategy is "sequential", but the training set is shuffled.' if is_shuffled else None
+    if is_shuffled:
+        return None
+    return (
+        "The training set is not shuffled, so rows are trained in the order in which they are stored. Use "
+        "raysplit.read_files(shuffle=True) or Ray Data's random_shuffle(). If the order is random already, or is "
+        'meant, set train_sampling_strategy="sequential".'
+    )

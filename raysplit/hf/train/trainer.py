@@ -1,0 +1,233 @@
+"""`prepare_trainer`: checks that a trainer can run on a stream, and puts raysplit's classes in front of its own."""
+
+import contextlib
+import functools
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from transformers import Trainer, TrainerCallback
+
+from raysplit.cluster import reporting, storage
+from raysplit.dist.comm import DEFAULT_TIMEOUT_S, shared_comm
+from raysplit.errors import InputError
+from raysplit.health import watchdog as watchdogs
+from raysplit.health.preflight import preflight
+from raysplit.health.seams import check_seams
+from raysplit.hf.checkpoint import reference
+from raysplit.hf.checkpoint.pushing import Pushing, warn_of_pushed_checkpoints
+from raysplit.hf.checkpoint.resume import find_resume
+from raysplit.hf.checkpoint.saving import Saving
+from raysplit.hf.checkpoint.sharded import Sharded
+from raysplit.hf.data.loader import is_streamed
+from raysplit.hf.parallel.parallelism import Parallelism, check_head_is_whole, keep_head_whole
+from raysplit.hf.parallel.ulysses import Slicing, fit_ulysses
+from raysplit.hf.train import support
+from raysplit.hf.train.context import LossWeight, TrainerContext
+from raysplit.hf.train.evaluate import Evaluation
+from raysplit.hf.train.run import Run
+from raysplit.hf.train.training import Pacing, Stopping, Training
+from raysplit.hf.trl.trainers import is_sharded
+from raysplit.zero import universal
+from raysplit.zero.comm import start_deepspeed
+
+AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
+
+
+def prepare_trainer(
+    trainer: AnyTrainer, *, watchdog: bool = True, loss_weight: LossWeight = "auto", timeout: float = DEFAULT_TIMEOUT_S
+) -> AnyTrainer:
+    """Replaces Ray's `prepare_trainer`. Call it on every rank. It changes `trainer` in place, and returns it.
+
+    Args:
+        trainer: A `Trainer`, `Seq2SeqTrainer`, `SFTTrainer`, `DPOTrainer` or `RewardTrainer`, or a subclass.
+        watchdog: False turns the watchdog off. For other limits, train inside `with raysplit.watchdog(...)`.
+        loss_weight: What the loss is a mean over: label "tokens" or "rows". By default it is tokens wherever a
+            batch has whole-number labels.
+        timeout: Seconds to wait for another rank.
+    """
+    if not isinstance(trainer, Trainer):
+        raise InputError(f"prepare_trainer takes a Trainer, not a {type(trainer).__name__}.")
+    if loss_weight not in get_args(LossWeight):
+        raise InputError(f"loss_weight must be one of {get_args(LossWeight)}, not {loss_weight!r}.")
+    if isinstance(trainer, Prepared):
+        trainer.raysplit.watchdog, trainer.raysplit.loss_weight = watchdog, loss_weight
+        return trainer
+    check_seams(imported_only=True)
+    if trainer.is_deepspeed_enabled:
+        start_deepspeed(trainer.args.use_cpu)
+    preflight(support.settings(trainer), trainer.args.device, min(timeout, watchdogs.STARTUP_TIMEOUT_S))
+    comm = shared_comm(timeout)
+    with comm.at("prepare_trainer", timeout).fail_together():
+        support.check_trainer(trainer)
+    prepared: Any = trainer
+    streams = is_streamed(trainer.train_dataset)
+    groups = Parallelism.of_trainer(trainer) if support.has_streams(trainer) else Parallelism()
+    slices = streams and groups.sequence > 1
+    prepared.__class__ = _subclass(prepared.__class__, streams, is_sharded(trainer.model), slices)
+    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups)
+    if groups.tensor > 1 and prepared.is_trl("_BaseTrainer"):
+        keep_head_whole(prepared)
+    if slices:
+        fit_ulysses(prepared)
+    prepared.accelerator.gather = prepared.gather_real
+    callbacks = prepared.callback_handler.callbacks
+    if rays := sys.modules.get("ray.train.huggingface.transformers"):
+        callbacks[:] = [each for each in callbacks if not isinstance(each, rays.RayTrainReportCallback)]
+    if isinstance(prepared, Training):
+        for each in [each for each in callbacks if type(each).__name__ == "JITCheckpointCallback"]:
+            each.on_train_end(prepared.args, prepared.state, prepared.control)  # it would save on one rank alone
+            callbacks.remove(each)
+        callbacks[:] = [Pacing(prepared), *callbacks, Stopping(prepared)]
+    callbacks.append(Watching(prepared.raysplit))
+    return prepared
+
+
+@functools.cache
+def _subclass(own: type, streams_training: bool, sharded: bool, slices: bool) -> type:
+    theirs = [own] * (own is not Trainer)
+    bases = (Prepared, *[Training] * streams_training, *[Sharded] * sharded, *theirs, *[Slicing] * slices)
+    return type(own.__name__, bases, {"__module__": __name__})
+
+
+@contextlib.contextmanager
+def _adapters_through_the_host(model: Any) -> Iterator[None]:
+    """PEFT would read an adapter onto GPU 0, from every rank."""
+    if not type(model).__module__.startswith("peft."):
+        yield
+        return
+    model.load_adapter = functools.partial(model.load_adapter, torch_device="cpu")
+    try:
+        yield
+    finally:
+        del model.load_adapter
+
+
+class Watching(TrainerCallback):
+    """The first update gets the watchdog's longer limit, because a model may compile in it."""
+
+    def __init__(self, context: TrainerContext) -> None:
+        self._context = context
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._context.comm.pulse.first_update = False
+        self._context.comm.pulse.beat()
+
+
+class Prepared(Evaluation, Pushing):
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        context = self.raysplit
+        if is_streamed(self.train_dataset) != isinstance(self, Training):
+            raise InputError("train_dataset was replaced by another kind. Set it before calling prepare_trainer.")
+        asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        with self._watched(), contextlib.ExitStack() as stack:
+            warn_of_pushed_checkpoints(self.args)
+            call, rays = reporting.begin_call()
+            saving, resume = Saving(self, call), find_resume(self, asked, call, rays, stack)
+            if isinstance(self, Training):
+                context.run = Run(self, resume)
+                stack.callback(context.run.stream.close)
+                stack.enter_context(self._stopping_on_sigterm())
+            context.saving, context.comm.pulse.first_update = saving, True
+            try:
+                output = super().train(resume and str(resume.folder), *arguments, **keywords)
+            finally:
+                context.saving, context.comm.pulse.first_update, context.stop_asked = None, False, False
+            with context.comm.pulse.during("reporting", patient=True):
+                saving.report()
+                saving.finish_uploads()
+            return output
+
+    @contextlib.contextmanager
+    def _stopping_on_sigterm(self) -> Iterator[None]:
+        if not self.args.enable_jit_checkpoint or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self.raysplit, "stop_asked", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
+        comm = self.raysplit.comm
+        with comm.pulse.during(comm.pulse.phase, patient=True):  # a checkpoint is loaded here
+            prepared = super()._prepare_for_training(max_steps, loader, checkpoint)
+            if checkpoint and reference.is_synced(self):
+                reference.load(self, Path(checkpoint))
+        if self.is_deepspeed_enabled:
+            universal.finish_loading(self.model_wrapped, self.accelerator.state.deepspeed_plugin.deepspeed_config)
+        if self.raysplit.parallelism.tensor > 1 and self.is_trl("_BaseTrainer"):
+            check_head_is_whole(self)
+        # The other ranks may still be reading a copy that this one would delete.
+        self.raysplit.at("the start of training").gather()
+        return prepared
+
+    def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        with _adapters_through_the_host(self.model):
+            super()._load_from_checkpoint(*arguments, **keywords)
+
+    def _load_best_model(self) -> None:
+        with _adapters_through_the_host(self.model):
+            super()._load_best_model()
+
+    def _finalize_training(self, *arguments: Any) -> Any:
+        if self.args.push_to_hub:  # the other ranks would go on, and wait for rank 0 with a fixed deadline
+            with self.raysplit.at("pushing to the Hub").working():
+                self._finish_current_push()
+        return super()._finalize_training(*arguments)
+
+    def training_step(self, *arguments: Any, **keywords: Any) -> Any:
+        self.raysplit.comm.pulse.beat(self.state.global_step + 1)
+        return super().training_step(*arguments, **keywords)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
+        with (self.raysplit.saving or Saving(self, 0)).around(folder):
+            self.raysplit.in_checkpoint = True
+            try:
+                super()._save_checkpoint(model, trial)
+            finally:
+                self.raysplit.in_checkpoint = False
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with self.raysplit.at("saving the optimizer").working():
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The last file that each rank writes. Rank 0 must not mark the checkpoint complete before all have."""
+        with self.raysplit.at("saving the random state").fail_together():
+            super()._save_rng_state(output_dir)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Outside a checkpoint, a script may call this on rank 0 alone."""
+        context = self.raysplit
+        waiting = context.at("saving").working() if context.in_checkpoint else contextlib.nullcontext()
+        with context.comm.pulse.during("saving", patient=True), waiting:
+            super().save_model(output_dir, _internal_call)
+            if not _internal_call and self.args.should_save:
+                storage.keep_with_the_run(Path(output_dir or self.args.output_dir))
+
+    def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
+        context = self.raysplit
+        is_part, context.evaluating = context.evaluating, True  # for a dict of sets, this calls itself
+        try:
+            with self._watched():
+                metrics = super().evaluate(*arguments, **keywords)
+                if context.saving and not is_part:
+                    context.saving.report()  # so that Tune can stop the trial
+        finally:
+            context.evaluating = is_part
+        return metrics
+
+    def predict(self, *arguments: Any, **keywords: Any) -> Any:
+        with self._watched():
+            return super().predict(*arguments, **keywords)
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        with watchdogs.watchdog() if self.raysplit.watchdog else contextlib.nullcontext():
+            yield

@@ -1,0 +1,157 @@
+"""`Trainer`'s own loop, run over a stream. These overrides and callbacks only pass on what `Run` decides."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState
+
+from raysplit.cluster import compat
+from raysplit.errors import RaysplitError
+from raysplit.health.logs import logger
+from raysplit.hf.data.loader import open_stream
+from raysplit.hf.train import learning_rate
+from raysplit.hf.train.loss import Weighting
+from raysplit.hf.train.run import Run
+from raysplit.stream.stats import Stats
+
+_ENDLESS = 10**12  # the updates that Trainer is told an epoch has, so that it never ends one by counting
+_NO_BATCH: dict[str, Any] = {}
+
+
+class Training(Weighting):
+    lr_scheduler: Any
+    _tr_loss: torch.Tensor
+
+    @property
+    def _run(self) -> Run:
+        return self.raysplit.run
+
+    def get_train_dataloader(self) -> Any:
+        return self._run.stream if self.raysplit.saving else open_stream(self, self.train_dataset, training=True)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, int, int, int, int, int, int]:
+        run, geometry = self._run, self._run.geometry
+        batch, steps = geometry.world * geometry.batch_size * geometry.accumulation, _ENDLESS * geometry.accumulation
+        return math.ceil(run.progress.epochs), _ENDLESS, run.rows or 0, run.updates * batch, batch, steps, run.updates
+
+    def _init_training_state(self, max_steps: int, updates: int, epochs: int, checkpoint: Any, trial: Any) -> Any:
+        """The epoch to start in. Trainer is to skip no batches of it: the stream passes over what was trained."""
+        super()._init_training_state(max_steps, updates, epochs, checkpoint, trial)
+        (run := self._run).restore()
+        if self.args.max_steps > 0:
+            return (epochs if self.state.global_step >= max_steps else run.stream.epoch), 0
+        self.state.max_steps = run.progress.total or max_steps
+        return (epochs if run.progress.finished else run.stream.epoch), 0
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None and self.raysplit.saving and self._run.paces_schedule:
+            optimizer = self.optimizer if optimizer is None else optimizer
+            self.lr_scheduler = learning_rate.progress_scheduler(self.args, optimizer, self._run.progress)
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        if not (batches := self._run.next_update(epoch_iterator, num_batches)):
+            self.control.should_epoch_stop = True  # a resume found nothing left in its epoch
+        # Some releases step the optimizer only after a whole number of batches, so a short update is made up to it.
+        return [_NO_BATCH] * (-len(batches) % num_batches) + batches, None
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        if inputs is _NO_BATCH:
+            return torch.zeros((), device=self.args.device)
+        self._run.last_weight = self._run.weights.popleft()
+        with self.weighing(self._run.last_weight):
+            return super().training_step(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        last = self.raysplit.run and self.raysplit.run.last_weight
+        is_idle = inputs is _NO_BATCH or (last and not last.sizes[self.raysplit.comm.rank])
+        return 0 if is_idle else super().floating_point_ops(inputs)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        if inputs is not _NO_BATCH:
+            with self.weighing(self._run.last_weight):
+                super()._track_num_input_tokens(inputs)
+
+    def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
+        self._run.stream.close()
+        # Each rank holds only its weighted part of the loss since the last log, so average over ranks.
+        self._tr_loss = self.accelerator.gather(self._tr_loss).mean()
+        with self.raysplit.comm.pulse.during("finishing", patient=True):
+            return super()._finalize_training(trial, num_train_samples, start_time)
+
+    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
+        run = self.raysplit.run
+        if run and run.stats and ("loss" in logs or "train_loss" in logs):
+            logs.update(run.metrics())
+            if logs.get("train_runtime"):
+                logs["train_samples_per_second"] = round(Stats.total(run.stats).rows / logs["train_runtime"], 3)
+        super().log(logs, *arguments, **keywords)
+
+
+class Pacing(TrainerCallback):
+    """Tells the other callbacks, which it goes before, where the run stands."""
+
+    def __init__(self, trainer: Training) -> None:
+        self._trainer = trainer
+
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        stream, progress = self._trainer._run.stream, self._trainer._run.progress
+        state.epoch = progress.epoch + progress.fraction
+        if stream.step is not None and stream.step.is_last:
+            control.should_epoch_stop = True
+        if args.max_steps > 0:
+            state.num_train_epochs = progress.epoch + 1
+            return
+        state.max_steps = progress.total or state.global_step + 1
+        for kind, ratio in learning_rate.ratio_intervals(args).items():
+            # Trainer acts when the step is a multiple of the interval.
+            setattr(state, f"{kind}_steps", state.global_step + (not progress.is_due(kind, ratio)))
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                callback.training_bar.total = progress.total
+
+    def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._trainer._run.stream.step is None:
+            control.should_training_stop = False  # Trainer takes a resumed epoch with nothing left for an empty set
+
+
+class Stopping(TrainerCallback):
+    """Saves and stops at the end of the update that the ranks have agreed on. It goes after the other callbacks."""
+
+    def __init__(self, trainer: Training) -> None:
+        self._trainer = trainer
+
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        run = self._trainer._run
+        if control.should_training_stop:
+            run.stopping = None  # the run is over anyway
+        elif run.stopping:
+            control.should_save = control.should_training_stop = True
+            control.should_evaluate = False  # there may be only seconds left
+
+    def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._trainer._run.stopping:
+            control.should_save = control.should_evaluate = False
+
+    def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._trainer._run.stopping == "preempted" and (saving := self._trainer.raysplit.saving):
+            saving.finish_uploads(until_counted=True)
+            if state.is_world_process_zero:
+                logger.warning("A node will be taken. Step %d is saved, and Ray restarts from it.", state.global_step)
+            self._wait_for_the_restart()
+
+    def _wait_for_the_restart(self) -> NoReturn:
+        """Ray would take a return for the end of the run, and count an error against `max_failures`."""
+        context = self._trainer.raysplit
+        deadline = time.monotonic() + compat.seconds_until_restart() + context.timeout
+        with context.comm.pulse.during("waiting for Ray to restart the workers", patient=True):
+            while time.monotonic() < deadline:
+                context.comm.pulse.note_progress()
+                time.sleep(1)
+        raise RaysplitError(
+            "A node was to be taken, and Ray has not restarted the workers. Resume from the checkpoint."
+        )

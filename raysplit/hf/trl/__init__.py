@@ -1,0 +1,1 @@
+"""What raysplit knows of TRL's trainers and of chats."""

@@ -1,0 +1,79 @@
+"""The keys that a ledger of state version 1 may hold for a row.
+
+That version hashed times and decimals as text, and tensors without their shapes. It hashed a row after joining it
+with its neighbours, which could give it a finer unit or a larger scale, or turn its tensor into nested lists. The
+neighbours are not stored, so each of those forms is tried.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raysplit.arrow import canonical, columns, fingerprint, tensors
+
+_UNITS = ("s", "ms", "us", "ns")
+_MOST_SCALE_ADDED = 18
+_MOST_FORMS = 512  # of a row, which has a form for each choice in each of its columns
+
+
+def recorded_keys(table: pa.Table, keys: np.ndarray, ledger: Any, recorded_as: pa.Table | None) -> np.ndarray:
+    """`keys`, but with its old key for each row that the ledger knows by one.
+
+    `recorded_as` are the rows that were hashed in their place, where the reader has changed its form of a row since.
+    """
+    keys, settled = keys.copy(), np.zeros(len(keys), bool)
+    for old in _old_keys(table, ledger.id_column) if recorded_as is None else [fingerprint.fingerprints(recorded_as)]:
+        found = ledger.find(old)[0] & ~settled
+        keys[found], settled = old[found], settled | found
+        if settled.all():
+            break
+    return keys
+
+
+def _old_keys(table: pa.Table, id_column: str | None) -> Iterator[np.ndarray]:
+    """A key for every row, once for each form. Nothing if the keys are still what they were."""
+    names = table.column_names if id_column is None else [id_column]
+    if not any(columns.holds(table[name].type, _has_changed) for name in names):
+        return
+    if id_column is not None:
+        yield from map(fingerprint.codes, _forms(columns.whole(table[id_column])))
+        return
+    choices = [[fingerprint.field_codes(name, form) for form in _forms(columns.whole(table[name]))] for name in names]
+    for chosen in itertools.islice(itertools.product(*choices), _MOST_FORMS):
+        yield functools.reduce(np.add, chosen)
+
+
+def _has_changed(kind: pa.DataType) -> bool:
+    return kind == tensors.TYPE or hasattr(kind, "unit") or pa.types.is_decimal(kind)
+
+
+def _forms(array: pa.Array) -> Iterator[pa.Array]:
+    """The column's own form comes first."""
+    has_decimals, has_times = (
+        columns.holds(array.type, test) for test in (pa.types.is_decimal, lambda kind: hasattr(kind, "unit"))
+    )
+    most = _MOST_SCALE_ADDED if has_decimals else 3 if has_times else columns.holds(array.type, _has_changed)
+    for wider in range(most + 1):
+        with contextlib.suppress(pa.ArrowException, ValueError):  # no block can have had that type
+            yield _form(wider, array)
+
+
+def _form(wider: int, array: pa.Array) -> pa.Array:
+    kind = array.type
+    if kind == tensors.TYPE:
+        return tensors.to_lists(array, nested=bool(wider))
+    if pa.types.is_decimal(kind):
+        return (array.cast(pa.decimal256(76, kind.scale + wider)) if wider else array).cast(pa.large_string())
+    if hasattr(kind, "unit"):
+        unit = _UNITS[min(3, _UNITS.index(kind.unit) + wider)]
+        if pa.types.is_timestamp(kind):
+            kind = pa.timestamp(unit, kind.tz)
+        else:
+            kind = (pa.duration if pa.types.is_duration(kind) else pa.time32 if unit in _UNITS[:2] else pa.time64)(unit)
+        return array.cast(kind).cast(pa.large_string())
+    return canonical.map_children(array, functools.partial(_form, wider))

@@ -1,0 +1,1 @@
+"""Which rows make each update, and which rank gets them. Pure: numbers in, numbers out."""

@@ -1,0 +1,201 @@
+"""Dealing updates to steps and ranks. This is the only part of a plan that knows how many ranks there are."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from raysplit.arrow.columns import offsets_of
+from raysplit.plan import balance
+from raysplit.plan.backlog import Rules
+from raysplit.plan.balance import CostModel, StepBatches
+from raysplit.plan.pack import fill_batches
+from raysplit.plan.updates import Updates, UpdateShape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How the ranks share an update."""
+
+    width: int  # the data-parallel size
+    batch_size: int  # bundles
+    update_steps: int = 1
+    multiple: int = 1  # an epoch's steps are a multiple of this
+    by_cost: bool = False  # each step gets bundles of like cost
+    resizes: bool = False  # and batches of rows differ in size, to pad less
+    padding_free: bool = False  # the collator joins a batch's rows, so their costs add up
+
+    def shape(self, drop_last: bool, for_any_ranks: bool) -> UpdateShape:
+        step = self.width * self.batch_size
+        if for_any_ranks:
+            return UpdateShape.for_any_ranks(step * self.update_steps, drop_last)
+        return UpdateShape(step * self.update_steps, step * self.multiple, self.width * self.multiple, drop_last)
+
+    def steps_for(self, batches: int, step: int) -> int:
+        """The fewest steps that hold so many batches and, if they start at `step`, end on a multiple."""
+        steps = -(-batches // self.width)
+        return steps + -(step + steps) % self.multiple
+
+
+class Assignment(NamedTuple):
+    """Where each of some units goes."""
+
+    step: np.ndarray
+    rank: np.ndarray  # among the data-parallel ones
+
+    def sizes(self, steps: int, width: int) -> np.ndarray:
+        """[step, rank]: the units in each batch, 0 for a filler."""
+        return np.bincount(self.step * width + self.rank, minlength=steps * width).reshape(steps, width)
+
+
+class Dealt(NamedTuple):
+    """The steps of some updates."""
+
+    items: Assignment
+    units: np.ndarray  # for each item, the row or the pack that a batch sees it in
+    sizes: np.ndarray  # [step, rank]: those units
+    update_ends: np.ndarray  # the step after each update's last
+
+
+def spread(total: int, steps: int, width: int, batch_size: int) -> np.ndarray:
+    """[step, rank]: full batches for as long as every later batch still gets a unit, and then the rest evenly."""
+    slots = steps * width
+    full = 0 if batch_size == 1 or total < slots else min(steps, (total - slots) // (width * (batch_size - 1)))
+    sizes = np.full(slots, batch_size, np.int64)
+    tail = sizes[full * width :]
+    if len(tail):
+        each, extra = divmod(total - full * width * batch_size, len(tail))
+        tail[:] = each
+        tail[:extra] += 1
+    # Steps of fillers alone come first, so that a resume always has a row left for the epoch's last step.
+    return sizes.reshape(steps, width)[:: 1 if total > slots - width else -1]
+
+
+def deal(
+    updates: Updates, rules: Rules, batching: Batching, step: int, owners: np.ndarray | None = None, longest: int = 0
+) -> Dealt:
+    """The steps from `step` on. Rows stay where `owners` says they are, if they can; without it, only order counts.
+
+    `longest` is the longest row so far of an update that was begun before a resume.
+    """
+    bundles, lengths, width = updates.bundles, updates.bundles.items["length"], batching.width
+    item_edges = bundles.bounds[updates.edges]
+    sizes, update_ends = _even_sizes(updates, rules, batching, step, longest)
+    step_edges, numbers = np.append(0, update_ends), bundles.numbers()
+    if batching.resizes and not batching.padding_free:
+        steps = by_padded_cost(
+            lengths, item_edges, sizes, step_edges, rules.cost, rules.max_tokens, rules.max_rows, longest
+        )
+        assignment = give_to_ranks(steps, width, owners)
+    else:
+        owners = None if owners is None or rules.packing else owners[bundles.bounds[:-1]]
+        if batching.by_cost:
+            adds_up = bool(rules.packing) or batching.padding_free
+            costs = bundles.sums(rules.cost.of_documents(lengths)) if adds_up else lengths[bundles.bounds[:-1]]
+            of_bundles = give_to_ranks(like_with_like(costs, updates.edges, sizes, step_edges, adds_up), width, owners)
+        else:
+            of_bundles = in_their_order(sizes, owners)
+        assignment = Assignment(of_bundles.step[numbers], of_bundles.rank[numbers])
+    if rules.packing:
+        return Dealt(assignment, numbers, sizes, update_ends)
+    return Dealt(assignment, np.arange(len(lengths)), assignment.sizes(len(sizes), width), update_ends)
+
+
+def _even_sizes(
+    updates: Updates, rules: Rules, batching: Batching, step: int, longest: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """[step, rank]: the bundles of each batch before any balancing. And the step after each update's last."""
+    counts, whole = np.diff(updates.edges), np.full((batching.update_steps, batching.width), batching.batch_size)
+    by_update = [whole] * len(counts)
+    for index in np.flatnonzero((counts != whole.size * batching.batch_size) | (np.arange(len(counts)) == 0)):
+        batches = -(-int(counts[index]) // batching.batch_size)
+        if index == 0 and longest and batching.resizes and not batching.padding_free:
+            # The steps that are left of a balanced update may hold many more rows than the batch size.
+            lengths = np.sort(updates.bundles.slice(0, counts[0]).items["length"])[::-1]
+            room = rules.max_tokens or batching.batch_size * max(longest, lengths[0])
+            batches = min(batches, len(fill_batches(np.maximum(1, lengths), room, rules.max_rows)) - 1)
+        steps = batching.steps_for(batches, step if index == 0 else 0)
+        by_update[index] = spread(
+            min(int(counts[index]), steps * whole[0].sum()), steps, *whole.shape[1:], batching.batch_size
+        )
+    return np.concatenate([whole[:0], *by_update]), np.cumsum(list(map(len, by_update)), dtype=np.int64)
+
+
+def by_padded_cost(
+    lengths: np.ndarray,
+    edges: np.ndarray,
+    sizes: np.ndarray,
+    step_edges: np.ndarray,
+    model: CostModel,
+    max_tokens: int | None = None,
+    max_rows: int | None = None,
+    longest: int = 0,
+) -> list[StepBatches]:
+    """Each update's rows in batches of unequal size, none with more padded tokens than the largest of `sizes` had."""
+    steps = []
+    for (start, stop), (first, last) in zip(pairwise(edges.tolist()), pairwise(step_edges.tolist()), strict=True):
+        widest = int(lengths[start:stop].max(initial=max(1, longest * (start == 0))))
+        room = max_tokens or int(sizes[first:last].max()) * widest
+        steps += balance.deal_padded(
+            np.arange(start, stop), lengths, last - first, sizes.shape[1], room, model, max_rows
+        )
+    return steps
+
+
+def like_with_like(
+    costs: np.ndarray, edges: np.ndarray, sizes: np.ndarray, step_edges: np.ndarray, adds_up: bool
+) -> list[StepBatches]:
+    """Each update's bundles in batches of these `sizes`, from the dearest down."""
+    spans = zip(pairwise(edges.tolist()), pairwise(step_edges.tolist()), strict=True)
+    return [
+        step
+        for (start, stop), (first, last) in spans
+        for step in balance.deal_like_with_like(np.arange(start, stop), costs, sizes[first:last], not adds_up)
+    ]
+
+
+def in_their_order(sizes: np.ndarray, owners: np.ndarray | None) -> Assignment:
+    """Units fill the steps of `sizes` in their order. Within a step they stay with their owners where there is room."""
+    steps, width = np.arange(len(sizes)).repeat(sizes.sum(axis=1)), sizes.shape[1]
+    if owners is None:
+        return Assignment(steps, np.arange(sizes.size).repeat(sizes.ravel()) % width)
+    slots = steps * width + owners
+    counts = np.bincount(slots, minlength=sizes.size)
+    place_in_slot = np.arange(len(slots)) - offsets_of(counts)[:-1].repeat(counts)
+    leaving, ranks = np.argsort(slots, kind="stable")[place_in_slot >= sizes.ravel().repeat(counts)], owners.copy()
+    ranks[leaving] = np.arange(sizes.size).repeat(np.maximum(0, sizes.ravel() - counts)) % width
+    return Assignment(steps, ranks)
+
+
+def give_to_ranks(steps: list[StepBatches], width: int, owners: np.ndarray | None) -> Assignment:
+    """Within a step any rank will do, so each batch goes where most of its units already are."""
+    count = sum(len(batch) for batches in steps for batch in batches)
+    assignment = Assignment(np.empty(count, np.int64), np.empty(count, np.int64))
+    for number, batches in enumerate(steps):
+        units, sizes = np.concatenate(batches), list(map(len, batches))
+        batch_of = np.repeat(np.arange(width), sizes)
+        assignment.step[units] = number
+        assignment.rank[units] = (
+            batch_of if owners is None else _nearest_ranks(batch_of, owners[units], width)[batch_of]
+        )
+    return assignment
+
+
+def _nearest_ranks(batch_of: np.ndarray, owners: np.ndarray, width: int) -> np.ndarray:
+    pairs, counts = np.unique(batch_of * width + owners, return_counts=True)
+    ranks, taken = [-1] * width, [False] * width
+    pairs = pairs[np.argsort(-counts, kind="stable")]
+    for batch, rank in zip((pairs // width).tolist(), (pairs % width).tolist(), strict=True):
+        if ranks[batch] < 0 and not taken[rank]:
+            ranks[batch], taken[rank] = rank, True
+    free = (rank for rank in range(width) if not taken[rank])
+    return np.array([next(free) if rank < 0 else rank for rank in ranks])
+
+
+def paid(costs: np.ndarray, assignment: Assignment, width: int, padded: bool) -> int:
+    """What the ranks compute or wait for: at each step, the dearest batch on every one of them."""
+    steps = int(assignment.step.max(initial=-1)) + 1
+    batches = np.zeros((steps, width), np.int64)
+    (np.maximum if padded else np.add).at(batches, assignment, costs)
+    return width * int((batches * assignment.sizes(steps, width) if padded else batches).max(axis=1, initial=0).sum())

@@ -1,0 +1,217 @@
+"""Which of a source's rows are done, in each of its passes that is still open.
+
+The ledger of keys is the truth. Where rows have positions, those of the done rows are kept too. They show after a
+resume whether the order is still the same, and which of two equal rows was the one that was trained.
+"""
+
+import array
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import BitMap64
+
+from raysplit.arrow import columns
+from raysplit.arrow.columns import KEY, SPOT
+from raysplit.dist.meeting import Meeting
+from raysplit.files.rows import expanded
+from raysplit.legacy import row_keys
+from raysplit.plan.items import LOOSE, ROW
+from raysplit.stream.ledger import IdLedger, Ledger, open_ledger
+from raysplit.stream.numbering import PASS_SPOTS
+from raysplit.stream.state import PassRecord
+
+FRESH, KNOWN, EXPECTED = range(3)  # a row that the ledger lacks; that it has; that it has, at a position that is done
+_CLAIM = np.dtype([("pass", np.int64), ("status", np.int64), ("ticket", np.uint64)])
+
+
+class Doubtful(NamedTuple):
+    """Rows of which the ledger knows some. Whether those very copies were trained is settled among the ranks."""
+
+    table: pa.Table
+    claims: np.ndarray  # one for each row
+
+    @property
+    def is_settled(self) -> bool:
+        return not self.claims["status"].any()
+
+
+@dataclass
+class _Account:
+    ledger: Ledger
+    done_earlier: BitMap64 | None  # before the resume. None if positions say nothing of this pass
+    done: BitMap64
+    version_1_keys: bool
+
+
+class Accounts:
+    """Each rank records the rows that it has read. `look_up` may run on another thread."""
+
+    def __init__(self, id_column: str | None, records: Mapping[int, PassRecord]) -> None:
+        self._id_column, self._first_open = id_column, 0
+        self._passes = {number: self._opened(record) for number, record in records.items()}
+        self._earlier = {number: each for number, each in self._passes.items() if each.ledger.earlier}
+        self.has_changed = False  # the rows do not come in the order that they had before the resume
+
+    def _opened(self, record: PassRecord) -> _Account:
+        done = None if record.done is None else BitMap64.deserialize(bytes(record.done)) if record.done else BitMap64()
+        return _Account(open_ledger(self._id_column, record.keys), done, BitMap64(), record.version_1_keys)
+
+    def _of_pass(self, number: int) -> _Account:
+        if number not in self._passes:
+            self._passes[number] = self._opened(PassRecord())
+        return self._passes[number]
+
+    def begin(self, number: int, has_positions: bool) -> Ledger:
+        """A read of this pass starts."""
+        if not has_positions:
+            self._of_pass(number).done_earlier = None
+        return self._of_pass(number).ledger
+
+    def earlier(self, number: int) -> int:
+        """The rows of this pass that were done before the resume."""
+        return self._earlier[number].ledger.earlier if number in self._earlier else 0
+
+    @property
+    def unclaimed(self) -> int:
+        return sum(each.ledger.earlier - each.ledger.claimed for each in self._earlier.values())
+
+    @property
+    def can_check_order(self) -> bool:
+        return not self.has_changed and all(each.done_earlier is not None for each in self._earlier.values())
+
+    def note_change(self) -> None:
+        self.has_changed = True
+        for account in self._passes.values():
+            account.done_earlier = None
+
+    def with_keys(self, table: pa.Table, ledger: Ledger) -> pa.Table:
+        return table.append_column(KEY, pa.array(ledger.keys(self._identities(table))))
+
+    def _identities(self, table: pa.Table) -> pa.Table:
+        """The columns that a row is known by."""
+        table = table.drop_columns([name for name in (KEY, SPOT) if name in table.column_names])
+        own = columns.without_places(table if self._id_column is None else expanded(table, only=self._id_column))
+        if self._id_column is not None and self._id_column not in own.column_names:
+            return columns.visible(expanded(table))  # for the error, which lists the columns
+        return own
+
+    def look_up(
+        self, table: pa.Table, recorded_as: Callable[[pa.Table], pa.Table | None]
+    ) -> tuple[Doubtful | None, bool]:
+        """The rows, if the ledger knows any. And whether it lacks one whose position is done."""
+        # A further copy of a row is fresh once all have been claimed. A further id is an error, which claims find.
+        if not self._earlier or (not self.unclaimed and self._id_column is None):
+            return None, False
+        passes, positions = np.divmod(table[SPOT].to_numpy(), PASS_SPOTS)
+        claims, keys, has_stranger = np.zeros(len(table), _CLAIM), table[KEY].to_numpy(), False
+        claims["pass"] = passes
+        for number in self._earlier.keys() & np.unique(passes).tolist():
+            account, own = self._earlier[number], np.flatnonzero(passes == number)
+            if account.version_1_keys:
+                keys = row_keys.recorded_keys(self._identities(table), keys, account.ledger, recorded_as(table))
+                table = table.set_column(table.column_names.index(KEY), KEY, pa.array(keys))
+            is_known, tickets = account.ledger.find(keys[own])
+            is_done = _are_in(account.done_earlier, positions[own])
+            claims["status"][own[is_known]] = np.where(is_done[is_known], EXPECTED, KNOWN)
+            claims["ticket"][own[is_known]] = tickets
+            has_stranger |= bool((is_done & ~is_known).any())
+        return Doubtful(table, claims) if claims["status"].any() else None, has_stranger
+
+    def settle(self, meeting: Meeting, doubtful: list[Doubtful], read_to: int) -> tuple[list[Doubtful], np.ndarray]:
+        """Collective. The rows without those that were trained, and how many those were on each rank.
+
+        All ranks apply all claims in one order, so a row recorded twice is skipped twice and no more. Rows at done
+        positions claim first, and the others wait until all ranks have read past the last of those.
+        """
+        unread = [
+            number
+            for number, each in self._earlier.items()
+            if each.done_earlier and number * PASS_SPOTS + each.done_earlier.max() >= read_to
+        ]
+        ripe = [
+            np.flatnonzero(each.claims["status"] > np.where(np.isin(each.claims["pass"], unread), KNOWN, FRESH))
+            for each in doubtful
+        ]
+        mine = np.concatenate(
+            [np.zeros(0, _CLAIM), *(each.claims[own] for each, own in zip(doubtful, ripe, strict=True))]
+        )
+        claims, counts = meeting.gather_records(mine)
+        granted = np.zeros(len(claims), bool)
+        for number in np.unique(claims["pass"]).tolist():
+            account = self._earlier[number]
+            for status in (EXPECTED, KNOWN):
+                these = np.flatnonzero((claims["pass"] == number) & (claims["status"] == status))
+                granted[these] = account.ledger.claim(claims["ticket"][these])
+                if account.done_earlier is not None and (granted[these] != (status == EXPECTED)).any():
+                    self.note_change()
+        left, start = [], int(counts[: meeting.rank].sum())
+        for (table, own), asked in zip(doubtful, ripe, strict=True):
+            is_kept = np.ones(len(own), bool)
+            is_kept[asked], own["status"][asked] = ~granted[start : start + len(asked)], FRESH
+            start += len(asked)
+            if is_kept.any():
+                left.append(Doubtful(table if is_kept.all() else table.filter(is_kept), own[is_kept]))
+        return left, np.diff(columns.offsets_of(granted)[columns.offsets_of(counts)])
+
+    def finish_read(self, meeting: Meeting, number: int) -> int:
+        """Collective. Once all ranks have read the pass, ids can be compared. Gives the done rows that never came."""
+        ledger = self._of_pass(number).ledger
+        if isinstance(ledger, IdLedger):
+            with meeting.fail_together():
+                seen = ledger.seen()
+            ledger.merge(meeting.gather_bytes(seen))
+        self._earlier = {each: account for each, account in self._earlier.items() if each != number}
+        return ledger.earlier - ledger.claimed
+
+    def close_before(self, number: int) -> None:
+        """No row of an earlier pass is left."""
+        self._first_open = number
+        self._passes = {each: account for each, account in self._passes.items() if each >= number}
+        self._earlier = {each: account for each, account in self._earlier.items() if each >= number}
+
+    def record(self, items: np.ndarray) -> None:
+        """These rows of this rank's are done. What an opaque transform made is in no ledger."""
+        is_wanted = (items["flags"] & LOOSE == 0) & (items["pass"] >= self._first_open)
+        items = items if is_wanted.all() else items.compress(is_wanted)
+        numbers = np.flatnonzero(np.bincount(items["pass"] - self._first_open)) + self._first_open
+        for number in numbers.tolist():
+            account, own = (
+                self._of_pass(number),
+                items if len(numbers) == 1 else items.compress(items["pass"] == number),
+            )
+            account.ledger.commit(own["key"].view(np.uint64))
+            if account.done_earlier is not None:
+                account.done.update(_bitmap(own["place"] // ROW - 1))
+
+    def stored(self, meeting: Meeting) -> dict[int, PassRecord]:
+        """Collective. All ranks' accounts as one."""
+        with meeting.fail_together():
+            mine = {number: (each.ledger.share(), each.done.serialize()) for number, each in self._passes.items()}
+        sizes = meeting.gather_json([[number, *map(len, parts)] for number, parts in mine.items()])
+        by_pass: dict[int, list[tuple[memoryview, memoryview]]] = {}
+        for listed, data in zip(sizes, meeting.gather_bytes(b"".join(sum(mine.values(), ()))), strict=True):
+            rest = memoryview(data)
+            for number, keys, done in listed:
+                by_pass.setdefault(number, []).append((rest[:keys], rest[keys : keys + done]))
+                rest = rest[keys + done :]
+        return {number: _merged(self._of_pass(number), by_pass[number]) for number in sorted(by_pass)}
+
+
+def _merged(account: _Account, shares: list[tuple[memoryview, memoryview]]) -> PassRecord:
+    keys = account.ledger.merge([own for own, _ in shares])
+    if account.done_earlier is None:
+        return PassRecord(keys, None, account.version_1_keys)
+    done = BitMap64.union(account.done_earlier, *(BitMap64.deserialize(bytes(own)) for _, own in shares))
+    done.run_optimize()
+    return PassRecord(keys, done.serialize(), account.version_1_keys)
+
+
+def _bitmap(positions: np.ndarray) -> BitMap64:
+    return BitMap64(array.array("Q", positions.tobytes()))
+
+
+def _are_in(done: BitMap64 | None, positions: np.ndarray) -> np.ndarray:
+    return np.isin(positions, np.array((_bitmap(positions) & done).to_array(), np.int64) if done else [])

@@ -1,0 +1,240 @@
+"""One source of a stream: its reads, one after another, the rows that this rank has of it, and which are done."""
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from raysplit.arrow import join
+from raysplit.arrow.columns import EMPTY
+from raysplit.arrow.units import from_bytes, to_bytes
+from raysplit.dist.meeting import Meeting
+from raysplit.errors import InputError
+from raysplit.health.logs import logger
+from raysplit.plan.items import ITEM, LOOSE, ROW, STARTS_BLOCK, joined
+from raysplit.plan.order import Frontier, generator
+from raysplit.stream import state
+from raysplit.stream.accounts import Accounts
+from raysplit.stream.inputs import ShardInput
+from raysplit.stream.ledger import Ledger, open_ledger
+from raysplit.stream.numbering import PASS_SPOTS, KeptRows, NumberedRows
+from raysplit.stream.options import Options
+from raysplit.stream.pool import Pool
+from raysplit.stream.preparer import RowPreparer, measured
+from raysplit.stream.reader import SMALL_BYTES, Reader
+from raysplit.stream.source_pass import FIRST_ROWS, Header, SourcePass
+from raysplit.stream.state import SourcePosition
+from raysplit.stream.stats import Stats
+from raysplit.stream.transform import Made
+
+_KEPT_BLOCK_ROWS = 256
+
+
+class Source:
+    """One source on one rank. Apart from `pool` and `stats`, its public fields are the same on all."""
+
+    def __init__(
+        self, name: str, number: int, shard: ShardInput, options: Options, at: SourcePosition, meeting: Meeting
+    ) -> None:
+        """`name` is "" for a data set that is no part of a mix. `at` is where to go on from."""
+        self.name, self.options, self._shard, self._at = name, options, shard, at
+        self._rank, self._world, self._pulse = meeting.rank, meeting.world, meeting.comm.pulse
+        self.facts = shard.facts
+        self.has_positions = bool(options.keeps_order and self.facts.block_rows)
+        self.accounts, self.pool = Accounts(options.id_column, at.records), Pool(number, self._rank, self._world)
+        self.frontier = Frontier(at.reading, 0)  # all rows up to here are in the ranks' pools, or done
+        self.rows, self.kept_from, self.first_read = at.rows, at.kept_from, at.first_read
+        self.used = self.pulled = 0  # source rows of this read, over all ranks
+        self.rows_used = 0  # of all reads
+        self.row_bytes, self.pool_bytes = 1, 0  # the most on any rank
+        self.is_in_order = self.has_positions and self.accounts.can_check_order  # as it was before the resume
+        self.stats = Stats()  # since they were last taken
+        self._read: SourcePass | None = None
+        self._reader: Reader | None = None
+        self._small: pa.Table | None = None
+        self._held: pa.Table | InputError = state.held_rows(at, self._rank, self._world)
+        stored = Made(*state.loose_rows(at, self._rank, self._world))
+        self._new = [self.pool.add(*measured(stored, options, Stats())[:2])]
+        self._has_made = bool(at.loose or at.held or self.accounts.earlier(at.reading))
+
+    @property
+    def is_kept(self) -> bool:
+        return self.kept_from is not None and self.frontier.of_pass >= self.kept_from
+
+    @property
+    def is_closed(self) -> bool:
+        return self._reader is not None and self._reader.closed
+
+    def open(self, meeting: Meeting) -> None:
+        """Collective. Starts the next read, unless one is under way."""
+        if self._read is not None:
+            return
+        number, transform, options = self.frontier.of_pass, self.options.transform, self.options
+        batch_rows = transform.batch_rows if transform else 0
+        if self.is_kept and self._small is None:
+            self._read_whole(meeting)
+        rows: NumberedRows | KeptRows
+        ledger: Ledger | None = None
+        if self.is_kept and self._small is not None:
+            self._reader = Reader([])
+            is_shuffled = self.facts.shuffled or options.local_shuffle_buffer_size is not None
+            seed = [options.shuffle_seed, zlib.crc32(self.name.encode())] if is_shuffled else None
+            rows = KeptRows(
+                self._small, number, _in_batches(_KEPT_BLOCK_ROWS, batch_rows), seed, self._rank, self._world
+            )
+        else:
+            block_rows = (
+                _in_batches(self.facts.block_rows, batch_rows) if self.facts.block_rows and self.has_positions else None
+            )
+            self._reader, self.first_read = self._shard.read(meeting, number, self.first_read, block_rows)
+            rows = NumberedRows(self._reader, number, block_rows, self._rank, self._world)
+            ledger = self.accounts.begin(number, self.has_positions) if options.resumable else None
+        with meeting.fail_together():
+            assert isinstance(self._held, pa.Table)
+            rng = generator(f"buffer of {self.name}", options.shuffle_seed, number, self._rank)
+            # Rows with positions come in the batches that they were in before.
+            begun = () if self.is_in_order else set(state.read_numbers(self._at.pieces, ITEM)["key"].tolist())
+            started = transform and transform.start(self._held, number, begun)
+            preparer = RowPreparer(rows, options, started, self.accounts, ledger, rng)
+        first_rows = max(FIRST_ROWS, options.update_rows)
+        # A slow transform must keep up with the steps of the round before.
+        growth = 2 if transform else 8
+        self._read = SourcePass(rows, preparer, self._reader.worker, self.accounts, first_rows, growth)
+        self.used = self.pulled = 0
+
+    def _read_whole(self, meeting: Meeting) -> None:
+        """Collective. After a resume, fetches a small source's rows again. One that has grown is no longer kept."""
+        reader, _ = self._shard.read(meeting, self.frontier.of_pass, None, None)
+        try:
+            meeting.transfer(lambda: reader.take(SMALL_BYTES, SMALL_BYTES + 1, whole_blocks=True))
+            self.kept_from = self.kept_from if self._keep_if_small(meeting, reader) else None
+        finally:
+            reader.close()
+
+    def _keep_if_small(self, meeting: Meeting, reader: Reader) -> bool:
+        """Collective. Gives every rank all rows of a read that has ended, in the order in which they were dealt."""
+        if meeting.gather([reader.size if reader.exhausted else SMALL_BYTES + 1]).sum() > SMALL_BYTES:
+            return False
+        with meeting.fail_together():
+            # Ids are compared within a block here. The read itself has compared them all.
+            blocks = [
+                self.accounts.with_keys(each, open_ledger(self.options.id_column)) for each in reader.first_blocks
+            ]
+            mine = to_bytes(join.concat(blocks))
+        sizes, tables = meeting.gather_json(list(map(len, blocks))), list(map(from_bytes, meeting.gather_bytes(mine)))
+        turns = np.concatenate([np.arange(len(own)).repeat(own) for own in sizes])
+        self._small = join.concat(tables).take(np.argsort(turns, kind="stable")) if len(turns) else None
+        return self._small is not None
+
+    def request(self, rows: int, size: int) -> None:
+        if self._read is not None and self._reader is not None:
+            self._reader.check_open()
+            self._read.request(rows, size)
+
+    def receive(self, until: float) -> Header:
+        """From here on, what the preparer has made is this rank's to answer for: trained, or left to be read again."""
+        assert self._read is not None
+        if prepared := self._read.receive(until, self._pulse):
+            table, items, spent = prepared.made
+            self._new.append(self.pool.add(table, items))
+            self._held = prepared.held
+            self._record(spent)
+            self.stats.add(prepared.stats)
+        rows = len(self.pool.items)
+        units = np.count_nonzero(self.pool.items["flags"] & STARTS_BLOCK) if self.options.whole_blocks else rows
+        return self._read.header()._replace(units=int(units), rows=rows, pool_bytes=self.pool.table.nbytes)
+
+    def agree(self, meeting: Meeting, headers: np.recarray) -> None:
+        """Collective. Acts on all ranks' headers, and ends the read if it is over."""
+        assert self._read is not None
+        self.stats.skipped += self._read.agree(meeting, headers)
+        self.rows_used += int(headers.used.sum()) - self.used
+        number, self.used, self.pulled = self.frontier.of_pass, int(headers.used.sum()), int(headers.pulled.sum())
+        self.row_bytes, self.pool_bytes = int(headers.row_bytes.max()), int(headers.pool_bytes.max())
+        self._has_made |= bool(headers.rows.any())
+        of_pass, position = divmod(int(headers.prepared_to.min()), PASS_SPOTS)
+        if self.is_kept:
+            self.frontier = Frontier(of_pass, position * ROW)
+        elif headers.exhausted.all():
+            self._finish_read(meeting, headers)
+        elif self.has_positions and of_pass == number:  # a rank may not know yet that its next block will never come
+            self.frontier = Frontier(number, min(position, self.pulled) * ROW)
+        elif not self.has_positions:
+            self.frontier = Frontier(number, (self.accounts.earlier(number) + self.used) * ROW)
+        if headers.is_irregular.any():
+            self.lose_order("does not come in equal blocks, dealt to the ranks in turn")
+        if self.accounts.has_changed:
+            self.lose_order()
+        if self.name and self.frontier.of_pass > number and not self._has_made:
+            cause = f"All its {self.rows} rows were dropped" if self.rows else "It has no rows"
+            raise InputError(f"Source {self.name!r} of the mix is empty. {cause}. Check its path and its filters.")
+
+    def _finish_read(self, meeting: Meeting, headers: np.recarray) -> None:
+        assert self._reader is not None and self._read is not None
+        number, self.rows = self.frontier.of_pass, self.pulled
+        if self.options.resumable and (missing := self.accounts.finish_read(meeting, number)):
+            self.stats.missing += missing
+            self.lose_order()
+        if (block_rows := self._read.rows.block_rows) and (
+            (np.diff(headers.pulled) > 0).any() or np.ptp(headers.pulled) > block_rows
+        ):
+            self.lose_order("does not come in equal blocks, dealt to the ranks in turn")
+        if self.name and not self.options.is_evaluation and self._keep_if_small(meeting, self._reader):
+            self.kept_from = number + 1
+        self._reader.close()
+        self.frontier, self._read, self._reader = Frontier(number + 1, 0), None, None
+
+    def lose_order(self, why: str = "does not come in the order that it had before the resume") -> None:
+        if self.is_in_order and self._rank == 0 and self.facts.is_repeatable:
+            logger.warning(
+                "%s %s, so this epoch's updates cannot be repeated. No row is lost or trained twice.",
+                f"Source {self.name!r}" if self.name else "The data set",
+                why,
+            )
+        self.is_in_order = False
+        self.accounts.note_change()
+
+    def take_new_items(self) -> np.ndarray:
+        """The items of the rows that have joined the pool since the last call."""
+        new, self._new = self._new, []
+        return new[0] if len(new) == 1 else joined(new)
+
+    def take_stats(self) -> Stats:
+        stats, self.stats = self.stats, Stats()
+        return stats
+
+    def finish(self, rows: np.ndarray, first_open_pass: int) -> None:
+        """These rows are done, of which some may be other ranks'. No earlier pass has any left."""
+        self.accounts.close_before(first_open_pass)
+        self._record(self.pool.remove(rows[rows % self._world == self._rank]))
+
+    def _record(self, items: np.ndarray) -> None:
+        if self.options.resumable and len(items):
+            self.accounts.record(items)
+
+    def outline(self) -> SourcePosition:
+        """The part of its position that needs no message."""
+        return SourcePosition(
+            first_read=self.first_read, id_column=self.options.id_column, rows=self.rows, kept_from=self.kept_from
+        )
+
+    def position(self, meeting: Meeting) -> SourcePosition:
+        """Collective. Which rows are done, and those that cannot be read again."""
+        with meeting.fail_together():
+            if isinstance(self._held, InputError):
+                raise self._held
+            loose = np.flatnonzero(self.pool.items["flags"] & LOOSE)
+            table = state.with_items(self.pool.table.take(loose), self.pool.items.take(loose)) if len(loose) else EMPTY
+            parts = [to_bytes(each, "zstd") for each in (table, self._held)]
+        loose_parts, held = ([each for each in meeting.gather_bytes(part) if each] for part in parts)
+        return replace(self.outline(), records=self.accounts.stored(meeting), loose=loose_parts, held=held)
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+
+
+def _in_batches(block_rows: int, batch_rows: int) -> int:
+    """A size for blocks that holds whole batches of the transform's, since none may span two ranks."""
+    return batch_rows * max(1, block_rows // batch_rows) if batch_rows else block_rows

@@ -1,0 +1,13 @@
+"""All features at once. `make soak` has many more of these draws."""
+
+import pytest
+from hypothesis import given
+
+from tests.helpers import everything, values
+
+
+@pytest.mark.slow
+@values.cycles(60)
+@given(**everything.CYCLES)
+def test_every_promise_holds_on_any_ranks_and_through_stops(**cycle):
+    everything.check(**cycle)
