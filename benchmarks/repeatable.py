@@ -16,7 +16,7 @@ from benchmarks import data
 from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, take_turns
 from tests.helpers.ordered import PREFIX, ByName
 
-TURNS, PICTURES = 5, 2000
+TURNS, PICTURES = 3, 2048
 TARGETS = {"text": 0.9, "pictures": 0.8}
 
 
@@ -30,7 +30,7 @@ def race(kind):
     encode = data.tokenizer()
     prepare = {
         "text": lambda row: {"input_ids": encode(row["text"])["input_ids"]},
-        "pictures": lambda row: {"pixels": np.asarray(Image.open(io.BytesIO(row["file"])))},
+        "pictures": lambda row: {"image": Image.open(io.BytesIO(row["file"])).convert("RGB")},
     }[kind]
     with tempfile.TemporaryDirectory() as folder:
 
@@ -48,7 +48,7 @@ def race(kind):
 
 def measure():
     tables = {
-        "text": (pa.table({"text": data.gsm8k_texts() * 2}), 1000),
+        "text": (pa.table({"text": data.gsm8k_texts()}), 1000),
         "pictures": (pa.table({"file": list(map(picture, range(PICTURES)))}), 250),
     }
     sets = {prefix + kind: data.in_blocks(*each) for kind, each in tables.items() for prefix in ("", PREFIX)}
