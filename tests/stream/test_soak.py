@@ -1,4 +1,4 @@
-"""`make soak`: 10,000 draws from all features at once, more of values and tokens, and sizes too large for every run of the tests."""
+"""`make soak`: many more random runs, and sizes that are too large for every run of the tests."""
 
 import pyarrow as pa
 import pytest
