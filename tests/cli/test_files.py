@@ -19,6 +19,10 @@ TEXTS = ["007", "NA", "1.50", "a, b; c", 'say "hi"', "two\nlines", "{braces} {0}
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
 
 
+def gzipped(data):
+    return gzip.compress(data, mtime=0)  # the bytes are in the tests' names, which two processes must agree on
+
+
 def table(delimiter=",", header=("id", "text")):
     file = io.StringIO()
     csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
@@ -59,11 +63,11 @@ SAVED = {
     "header.csv": table(header=("ID", "Text ")),
     "header.jsonl": LINES.replace('"text"', '"Text "'),
     "rows [1].csv": table(),
-    "rows.jsonl.gz": gzip.compress(LINES.encode()),
+    "rows.jsonl.gz": gzipped(LINES.encode()),
     "rows.csv.bz2": bz2.compress(table().encode()),
     "rows.CSV.XZ": lzma.compress(table().encode()),
     "rows.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
-    "rows.parquet.gz": gzip.compress(parquet()),
+    "rows.parquet.gz": gzipped(parquet()),
 }
 
 
@@ -154,7 +158,7 @@ def nested(depth):
         ("a.jsonl", '{"text": "\\ud83d"}', "surrogate"),
         ("a.jsonl", '{"text": ["a"]}', "has a list in column 'text'"),
         ("a.json", '["a", "b"]', "item 1 is not an object"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "cannot be read as JSON"),
+        ("a.jsonl.gz", gzipped(LINES.encode())[:-20], "cannot be read as JSON"),
         ("a.parquet", LINES, "cannot be read as Parquet"),
         ("a.xlsx", "", "cannot be told from its name"),
         ("a.jsonl", nested(MAX_NESTING), f"more than {MAX_NESTING} deep"),
