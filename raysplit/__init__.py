@@ -20,6 +20,7 @@ _HOMES = {
     "prepare_arguments": "hf.train.arguments",
     "prepare_trainer": "hf.train.trainer",
     "read_files": "files.dataset",
+    "trained_rows": "record.folder",
     "watchdog": "health.watchdog",
 }
 
@@ -36,6 +37,7 @@ __all__ = [
     "prepare_arguments",
     "prepare_trainer",
     "read_files",
+    "trained_rows",
     "watchdog",
 ]
 
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from raysplit.hf.train.arguments import prepare_arguments
     from raysplit.hf.train.trainer import prepare_trainer
     from raysplit.plan.pack import Packing
+    from raysplit.record.folder import trained_rows
     from raysplit.stream.iterator import iter_torch_batches
     from raysplit.stream.mix import mix
     from raysplit.zero.config import deepspeed_config

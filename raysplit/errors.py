@@ -12,6 +12,14 @@ class InputError(RaysplitError, ValueError):
     """Data, settings or stored state that raysplit cannot use."""
 
 
+class JobError(InputError):
+    """A fault that a row has shown, and that lies in the job. It is never passed over as a bad row."""
+
+
+class BadRowError(InputError):
+    """A run has stopped on a row. All that it trained before is sound."""
+
+
 class StoreError(RaysplitError):
     """A remote store did not answer. The data may be sound, so starting again may help."""
 

@@ -12,7 +12,7 @@ import raysplit
 
 PACKAGE = Path(raysplit.__file__).parent
 # Each may import only those before it.
-LAYERS = ["arrow", "plan", "cluster", "health", "dist", "files", "zero", "legacy", "stream", "hf", "cli"]
+LAYERS = ["arrow", "plan", "cluster", "health", "dist", "files", "record", "zero", "legacy", "stream", "hf", "cli"]
 
 
 def imports(path):

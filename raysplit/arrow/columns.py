@@ -13,17 +13,32 @@ KEY = "__raysplit_key"  # the row's entry in the ledger
 FIRST = "__raysplit_first"  # false on the later pieces of a row that was cut
 RECORD = "__raysplit_record"  # the whole row, as `read_files` found it in a JSON, CSV or text file
 FILE, AT = "__raysplit_file", "__raysplit_at"  # where `read_files` found it
+ID, ID_TEXT = "__raysplit_id", "__raysplit_id_text"  # its `id_column`: a whole number, or else as text
+SOURCE = "__raysplit_source"  # the number of its source in a mix
 SPOT = "__raysplit_spot"  # its pass and its position there
 ORDER = "__raysplit_order"  # its place among the rows that a rank is sent
 ITEM_FIELD = "__raysplit_item_"  # starts the names of a stored row's numbers
-HIDDEN = (KEY, FIRST, RECORD, FILE, AT, SPOT, ORDER)
+ORIGIN = (KEY, FILE, AT, ID, ID_TEXT)  # these say which row it is, and stay with all that is made of it
+HIDDEN = (*ORIGIN, SOURCE, FIRST, RECORD, SPOT, ORDER)
 
 _LONG_RUN = 16  # rows
 EMPTY = pa.table({})
 
 
 def visible(table: pa.Table) -> pa.Table:
-    return table.drop_columns([name for name in HIDDEN if name in table.column_names])
+    return without(table, HIDDEN)
+
+
+def without(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    return table.drop_columns([name for name in table.column_names if name in names])
+
+
+def with_origins_of(table: pa.Table, other: pa.Table) -> pa.Table:
+    """The rows of `table`, each known as the one at its index in `other`."""
+    table = without(table, ORIGIN)
+    for name in (name for name in other.column_names if name in ORIGIN):
+        table = table.append_column(name, other[name])
+    return table
 
 
 def without_places(table: pa.Table) -> pa.Table:

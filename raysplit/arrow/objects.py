@@ -33,7 +33,8 @@ def from_values(values: Sequence[Any]) -> pa.Array:
 
 def from_json(texts: Sequence[str]) -> pa.Array:
     no_blobs = pa.LargeListArray.from_arrays(np.zeros(len(texts) + 1, np.int64), pa.array([], pa.large_binary()))
-    return pa.StructArray.from_arrays([pa.array(texts, TYPE[0].type), no_blobs], fields=list(TYPE))
+    array = texts if isinstance(texts, pa.Array) else pa.array(texts, TYPE[0].type)
+    return pa.StructArray.from_arrays([array, no_blobs], fields=list(TYPE))
 
 
 def to_values(array: pa.Array) -> list[Any]:

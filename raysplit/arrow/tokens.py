@@ -72,12 +72,14 @@ def _is_empty(row: object) -> bool:
 
 def pieces_of(tokens: pa.Table, rows: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> pa.Table:
     """From each of these rows of `token_columns`, so many tokens from that offset on."""
-    arrays = list(map(columns.whole, tokens.columns))
+    names = columns.visible(tokens).column_names
+    arrays = [columns.whole(tokens[name]) for name in names]
     if (columns.list_lengths(arrays[0])[rows] == lengths).all():
         return columns.select(tokens, rows)
     bounds = columns.offsets_of(lengths)
     values = (array.values.take(columns.ranges(array.offsets.to_numpy()[rows] + offsets, lengths)) for array in arrays)
-    return pa.table([pa.LargeListArray.from_arrays(bounds, each) for each in values], tokens.column_names)
+    pieces = pa.table([pa.LargeListArray.from_arrays(bounds, each) for each in values], names)
+    return columns.with_origins_of(pieces, tokens.drop_columns(names).take(rows))
 
 
 def token_values(documents: pa.Table) -> dict[str, pa.Array]:

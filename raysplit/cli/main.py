@@ -9,16 +9,15 @@ import raysplit
 from raysplit.cli.config.settings import add_flags
 from raysplit.errors import RaysplitError
 
-_MODULES = {"train": "train.command", "plan": "plan.command"}
+_MODULES = {"train": "train.command", "plan": "plan.command", "rows": "rows.command"}
 _ANY_FIELD = (
     "Any field of trl.ModelConfig and of the method's config, such as trl.SFTConfig, is a flag too: --use_peft, "
     "--max_length 1024. Flags override the config."
 )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    words = list(sys.argv[1:] if argv is None else argv)
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, words = _parser(), list(argv)
     if words[:1] in (["train"], ["plan"]) and len(words) > 1 and words[1].startswith("-"):
         words.insert(1, "")  # no config, and the value of one of TRL's flags must not be taken for one
     flags, rest = parser.parse_known_args(words)
@@ -26,6 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         flags.rest = rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return flags
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = parse(sys.argv[1:] if argv is None else argv)
     try:
         return importlib.import_module(f"raysplit.cli.{_MODULES.get(flags.command, flags.command)}").run(flags)
     except RaysplitError as error:
@@ -59,4 +63,12 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--json", action="store_true", help="print only JSON")
     plan.add_argument("--plot", metavar="FILE.png", help="draw the lengths, the steps by rank and the useful share")
     plan.add_argument("--show", type=int, default=0, metavar="N", help="print N rows as the model will see them")
+
+    rows = command("rows", "Say which rows a run trained in which update, and why it left others out.")
+    rows.add_argument("output_dir", help="the run's, or one of its checkpoints")
+    rows.add_argument("--update", nargs="+", default=[], metavar="N[-M]", help="the rows of these updates, from 1")
+    rows.add_argument("--find", nargs="+", default=[], metavar="FILE:LINE", help="the updates that held these rows")
+    rows.add_argument("--worst", type=int, metavar="K", help="the K batches that are furthest above the running loss")
+    rows.add_argument("--json", action="store_true", help="print only JSON, which `raysplit train --exclude` takes")
+    rows.add_argument("--plot", metavar="FILE.png", help="draw the loss, with the worst batches marked")
     return parser

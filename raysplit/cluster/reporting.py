@@ -100,14 +100,9 @@ def _upload(checkpoint: Any, name: str) -> Any:
 
 
 def _staged(folder: Path, files: Sequence[str]) -> Path:
-    """Hard links, which cost nothing, and keep the files even if the checkpoint's folder is rotated away."""
     staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder.parent)).absolute()
     for name in files:
-        (staged := staging / FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            staged.hardlink_to(folder / name)
-        except OSError:  # a bucket that is mounted as a folder has no links
-            shutil.copyfile(folder / name, staged)
+        storage.link(folder / name, staging / FOLDER / name)
     return staging
 
 

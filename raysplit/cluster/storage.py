@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
@@ -15,6 +16,7 @@ from raysplit.cluster import compat
 from raysplit.cluster.remote import reaching, retrying, without_credentials
 from raysplit.errors import InputError, StoreError
 
+CONFIG_NAME = "raysplit_config.yaml"  # the command's settings, whose URIs may hold credentials
 MANIFEST = "raysplit_files.json"  # in an uploaded checkpoint: its step, its output_dir and the size of every other file
 _WORKING_DIR = "working_dir_files"  # where Ray unpacks a job's --working-dir
 
@@ -41,9 +43,29 @@ def find_relative(path: str | os.PathLike[str]) -> Path:
     return next((found for start in starts if (found := Path(start, path)).exists()), Path(path))
 
 
-def _resolve(uri: str) -> tuple[Any, str]:
+def resolve(uri: str) -> tuple[Any, str]:
     filesystem, path = pa.fs.FileSystem.from_uri(uri) if is_uri(uri) else (pa.fs.LocalFileSystem(), uri)
     return retrying(filesystem), path.rstrip("/")
+
+
+def files_in(filesystem: Any, folder: str, ending: str) -> list[str]:
+    entries = filesystem.get_file_info(pa.fs.FileSelector(folder, allow_not_found=True))
+    return sorted(each.path for each in entries if each.is_file and each.path.endswith(ending))
+
+
+def link(source: Path, target: Path) -> None:
+    """A hard link, which costs nothing, and keeps the file even if its folder is rotated away."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:  # a bucket that is mounted as a folder has no links
+        shutil.copyfile(source, target)
+
+
+def remove_folder(uri: str) -> None:
+    filesystem, path = resolve(uri)
+    with reaching(uri):
+        filesystem.delete_dir_contents(path, missing_dir_ok=True)
 
 
 def latest_stored(uri: str, output_dir: str | None = None) -> tuple[int, str] | None:
@@ -61,7 +83,7 @@ def latest_stored(uri: str, output_dir: str | None = None) -> tuple[int, str] | 
 
 
 def _whole_checkpoints(uri: str, output_dir: str | None) -> Iterator[tuple[int, str]]:
-    filesystem, root = _resolve(uri)
+    filesystem, root = resolve(uri)
     entries = filesystem.get_file_info(pa.fs.FileSelector(root, allow_not_found=True, recursive=True))
     sizes = {each.path: each.size for each in entries if each.is_file}
     for path in (PurePosixPath(path) for path in sizes if path.endswith(f"/{MANIFEST}")):
@@ -74,7 +96,7 @@ def _whole_checkpoints(uri: str, output_dir: str | None) -> Iterator[tuple[int, 
 
 
 def upload(folder: Path, uri: str) -> None:
-    copy_files(folder, _results(folder), *_resolve(uri))
+    copy_files(folder, _results(folder), *resolve(uri))
 
 
 def _results(folder: Path) -> list[str]:
@@ -95,7 +117,7 @@ def copy_files(folder: Path, names: Iterable[str], filesystem: Any, root: str) -
 
 def check_from_driver(place: str) -> None:
     try:
-        filesystem, root = _resolve(place)
+        filesystem, root = resolve(place)
         filesystem.create_dir(root)
         filesystem.open_output_stream(probe := f"{root}/.raysplit-driver").close()
         filesystem.delete_file(probe)

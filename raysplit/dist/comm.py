@@ -31,6 +31,7 @@ class Comm:
     ) -> None:
         self.pulse = pulse or Pulse()  # where this rank's training thread tells the watchdog what it is doing
         self.rank, self.world = rank, world
+        self.waited_s = 0.0  # for the other ranks, in all
         self._store = store
         self._calls = 0
         self._broken: str | None = None
@@ -60,12 +61,12 @@ class Comm:
         self._calls += 1
         # gloo's own deadline comes later, so that there is time to find out who is missing.
         work = collective(*arguments, timeout=timedelta(seconds=meeting.timeout + 10))
-        deadline = time.monotonic() + meeting.timeout
+        began = time.monotonic()
         self.pulse.meeting = True
         try:
             while not _completes(work):
                 self._store.set(f"arrived/{self.rank}", str(self._calls))
-                if time.monotonic() > deadline + POLL_S:
+                if time.monotonic() > began + meeting.timeout + POLL_S:
                     self._broken = rendezvous.absence(self._absentees(), meeting.label, meeting.timeout)
                     break
             else:
@@ -77,6 +78,7 @@ class Comm:
             )
         finally:
             self.pulse.meeting = False
+            self.waited_s += time.monotonic() - began
         if self._broken:
             raise RaysplitError(self._broken)
 

@@ -15,13 +15,14 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from raysplit.background import in_background
-from raysplit.errors import InputError, RaysplitError, name_ranks
+from raysplit.errors import BadRowError, InputError, RaysplitError, name_ranks
 from raysplit.health.pulse import BytesMoved, Pulse
 
 T = TypeVar("T")
 
 POLL_S = 0.5  # how often waiting ranks meet, and so how soon they learn that one has failed
 _WIDTH = 20  # every header has one size, so that ranks in different places still complete the call and find out
+_KINDS = (BadRowError, InputError, RaysplitError)  # of the errors that all ranks raise, the narrowest first
 
 
 class Group(Protocol):
@@ -30,6 +31,7 @@ class Group(Protocol):
     rank: int
     world: int
     pulse: Pulse
+    waited_s: float
 
     def all_gather(self, meeting: Meeting, mine: np.ndarray) -> np.ndarray: ...
 
@@ -145,15 +147,15 @@ def _describe(error: BaseException | None) -> dict[str, Any]:
     if error is None:
         return {}
     if isinstance(error, RaysplitError):
-        return {"error": str(error), "input": isinstance(error, InputError)}
+        return {"error": str(error), "kind": next(n for n, kind in enumerate(_KINDS) if isinstance(error, kind))}
     trace = "".join(traceback.format_exception(error))
-    return {"error": f"{type(error).__name__}: {error}\n\n{trace}", "input": False}
+    return {"error": f"{type(error).__name__}: {error}\n\n{trace}", "kind": _KINDS.index(RaysplitError)}
 
 
 def _shared_error(accounts: list[dict[str, Any]]) -> RaysplitError:
     if failed := [rank for rank, account in enumerate(accounts) if "error" in account]:
         first = accounts[failed[0]]
-        kind = InputError if first["input"] else RaysplitError
+        kind = _KINDS[first["kind"]]
         others = f" Other failures: {name_ranks(failed[1:])}." if 1 < len(failed) < len(accounts) else ""
         if len(failed) == len(accounts) and all(account["error"] == first["error"] for account in accounts):
             return kind(first["error"])

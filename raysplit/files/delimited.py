@@ -26,6 +26,11 @@ class Dialect:
     header_line: int | None = None
     has_columns: IsHeader | None = None  # whether these cells name the columns that are wanted
 
+    @staticmethod
+    def of_flags(separator: Any, quoting: Any, header_line: Any) -> "Dialect":
+        """On a command line a tab is typed as two characters."""
+        return Dialect("\t" if separator == "\\t" else separator, quoting, header_line)
+
     def __post_init__(self) -> None:
         if self.separator is not None and (not isinstance(self.separator, str) or len(self.separator) != 1):
             raise InputError(f'separator must be one character, such as "," or "\\t", not {self.separator!r}.')
@@ -49,8 +54,15 @@ class Line(NamedTuple):
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
+class Misfit(NamedTuple):
+    """A row whose cells do not fit the header."""
+
+    reason: str
+    cells: list[str]
+
+
 def read_rows(name: str, lines: Iterator[str], tabs_first: bool, dialect: Dialect) -> Iterator[tuple[int, Any]]:
-    """The header's names, and then each row as a dict. Each comes with the number of its line."""
+    """The header's names, and then each row as a dict or a `Misfit`. Each comes with the number of its line."""
     csv.field_size_limit(MAX_ROW_SIZE)
     skipped = sum(1 for _ in itertools.islice(lines, (dialect.header_line or 1) - 1))
     top = list(itertools.islice(lines, _SAMPLE_LINES))
@@ -77,10 +89,12 @@ def read_rows(name: str, lines: Iterator[str], tabs_first: bool, dialect: Dialec
             if not cells or (len(cells) == 1 and cells[0].isspace()):  # a blank line
                 continue
             if any(map(str.strip, header[len(cells) :])) or any(cells[len(header) :]):
-                raise InputError(
-                    f"{name}, line {number} has {len(cells)} cells, and the header has {len(header)}. Put double "
-                    f"quotes round cells that hold {found.separator!r} or a line break, or name another --separator."
+                reason = (
+                    f"has {len(cells)} cells, and the header has {len(header)}. Put double quotes round cells that "
+                    f"hold {found.separator!r} or a line break, or name another --separator."
                 )
+                yield number, Misfit(reason, cells)
+                continue
             if dialect.quoting is None and _is_several_rows(cells, found.separator):
                 raise InputError(
                     f"{name}, line {number} opens a quote that ends on a later line, and each of those lines could be "
@@ -114,7 +128,7 @@ def _uses_quotes(top: list[str], header: Line) -> bool:
 def _is_several_rows(cells: list[str], separator: str) -> bool:
     if separator != "\t" or len(cells) == 1 or "\n" not in (text := "\t".join(cells)):
         return False
-    return all(line.count("\t") == len(cells) - 1 for line in text.split("\n") if line)
+    return all(line.count("\t") == len(cells) - 1 for line in text.split("\n") if line.strip("\r"))
 
 
 def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -> Line:

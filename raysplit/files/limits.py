@@ -7,18 +7,13 @@ from raysplit.errors import InputError
 MAX_ROW_SIZE = 16 << 20  # characters
 MAX_NESTING = 32
 MAX_WHOLE_FILE = 512 << 20  # for Parquet inside an archive, which cannot be read piece by piece
+TOO_DEEP = f"has lists or objects nested more than {MAX_NESTING} deep, which is the limit. Flatten it."
 
 
 def too_big(place: str) -> InputError:
     return InputError(
         f"{place} is over the limit of {MAX_ROW_SIZE:,} characters for a row. "
         "Split it, or look for a missing line break or an unclosed quote."
-    )
-
-
-def too_deep(place: str) -> InputError:
-    return InputError(
-        f"{place} has lists or objects nested more than {MAX_NESTING} deep, which is the limit. Flatten it."
     )
 
 

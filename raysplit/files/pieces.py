@@ -24,7 +24,7 @@ from raysplit.files import parquet, records
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import File
 from raysplit.files.ranges import REQUEST_BYTES, head_size
-from raysplit.files.rows import with_places
+from raysplit.files.rows import lines_at, with_places
 
 WINDOW = 128 << 20
 _TASK_BYTES = 16 << 20  # without a shuffle
@@ -36,6 +36,7 @@ _COMPRESSION = 4  # a guess at how much a compressed file grows
 _TABLE_CHARACTERS = 1 << 20
 _SAMPLE_CHARACTERS = 8 << 20
 _WHOLE = -1
+_COUNTED_BYTES = 1 << 30  # in larger data, counting the lines would hold up the start. Rows are then placed by byte
 
 
 class Piece(NamedTuple):
@@ -43,6 +44,7 @@ class Piece(NamedTuple):
     start: int  # a byte, or a row group
     stop: int  # `_WHOLE` for a file that can only be read from its start
     size: int  # in bytes, uncompressed
+    line: int | None = None  # that holds the byte before its start, if the file's lines have been counted
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,14 @@ class PieceReader:
         if file.is_columnar:
             yield from parquet.read_groups(file, piece.start, piece.stop, self.as_records)
             return
-        whole = records.Records(file, self.dialect) if piece.stop == _WHOLE else None
-        found = iter(whole or records.read_range(file, piece.start, piece.stop))
+        if piece.stop != _WHOLE:
+            at, lines = records.read_range(file, piece.start, piece.stop, piece.line)
+            yield from [_table(lines, file, "byte" if piece.line is None else "line", at)] if len(at) else ()
+            return
+        found = iter(whole := records.Records(file, self.dialect))
         while batch := _take(found, self.table_characters):
             numbers, texts = zip(*batch, strict=True)
-            table = pa.table({columns.RECORD: objects.from_json(texts)})
-            yield with_places(table, file.name, whole.unit if whole else "byte", numbers)
+            yield _table(texts, file, whole.unit, numbers)
 
     def in_order(self, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
         for piece in pieces:
@@ -90,6 +94,10 @@ class PieceReader:
                 yield from _in_random_order(held, rng)
                 size = 0
         yield from _in_random_order(held, rng)
+
+
+def _table(texts: Sequence[str], file: File, unit: str, numbers: Sequence[int] | np.ndarray) -> pa.Table:
+    return with_places(pa.table({columns.RECORD: objects.from_json(texts)}), file.name, unit, numbers)
 
 
 def _in_random_order(held: list[pa.Table], rng: np.random.Generator) -> Iterator[pa.Table]:
@@ -117,8 +125,12 @@ class FileSet:
         seed: int | None = None,
         window: int = WINDOW,
         check: Callable[[File], object] | None = None,
+        counts_lines: bool = False,
     ) -> None:
-        """A set of files in pieces. With no `seed`, rows keep the order of the files."""
+        """A set of files in pieces. With no `seed`, rows keep the order of the files.
+
+        With `counts_lines`, rows are placed by their lines however large or remote the files are.
+        """
         self.files, self.seed, self._window = files, seed, window
         with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
             columnar = [file for file in files if file.is_columnar]
@@ -126,7 +138,10 @@ class FileSet:
             total = sum(file.size for file in files)
             size = _TASK_BYTES if seed is None else max(window // _PIECES_IN_A_WINDOW, total // _MOST_PIECES, 1)
             over_http = max(size, min(REQUEST_BYTES, window // _FEWEST_PIECES))
-            cut = pool.map(lambda f: _cut(f, footers.get(f.path), over_http if f.is_over_http else size), files)
+            counts_lines |= total <= _COUNTED_BYTES and all(file.filesystem.type_name == "local" for file in files)
+            cut = pool.map(
+                lambda f: _cut(f, footers.get(f.path), over_http if f.is_over_http else size, counts_lines), files
+            )
             self._pieces = list(itertools.chain.from_iterable(cut))
         schemas = [footer.schema for footer in footers.values()]
         alike = len(schemas) == len(files) and all(schema == schemas[0] for schema in schemas)
@@ -186,13 +201,15 @@ def _spread_neighbours(pieces: int, windows: int, rng: np.random.Generator) -> n
     return np.argsort(window_of + rng.random(pieces))
 
 
-def _cut(file: File, footer: parquet.Footer | None, size: int) -> list[Piece]:
+def _cut(file: File, footer: parquet.Footer | None, size: int, counts_lines: bool) -> list[Piece]:
     if footer is not None:
         ends, count = columns.offsets_of(footer.sizes), len(footer.sizes)
         starts = [0][:count] if file.compression else np.unique(ends[:-1] // size, return_index=True)[1].tolist()
         return [Piece(file, a, b, int(ends[b] - ends[a])) for a, b in itertools.pairwise([*starts, count])]
     if file.size > size and file.format != "CSV" and not file.compression and records.has_lines(file):
-        return [Piece(file, a, b, b - a) for a, b in itertools.pairwise([*range(0, file.size, size), file.size])]
+        spans = list(itertools.pairwise([*range(0, file.size, size), file.size]))
+        lines = lines_at(file, [a - 1 for a, _ in spans]) if counts_lines else [None] * len(spans)
+        return [Piece(file, a, b, b - a, line) for (a, b), line in zip(spans, lines, strict=True)]
     return [Piece(file, 0, _WHOLE, file.size * (_COMPRESSION if file.compression else 1))]
 
 

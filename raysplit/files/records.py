@@ -1,5 +1,6 @@
 """The rows of a JSON, CSV or text file, each as JSON text. They are parsed only where they become Python values."""
 
+import codecs
 import contextlib
 import io
 import itertools
@@ -10,17 +11,20 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raysplit.errors import InputError
 from raysplit.files import delimited
 from raysplit.files.find import File
-from raysplit.files.limits import MAX_ROW_SIZE, too_big, too_deep
-from raysplit.files.rows import NOT_JSON, Place
+from raysplit.files.limits import MAX_ROW_SIZE, TOO_DEEP, too_big
+from raysplit.files.rows import BROKEN, NOT_JSON, Place, UnreadableRowError, is_turn
 
 _CHUNK = 1 << 20
 _START = 1 << 14  # characters that show how a JSON file is laid out
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that is not UTF-8
 _SKIM = json.JSONDecoder(parse_float=len, parse_int=len)  # it only has to find where a value ends
 
 
@@ -28,12 +32,8 @@ _SKIM = json.JSONDecoder(parse_float=len, parse_int=len)  # it only has to find 
 def reading(file: File) -> Iterator[None]:
     try:
         yield
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{file.name} is not UTF-8 ({error.reason}). Save it again with the encoding UTF-8."
-        ) from error
     except RecursionError as error:
-        raise too_deep(file.name) from error
+        raise InputError(f"{file.name} {TOO_DEEP}") from error
     except (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowException) as error:
         raise InputError(
             f"{file.name} cannot be read as {file.format}: {error}. Check that it is whole, that its name says "
@@ -60,20 +60,28 @@ class Records:
         file = self._file
         with reading(file), file.open() as (stream, raw):
             self.share_read = lambda: raw.tell() / file.size
-            text = io.TextIOWrapper(stream, encoding="utf-8-sig")
+            # A line break inside a quoted cell is part of its value.
+            text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", "" if file.format == "CSV" else None)
             start = text.read(_START) if file.format == "JSON" else ""
-            if file.format == "JSON" and not has_a_row_on_each_line(start):
+            first = list(io.StringIO(start + text.readline(MAX_ROW_SIZE + 2), newline=""))
+            if first and _NOT_TEXT.search(first[0]):
+                raise UnreadableRowError(Place(file.name, "line", 1), _flaw(first[0]))
+            if file.format == "JSON" and not has_a_row_on_each_line(start, file):
                 self.unit = "item"
-                yield from enumerate(self._items(start, text), 1)
+                yield from enumerate(map(_unless_flawed, self._items("".join(first), text)), 1)
                 return
-            first = io.StringIO(start + text.readline(MAX_ROW_SIZE + 2))
             rest = iter(lambda: text.readline(MAX_ROW_SIZE + 2), "")
             lines = (_checked(line, file, "line", n) for n, line in enumerate(itertools.chain(first, rest), 1))
             if file.format != "CSV":
                 yield from ((n, _as_json(line, file)) for n, line in enumerate(lines, 1) if line.strip())
                 return
             for number, row in delimited.read_rows(file.name, lines, file.extension == ".tsv", self._dialect):
-                yield number, row if isinstance(row, list) else json.dumps(row, ensure_ascii=False)
+                if isinstance(row, delimited.Misfit):
+                    yield number, _broken(row.reason, str(row.cells))
+                elif isinstance(row, dict):
+                    yield number, _unless_flawed(json.dumps(row, ensure_ascii=False), "".join(row.values()))
+                else:
+                    yield number, row
 
     def _items(self, buffer: str, text: io.TextIOWrapper) -> Iterator[str]:
         """The items of an array, or objects that are spread over lines. Only one is in memory at a time."""
@@ -93,7 +101,7 @@ class Records:
                 cut_short = len(buffer) - error.pos < 16 or error.msg.startswith("Unterminated")
                 if ended or not cut_short:
                     place = Place(self._file.name, "line", lines_before + error.lineno)
-                    raise InputError(NOT_JSON.format(place, error.msg)) from error
+                    raise UnreadableRowError(place, NOT_JSON.format(error.msg)) from error
                 stop = None
             if (stop or len(buffer)) - at > MAX_ROW_SIZE:
                 raise too_big(str(Place(self._file.name, "line", lines_before + buffer.count("\n", 0, at) + 1)))
@@ -106,31 +114,68 @@ class Records:
                 at = stop
 
 
-def has_a_row_on_each_line(start: str) -> bool:
-    """Of a JSON file that begins with `start`."""
-    first, ends, _ = start.lstrip().partition("\n")
-    return not first.startswith("[") and not (ends and first.startswith("{") and not first.rstrip().endswith("}"))
+def has_a_row_on_each_line(start: str, file: File) -> bool:
+    """Of a JSON file that begins with `start`. Its first line may be one that was cut off."""
+    first, ends, rest = start.lstrip().partition("\n")
+    first, second = first.rstrip(), rest.lstrip().partition("\n")[0].rstrip()
+    if first.startswith("["):  # a chat, or the start of an array of rows
+        has_more = second.startswith("[") or file.extension != ".json"
+        return has_more and (first.endswith("]") or not ends) and _starts_with_a_turn(first)
+    # Two objects with no comma between them cannot be parts of a third.
+    is_apart = not first.endswith(("[", ",", ":")) or rest.lstrip().partition("\n")[2].startswith("{")
+    is_whole_row = second.startswith("{") and second.endswith("}") and is_apart
+    return not (ends and first.startswith("{") and not first.endswith("}")) or is_whole_row
 
 
-def read_range(file: File, start: int, stop: int) -> Iterator[tuple[int, str]]:
-    """The rows of a file of lines that begin within these bytes, each with its offset."""
+def _starts_with_a_turn(array: str) -> bool:
+    try:
+        item = _SKIM.raw_decode(array[1:].lstrip())[0]
+    except (ValueError, RecursionError):  # it is longer than the start that was read
+        return bool(re.match(r'\[\s*\{\s*"(role|from)"', array))
+    return is_turn(item) and not item.keys().isdisjoint(("content", "value", "parts"))
+
+
+def read_range(file: File, start: int, stop: int, line: int | None) -> tuple[np.ndarray, pa.Array]:
+    """The rows of a file of lines that begin within these bytes: their numbers and their texts.
+
+    `line` is the number of the one that holds the byte before `start`. Without it, rows are numbered by their bytes.
+    """
     with reading(file), file.open(in_order=False) as (raw, _):
         raw.seek(at := max(0, start - 1))
-        read = raw.read(stop - at + (stop - at) // 32)  # so that the last line's end needs no request of its own
-        data, beyond = read[: stop - at], read[stop - at :]
-        if start:  # the line that began earlier belongs to the range before
-            skipped = data.find(b"\n") + 1 or len(data)
-            at, data = at + skipped, data[skipped:]
-        data += _rest_of_line(beyond, raw) if data and not data.endswith(b"\n") else b""
-        for line in data.splitlines(keepends=True):
-            text = line.decode("utf-8" if at else "utf-8-sig").rstrip("\r\n")
-            if text.strip():
-                yield at, _as_json(_checked(text, file, "byte", at), file)
-            at += len(line)
+        data = raw.read(stop - at + (stop - at) // 32 + 3)  # so that the last line's end needs no request of its own
+        # The line that began earlier belongs to the range before.
+        first = data.find(b"\n") + 1 or len(data) if start else len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
+        if start and first >= stop - at:
+            return np.zeros(0, np.int64), pa.array([], pa.large_string())
+        if not (last := data.find(b"\n", stop - at - 1) + 1):
+            last = len(data := data + _rest_of_line(raw))
+    codes = np.frombuffer(data, np.uint8)[first:last]
+    breaks = np.flatnonzero(codes == ord("\n")) + first
+    ends = np.union1d(breaks, np.flatnonzero(codes == ord("\r")) + first) if b"\r" in data else breaks
+    edges = np.concatenate([[first], ends + 1, [last]])
+    numbers = at + edges[:-1] if line is None else line + bool(start) + np.searchsorted(breaks, edges[:-1])
+    lines = pa.Array.from_buffers(pa.large_binary(), len(numbers), [None, pa.py_buffer(edges), pa.py_buffer(data)])
+    texts = _sound_json(lines) if file.format == "JSON" and b"\0" not in data else None
+    if texts is None or np.diff(edges).max() > MAX_ROW_SIZE:
+        decoded = (each.decode(errors="surrogateescape").rstrip("\r\n") for each in lines.to_pylist())
+        unit = "byte" if line is None else "line"
+        checked = (_checked(each, file, unit, n) for n, each in zip(numbers.tolist(), decoded, strict=True))
+        texts = pa.array([each.strip() and _as_json(each, file) for each in checked], pa.large_string())
+    has_text = pc.binary_length(texts).to_numpy() > 0
+    count = int(has_text.sum())
+    return numbers[has_text], texts[:count] if has_text[:count].all() else texts.filter(has_text)
 
 
-def _rest_of_line(begun: bytes, raw: Any) -> bytes:
-    rest = begun
+def _sound_json(lines: pa.Array) -> pa.Array | None:
+    """What `_as_json` gives, for all lines at once. None if one of them is not UTF-8."""
+    try:
+        return pc.utf8_trim_whitespace(lines.cast(pa.large_string()))
+    except pa.ArrowInvalid:
+        return None
+
+
+def _rest_of_line(raw: Any) -> bytes:
+    rest = b""
     while b"\n" not in rest and len(rest) <= 4 * MAX_ROW_SIZE and (more := raw.read(max(1 << 14, len(rest)))):
         rest += more
     return rest.partition(b"\n")[0]
@@ -142,18 +187,33 @@ def has_lines(file: File) -> bool:
         start = stream.read(_START)
         while b"\n" not in start and len(start) < _CHUNK and (more := stream.read(len(start))):
             start += more
-    return b"\n" in start and (file.format == "text" or has_a_row_on_each_line(start.decode("utf-8-sig", "replace")))
+    text = start.decode("utf-8-sig", "replace")
+    return "\n" in text and (file.format == "text" or has_a_row_on_each_line(text, file))
 
 
 def _checked(line: str, file: File, unit: str, number: int) -> str:
     if len(line) > MAX_ROW_SIZE + 1:
         raise too_big(str(Place(file.name, unit, number)))
-    if "\0" in line:
-        raise InputError(
-            f"{Place(file.name, unit, number)} has a NUL, so the file is not UTF-8 text. Save it as UTF-8."
-        )
     return line
 
 
 def _as_json(line: str, file: File) -> str:
-    return line.strip() if file.format == "JSON" else json.dumps({"text": line.removesuffix("\n")}, ensure_ascii=False)
+    if file.format == "JSON":
+        return _unless_flawed(line.strip())
+    return _unless_flawed(json.dumps({"text": line.removesuffix("\n")}, ensure_ascii=False), line)
+
+
+def _unless_flawed(text: str, as_read: str | None = None) -> str:
+    as_read = as_read or text
+    is_flawed = "\0" in as_read if as_read.isascii() else _NOT_TEXT.search(as_read)
+    return _broken(_flaw(as_read), text) if is_flawed else text
+
+
+def _flaw(text: str) -> str:
+    what = "has a NUL, so it is not UTF-8 text" if "\0" in text else "is not UTF-8"
+    return f"{what}. Save the file again with the encoding UTF-8."
+
+
+def _broken(reason: str, text: str) -> str:
+    """It travels on, so that a stream can name it or pass over it. `text` gives it a key of its own."""
+    return f"{BROKEN}{reason}{BROKEN}{text!a}"

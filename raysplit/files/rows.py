@@ -4,9 +4,10 @@ A row of a JSON, CSV or text file travels whole, as JSON text in one column. In 
 keys of its neighbours and their types. Parquet rows keep their columns. Every row also says where it came from.
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +17,19 @@ from raysplit.arrow import columns, convert, objects
 from raysplit.arrow.columns import AT, FILE, RECORD
 from raysplit.arrow.convert import Row
 from raysplit.errors import InputError, RaysplitError
-from raysplit.files.find import find_files
-from raysplit.files.limits import MAX_NESTING, is_too_deep, too_deep
+from raysplit.files.find import File, find_files
+from raysplit.files.limits import MAX_NESTING, TOO_DEEP, is_too_deep
 
-NOT_JSON = "{} is not valid JSON: {}. The file must hold one object on each line, or one array of objects."
+BROKEN = "\0"  # starts the text of a row that could not be read. What is wrong follows, and then this again
+NOT_JSON = "is not valid JSON: {}. The file must hold one object on each line, or one array of objects."
+
+
+class TypedNumber(str):
+    """A number in JSON, as it was typed."""
+
+
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_AS_TYPED = json.JSONDecoder(parse_float=str, parse_int=str)
+_AS_TYPED = json.JSONDecoder(parse_float=TypedNumber, parse_int=TypedNumber)
 
 
 class Place(NamedTuple):
@@ -31,18 +39,32 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         if self.unit == "byte":
-            try:
-                return str(Place(self.file, "line", self._line()))
-            except (RaysplitError, OSError):
-                pass
+            with contextlib.suppress(RaysplitError, OSError):
+                return str(Place(self.file, "line", lines_at(find_files([self.file])[0], [self.number])[0]))
         return f"{self.file}, {self.unit} {self.number}"
 
-    def _line(self) -> int:
-        lines, left = 1, self.number
-        with find_files([self.file])[0].open() as (stream, _):
-            while left and (data := stream.read(min(left, 1 << 24))):
-                lines, left = lines + data.count(b"\n"), left - len(data)
-        return lines
+    @staticmethod
+    def of(file: str | None, number: int | None) -> "Place | None":
+        """From the two hidden columns."""
+        return Place(file.partition(" ")[2], file.partition(" ")[0], number or 0) if file else None
+
+
+class UnreadableRowError(InputError):
+    """Its arguments are the row's place, and what is wrong as the rest of a sentence."""
+
+    def __str__(self) -> str:
+        return "{} {}".format(*self.args)
+
+
+def lines_at(file: File, offsets: Sequence[int]) -> list[int]:
+    """The number of the line that holds each of these bytes, which are in order."""
+    found, line, at = [], 1, 0
+    with file.open() as (stream, _):
+        for offset in offsets:
+            while at < offset and (data := stream.read(min(offset - at, 1 << 20))):
+                line, at = line + int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))), at + len(data)
+            found.append(line)
+    return found
 
 
 def with_places(table: pa.Table, file: str, unit: str, numbers: Sequence[int] | np.ndarray) -> pa.Table:
@@ -53,8 +75,7 @@ def with_places(table: pa.Table, file: str, unit: str, numbers: Sequence[int] | 
 def places_of(table: pa.Table) -> list[Place | None]:
     if FILE not in table.column_names:
         return [None] * table.num_rows
-    pairs = zip(table[FILE].to_pylist(), table[AT].to_pylist(), strict=True)
-    return [file and Place(file.partition(" ")[2], file.partition(" ")[0], number) for file, number in pairs]
+    return list(map(Place.of, table[FILE].to_pylist(), table[AT].to_pylist()))
 
 
 def records_of(table: pa.Table, numbers_as_text: bool = False) -> list[Row | None]:
@@ -67,21 +88,40 @@ def records_of(table: pa.Table, numbers_as_text: bool = False) -> list[Row | Non
 
 
 def _parsed(text: str, blobs: list[bytes], place: Place | None, numbers_as_text: bool) -> Any:
+    if text.startswith(BROKEN):
+        raise UnreadableRowError(place, text.split(BROKEN)[1])
     try:
         row = _AS_TYPED.decode(text) if numbers_as_text and not blobs else objects.load(text, blobs)
         if not blobs and _SURROGATE.search(text):
             json.dumps(row, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"{place} has half of a \\u surrogate pair, which is no character. Remove it.") from error
+        raise UnreadableRowError(
+            place, "has half of a \\u surrogate pair, which is no character. Remove it."
+        ) from error
     except ValueError as error:
-        raise InputError(NOT_JSON.format(place, getattr(error, "msg", error))) from error
+        raise UnreadableRowError(place, NOT_JSON.format(getattr(error, "msg", error))) from error
     except RecursionError as error:
-        raise too_deep(str(place)) from error
+        raise UnreadableRowError(place, TOO_DEEP) from error
+    row = {"messages": row} if isinstance(row, list) and row and is_turn(row[0]) else row
     if not isinstance(row, dict):
-        raise InputError(f'{place} is not an object. Write each row as {{"text": "..."}}.')
+        raise UnreadableRowError(place, 'is not an object. Write each row as {"text": "..."}.')
     if text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(list(row.values())):
-        raise too_deep(str(place))
+        raise UnreadableRowError(place, TOO_DEEP)
     return row
+
+
+def is_turn(value: Any) -> bool:
+    """Whether this is a turn of a chat."""
+    return isinstance(value, Mapping) and ("role" in value or "from" in value)
+
+
+def with_numbers(value: Any) -> Any:
+    """The value as it would have been read without `numbers_as_text`."""
+    if isinstance(value, dict):
+        return {key: with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
+    return json.loads(value) if isinstance(value, TypedNumber) else value
 
 
 def expanded(table: pa.Table, only: str | None = None) -> pa.Table:

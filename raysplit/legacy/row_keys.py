@@ -1,6 +1,6 @@
-"""The keys that a ledger of state version 1 may hold for a row.
+"""The keys that a ledger of an earlier state version may hold for a row.
 
-That version hashed times and decimals as text, and tensors without their shapes. It hashed a row after joining it
+Version 1 hashed times and decimals as text, and tensors without their shapes. It hashed a row after joining it
 with its neighbours, which could give it a finer unit or a larger scale, or turn its tensor into nested lists. The
 neighbours are not stored, so each of those forms is tried.
 """
@@ -8,13 +8,15 @@ neighbours are not stored, so each of those forms is tried.
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from raysplit.arrow import canonical, columns, fingerprint, tensors
+from raysplit.arrow import canonical, columns, fingerprint, objects, tensors
 
 _UNITS = ("s", "ms", "us", "ns")
 _MOST_SCALE_ADDED = 18
@@ -33,6 +35,24 @@ def recorded_keys(table: pa.Table, keys: np.ndarray, ledger: Any, recorded_as: p
         if settled.all():
             break
     return keys
+
+
+def with_old_line_breaks(table: pa.Table, keys: np.ndarray, ledger: Any) -> np.ndarray:
+    """The same for state version 2, under which a CR or a CRLF inside a cell of a CSV file was read as LF."""
+    if table.column_names[:2] != [columns.RECORD, columns.FILE]:
+        return keys
+    texts = columns.whole(table[columns.RECORD]).field(0)
+    rows = np.flatnonzero(pc.match_substring(texts, "\\r").to_numpy(zero_copy_only=False) & ~ledger.find(keys)[0])
+    old_texts = [with_plain_breaks(text) for text in texts.take(rows).to_pylist()]
+    old, keys = fingerprint.fingerprints(pa.table({columns.RECORD: objects.from_json(old_texts)})), keys.copy()
+    found = ledger.find(old)[0]
+    keys[rows[found]] = old[found]
+    return keys
+
+
+def with_plain_breaks(text: str, breaks: str = r"\\r(?:\\n)?") -> str:
+    """JSON text in whose strings these `breaks` have become LF."""
+    return re.sub(rf"(\\\\)|{breaks}", lambda found: found[1] or "\\n", text)
 
 
 def _old_keys(table: pa.Table, id_column: str | None) -> Iterator[np.ndarray]:

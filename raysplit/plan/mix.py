@@ -102,17 +102,20 @@ def amounts_by_source(sources: np.ndarray, amounts: np.ndarray, groups: np.ndarr
 def even_order(amounts: np.ndarray, served: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """An order for packs or updates that hold `amounts[i, source]`, and how far the shares are off after each.
 
-    The source that is furthest behind gets the next one that is richest in it.
+    Each source has a queue of those that are richest in it. The next is the head that leaves the shares least off.
     """
     excess = amounts - amounts.sum(axis=1, keepdims=True) * shares
     richest = excess.argmax(axis=1)
     queues = [np.flatnonzero(richest == source)[::-1].tolist() for source in range(len(shares))]
     ahead, barred = served - served.sum() * shares, np.array([0.0 if queue else np.inf for queue in queues])
     order, errors = np.empty(len(amounts), np.int64), np.empty(len(amounts))
+    heads = np.array([excess[queue[-1]] if queue else 0 * shares for queue in queues])
     for place in range(len(amounts)):
-        source = (ahead + barred).argmin()
-        order[place] = queues[source].pop()
-        barred[source] = 0 if queues[source] else np.inf
-        ahead = ahead + excess[order[place]]
+        source = (np.square(ahead + heads).sum(axis=1) + barred).argmin()
+        order[place], ahead = queues[source].pop(), ahead + heads[source]
+        if queues[source]:
+            heads[source] = excess[queues[source][-1]]
+        else:
+            barred[source] = np.inf
         errors[place] = np.abs(ahead).max()
     return order, errors

@@ -14,11 +14,14 @@ import pyarrow as pa
 from pyroaring import BitMap64
 
 from raysplit.arrow import columns
-from raysplit.arrow.columns import KEY, SPOT
+from raysplit.arrow.columns import ID, ID_TEXT, KEY, SPOT
+from raysplit.arrow.fingerprint import fingerprints
 from raysplit.dist.meeting import Meeting
 from raysplit.files.rows import expanded
 from raysplit.legacy import row_keys
 from raysplit.plan.items import LOOSE, ROW
+from raysplit.record import origins
+from raysplit.record.notes import sift
 from raysplit.stream.ledger import IdLedger, Ledger, open_ledger
 from raysplit.stream.numbering import PASS_SPOTS
 from raysplit.stream.state import PassRecord
@@ -88,11 +91,20 @@ class Accounts:
             account.done_earlier = None
 
     def with_keys(self, table: pa.Table, ledger: Ledger) -> pa.Table:
-        return table.append_column(KEY, pa.array(ledger.keys(self._identities(table))))
+        if self._id_column is None:
+            return table.append_column(KEY, pa.array(ledger.keys(self._identities(table))))
+        own, unreadable = sift(len(table), lambda rows: self._identities(columns.select(table, np.array(rows))))
+        has_id, keys = ~np.isin(np.arange(len(table)), list(unreadable)), np.zeros(len(table), np.uint64)
+        if own is not None:
+            keys[has_id] = ledger.keys(own)
+            table = origins.with_ids(table, columns.spread(columns.whole(own[self._id_column]), has_id))
+        if unreadable:  # they go on to be found bad, and are known by their text and their place
+            keys[~has_id] = fingerprints(columns.without(table, (SPOT, ID, ID_TEXT)).filter(~has_id))
+        return table.append_column(KEY, pa.array(keys))
 
     def _identities(self, table: pa.Table) -> pa.Table:
         """The columns that a row is known by."""
-        table = table.drop_columns([name for name in (KEY, SPOT) if name in table.column_names])
+        table = columns.without(table, (KEY, SPOT, ID, ID_TEXT))
         own = columns.without_places(table if self._id_column is None else expanded(table, only=self._id_column))
         if self._id_column is not None and self._id_column not in own.column_names:
             return columns.visible(expanded(table))  # for the error, which lists the columns
@@ -112,6 +124,9 @@ class Accounts:
             account, own = self._earlier[number], np.flatnonzero(passes == number)
             if account.version_1_keys:
                 keys = row_keys.recorded_keys(self._identities(table), keys, account.ledger, recorded_as(table))
+                table = table.set_column(table.column_names.index(KEY), KEY, pa.array(keys))
+            elif account.done_earlier is None and self._id_column is None:
+                keys = row_keys.with_old_line_breaks(table, keys, account.ledger)
                 table = table.set_column(table.column_names.index(KEY), KEY, pa.array(keys))
             is_known, tickets = account.ledger.find(keys[own])
             is_done = _are_in(account.done_earlier, positions[own])

@@ -44,6 +44,7 @@ class CountedRounds:
         if self._schedule is not None:
             self._settle(len(self._schedule.sizes))
             self._updates += len(self._schedule.update_ends)
+            self._schedule = None
         reading = ReadRounds(meeting)
         while True:
             (headers,) = reading.read({self._source: self._round_rows}, ROUND_BYTES)
@@ -104,11 +105,10 @@ class CountedRounds:
         return before.rows_used + self._source.used, float(before.units_made + self._dealt + self._waiting)
 
     def position(self, meeting: Meeting, done: int) -> Position:
-        assert self._schedule is not None
         self._settle(done)
         rows, units = self._usage()
         source = replace(self._source.position(meeting), reading=self._start.epoch, rows_used=rows, units_made=units)
-        updates = int(np.searchsorted(self._schedule.update_ends, done, "right"))
+        updates = int(np.searchsorted(self._schedule.update_ends, done, "right")) if self._schedule else 0
         return Position(counter=self._counter(updates), sources={"": source})
 
     def end(self, done: int) -> Position:

@@ -4,13 +4,12 @@ import contextlib
 import sys
 import time
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from raysplit.arrow import columns
-from raysplit.arrow.tokens import token_counts
 from raysplit.arrow.units import NO_UNITS, Units
 from raysplit.background import BackgroundThread
 from raysplit.dist.groups import Groups
@@ -18,36 +17,35 @@ from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
 from raysplit.plan.schedule import Schedule
+from raysplit.record.notes import Note
+from raysplit.record.origins import labels_of
 from raysplit.stream import counting, windows
 from raysplit.stream.collate import Collator
 from raysplit.stream.device import Placement
 from raysplit.stream.executor import Delivery, move_units
 from raysplit.stream.options import Options
 from raysplit.stream.rounds import Rounds
+from raysplit.stream.screening import Findings
 from raysplit.stream.state import Position
 from raysplit.stream.stats import SourceStats, Stats
-
-
-@dataclass(slots=True)
-class Step:
-    """The batch just yielded."""
-
-    index: int  # within the epoch, from 0; it carries on after a resume
-    is_last: bool
-    size: int  # rows or packs in this rank's batch; 0 for a filler
-    total: int  # the same over all ranks
-    tokens: int = 0  # of the `input_ids` of this rank's real rows
-    ends_update: bool = True
-
-    @property
-    def is_filler(self) -> bool:
-        """The batch repeats a unit only to keep this rank in step. Give it no weight."""
-        return self.size == 0
+from raysplit.stream.step import RoundLabels, Step
+from raysplit.stream.waiting import WaitWatch
 
 
 class Epoch:
-    def __init__(self, rounds: Rounds, options: Options, groups: Groups, start: Position, meeting: Meeting) -> None:
+    def __init__(
+        self,
+        rounds: Rounds,
+        options: Options,
+        groups: Groups,
+        start: Position,
+        meeting: Meeting,
+        findings: Findings,
+        watch: WaitWatch,
+    ) -> None:
         self.rounds, self._options, self._groups, self._start, self._meeting = rounds, options, groups, start, meeting
+        self._findings, self._watch = findings, watch
+        self._left_over: list[tuple[int, Note]] = []  # by `drop_last`
         self._pulse, self._dp_rank = meeting.comm.pulse, int(groups.dp_rank_of[meeting.rank])
         self._leads = groups.leader_of[meeting.rank] == meeting.rank  # a batch that ranks share counts on the first
         self.step: Step | None = None
@@ -62,6 +60,10 @@ class Epoch:
     def stats(self) -> Stats:
         self._count()
         return self._stats
+
+    @property
+    def is_planned_to_its_end(self) -> bool:
+        return self._schedule is not None and self._schedule.is_last
 
     def run(self, collator: Collator, placement: Placement) -> Generator[Any, None, None]:
         worker = BackgroundThread("raysplit-collate", collator.threads) if collator.threads else None
@@ -84,14 +86,14 @@ class Epoch:
 
     def _next_round(self) -> tuple[Schedule, Delivery]:
         self._count()
-        sources, self._units = self.rounds.sources, NO_UNITS
-        with self._waiting():
+        sources, self._units, self._schedule = self.rounds.sources, NO_UNITS, None
+        with self._waiting(reads=True):
             self._schedule = schedule = self.rounds.next(self._meeting, self._index)
             self._done = self._counted = self._yielded = 0
             pools, is_packed = [each.pool for each in sources], self._options.packing is not None
             delivery = move_units(self._meeting, schedule, pools, self._groups, is_packed)
         self._units = delivery.units
-        self._stats.add(Stats.total([Stats(moved=delivery.moved), *(each.take_stats() for each in sources)]))
+        self._stats.moved += delivery.moved
         return schedule, delivery
 
     def _steps(
@@ -106,7 +108,9 @@ class Epoch:
         stats, packing, leads = self._stats, self._options.packing, int(self._leads)
         bounds = columns.offsets_of(schedule.sizes[:, self._dp_rank])
         table, edges = delivery.units.table, delivery.units.bounds[bounds]
-        counted = columns.firsts(table) * leads, token_counts(table) * leads
+        lengths = self._options.tokens(table)
+        labels = RoundLabels(labels_of(table, lengths), self._findings.sources, self._start.epoch, self._meeting.rank)
+        counted, spans = (columns.firsts(table) * leads, lengths * leads), edges.tolist()
         rows, tokens = (np.diff(columns.offsets_of(counts)[edges]).tolist() for counts in counted)
         totals, units, ends = schedule.sizes.sum(axis=1).tolist(), bounds.tolist(), set(schedule.update_ends.tolist())
         batches = windows.batches(delivery, units, collator, placement, worker, self._collating, self._meeting)
@@ -114,7 +118,8 @@ class Epoch:
             if step == 0 and self._options.prefetch_batches:
                 self.rounds.prefetch()  # only now, or making the first batch would have to share the GIL with it
             size, is_last = units[step + 1] - units[step], schedule.is_last and step == len(totals) - 1
-            self.step = Step(self._index, is_last, size, totals[step], tokens[step], step + 1 in ends)
+            span = labels, spans[step], spans[step + 1]
+            self.step = Step(self._index, is_last, size, totals[step], tokens[step], step + 1 in ends, span)
             self._yielded += size
             self._done += 1
             self._index += 1
@@ -124,25 +129,41 @@ class Epoch:
             stats.tokens += tokens[step]
             stats.capacity += leads * size * packing.max_length if packing else 0
             if is_last:
-                stats.add(left_over)
+                self._take_in(left_over)
             self._pulse.beat(self._index, begins=True)
             yield placement.move(batch)
 
     @contextlib.contextmanager
-    def _waiting(self) -> Generator[None, None, None]:
-        began, patient = time.monotonic(), self._pulse.patient
+    def _waiting(self, reads: bool = False) -> Generator[None, None, None]:
+        began, patient, for_ranks = time.monotonic(), self._pulse.patient, self._meeting.comm.waited_s
         # Ray starts its pipeline anew for each epoch.
         self._pulse.enter(self._pulse.phase, patient or self.step is None)
         try:
             yield
         finally:
             self._pulse.enter(self._pulse.phase, patient)
-            self._stats.waited_s += time.monotonic() - began
+            news = Stats(waited_s=time.monotonic() - began, waited_for_ranks_s=self._meeting.comm.waited_s - for_ranks)
+            for source in self.rounds.sources if reads else ():
+                news.add(source.take_stats())
+            self._stats.add(news)
+            if self._meeting.rank == 0 and not self._options.is_evaluation:
+                self._watch.note(news)
 
     @contextlib.contextmanager
     def _collating(self) -> Generator[None, None, None]:
         with self._waiting(), self._meeting.at(f"batch {self._index} of {self._meeting.label}").fail_together():
             yield
+
+    def _take_in(self, left_over: Stats) -> None:
+        self._stats.add(left_over)
+        self._findings.notes += [each for each in self._left_over if each[1].kind in self._findings.kept_kinds]
+
+    def take_back(self, steps: int) -> bool:
+        """After an error, makes the position that of so many steps earlier. It cannot go back past a round's start."""
+        if steps and (steps > self._done or self._schedule is None):
+            return False
+        self._done, self._index = self._done - steps, self._index - steps
+        return True
 
     def current_units(self) -> Units:
         """The real units of the batch just yielded."""
@@ -167,17 +188,17 @@ class Epoch:
     def _close_accounts(self, schedule: Schedule) -> Stats:
         """Collective. What `drop_last` leaves. It counts only from the last batch on: a resume may yet train it."""
         meeting, pools = self._meeting, [each.pool for each in self.rounds.sources]
-        left_over = counting.dropped(schedule.dropped, pools, self._options, meeting)
+        left_over, self._left_over = counting.dropped(schedule.dropped, pools, self._options, meeting)
         own = Stats.total([self._stats, left_over, self._counts_of(schedule, range(len(schedule.sizes)))])
         dropped, dropped_tokens, truncated = (
             meeting.gather([own.dropped, own.dropped_tokens, own.truncated]).sum(0).tolist()
         )
         if not len(schedule.sizes):
-            self._stats.add(left_over)
+            self._take_in(left_over)
         if not self._index and not len(schedule.sizes):
             used = sum(each.used for each in self.rounds.sources)
             cause = (
-                f"All {used} rows were dropped, by drop_last, a filter or the transform. "
+                f"All {used} rows were dropped, by drop_last, a filter or the transform, or as bad or excluded. "
                 "Check those, and the batch and sequence lengths."
                 if used
                 else "The data set is empty. Check its path and its filters."

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow import columns, join
-from raysplit.arrow.columns import EMPTY, FIRST, ORDER
+from raysplit.arrow.columns import EMPTY, FIRST, ORDER, SOURCE
 from raysplit.arrow.units import NO_UNITS, Units, from_bytes, to_bytes
 from raysplit.dist.groups import Groups
 from raysplit.dist.meeting import Meeting
@@ -66,6 +66,7 @@ def _rows(items: np.ndarray, order: np.ndarray, pools: Sequence[Pool], are_docum
             pool.take(items.take(own), are_documents) for pool, own in zip(pools, by_source, strict=True) if len(own)
         )
         table = columns.select(join.concat(list(parts)), np.argsort(np.concatenate(by_source), kind="stable"))
+    table = table.append_column(SOURCE, pa.array(items["source"])) if len(pools) > 1 else table
     table = table.append_column(FIRST, pa.array(are_firsts(items))) if are_documents else table
     return table.append_column(ORDER, pa.array(order))
 

@@ -21,6 +21,8 @@ from raysplit.stream.options import Lengths, Options
 from raysplit.stream.reader import Reader
 from raysplit.stream.state import Position, SourcePosition
 
+_OF_A_SOURCE = ("transform", "id_column", "screening", "trial", "expected_rows")
+
 
 class ShardInput:
     facts: ShardFacts  # once `describe` has been called
@@ -68,7 +70,7 @@ class ShardInput:
 
 
 class Part(NamedTuple):
-    """One source. Of its options only the transform, the shuffle and the ids count."""
+    """One source. Of its options only the shuffle and those in `_OF_A_SOURCE` count."""
 
     shard: ShardInput
     options: Options
@@ -105,7 +107,7 @@ class Inputs:
             lengths = token_counts  # for the stats alone, and so rows may have none
         size, seed = shuffle
         shuffling: dict[str, Any] = {"local_shuffle_buffer_size": size, "local_shuffle_seed": seed}
-        return replace(options, transform=own.transform, id_column=own.id_column, lengths=lengths, **shuffling)
+        return replace(options, lengths=lengths, **shuffling, **{name: getattr(own, name) for name in _OF_A_SOURCE})
 
     def fitted(self, position: Position, is_first_rank: bool) -> Position:
         """A stored position with an entry for each of today's sources. Those that have left the mix keep theirs."""

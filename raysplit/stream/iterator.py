@@ -16,6 +16,7 @@ from raysplit.stream.device import Placement
 from raysplit.stream.inputs import Inputs
 from raysplit.stream.mix import Mix
 from raysplit.stream.options import Balance, Options
+from raysplit.stream.screening import Screening
 from raysplit.stream.stream import Stream
 from raysplit.stream.transform import ColumnTransform
 
@@ -49,6 +50,8 @@ def iter_torch_batches(
     max_tokens: int | None = None,
     length_column: str | None = None,
     group: Any = None,
+    exclude: Any = None,
+    max_bad_rows: float = 0,
 ) -> Stream:
     """Replaces `shard.iter_torch_batches`. Every rank gets the same number of batches, and every row comes once.
 
@@ -67,6 +70,8 @@ def iter_torch_batches(
         max_tokens: A batch holds as many rows as fit this many padded tokens, up to `batch_size` if that is given.
         length_column: Holds each row's tokens or its length, after `transform`. By default it is `input_ids`.
         group: The process group of the ranks that need the same batches as this one, as in tensor parallelism.
+        exclude: Lines from `trained_rows` or `stream.step.rows`, as a table or a file. Their rows are left out.
+        max_bad_rows: How many rows that cannot be parsed or transformed to pass over in an epoch, or what share.
     """
     if collate_fn is not None and dtypes is not None:
         raise InputError("dtypes cannot be used with collate_fn. Convert the types in collate_fn.")
@@ -91,6 +96,7 @@ def iter_torch_batches(
         max_tokens=max_tokens,
         lengths=partial(column_lengths, length_column or "input_ids"),
         leader=None if group is None else min(dist.get_process_group_ranks(group)),
+        screening=Screening.of(exclude, max_bad_rows),
     )
     collator = (
         TensorCollator(dtypes, packing) if collate_fn is None else UserCollator(collate_fn, packing, prefetch_batches)

@@ -16,6 +16,7 @@ from raysplit.plan.balance import CostModel
 from raysplit.plan.deal import Batching
 from raysplit.plan.mix import Mixing
 from raysplit.plan.pack import Packing
+from raysplit.stream.screening import Screening
 from raysplit.stream.transform import Transform
 
 Balance = Literal["update", "window"]
@@ -47,6 +48,10 @@ class Options:
     leader: int | None = None  # the first of the ranks that get the same batches as this one
     is_evaluation: bool = False  # each row comes once, also of a mix, and in whatever order is quickest
     is_mixed: bool = False
+    screening: Screening = Screening()
+    tokens: Lengths = token_counts  # of a row as it is trained, for the stats and the record
+    trial: Callable[[pa.Table], object] | None = None  # does what may fail for a row only once it is in a batch
+    expected_rows: int | None = None  # the user's estimate
 
     def __post_init__(self) -> None:
         for name, least, optional in (

@@ -43,7 +43,9 @@ class PlannedRounds:
         self._backlog = stored_plan.fresh_backlog(start, rules, sources, plan)
         if steps_left := -start.step % batching.multiple:
             self._backlog = replace(self._backlog, begun=steps_left * batching.width * batching.batch_size)
-        self._to_adopt = plan if plan and start.step and (in_order or plan.ended) else None
+        self._to_adopt = (
+            stored_plan.less_excluded(plan, sources) if plan and start.step and (in_order or plan.ended) else None
+        )
         self._longest = plan.longest if plan else 0
         stored = [start.sources[each.name] for each in sources]
         self._arrivals = [_arrivals(source, at) for source, at in zip(sources, stored, strict=True)]
@@ -262,4 +264,5 @@ class PlannedRounds:
 def _arrivals(source: Source, at: SourcePosition) -> Arrivals:
     size, seed = source.options.local_shuffle_buffer_size, source.options.shuffle_seed
     shuffle = order.Shuffle(size, (seed, zlib.crc32(source.name.encode()))) if size and source.has_positions else None
-    return Arrivals(at.reading, read_numbers(at.pieces, ITEM), shuffle)
+    pieces = read_numbers(at.pieces, ITEM)
+    return Arrivals(at.reading, pieces.compress(~source.are_excluded(pieces)), shuffle)

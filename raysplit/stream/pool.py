@@ -11,11 +11,11 @@ from raysplit.plan.items import NO_ITEMS, joined
 class Pool:
     def __init__(self, source: int, rank: int, world: int) -> None:
         self.table, self.items = EMPTY, NO_ITEMS  # in the order in which they were added
-        self._source, self._next_row, self._world = source, rank, world
+        self.source, self._next_row, self._world = source, rank, world
 
     def add(self, table: pa.Table, items: np.ndarray) -> np.ndarray:
         """Gives the items back with the numbers that all ranks will know their rows by."""
-        items["source"], items["row"] = self._source, self._next_row + self._world * np.arange(len(items))
+        items["source"], items["row"] = self.source, self._next_row + self._world * np.arange(len(items))
         self.table = join.concat([self.table, table])
         self.items = joined([self.items, items]) if len(self.items) else items
         self._next_row += self._world * len(items)

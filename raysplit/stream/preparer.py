@@ -1,17 +1,22 @@
 """The background half of a round: pull rows, set aside those that may be done, transform them and measure them."""
 
+import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from raysplit.arrow import columns, join, tokens
+from raysplit.arrow import columns, fingerprint, join, tokens
 from raysplit.arrow.columns import EMPTY, KEY, SPOT
 from raysplit.errors import InputError
 from raysplit.files.rows import expanded
 from raysplit.plan.items import ITEM, LOOSE, NO_ITEMS, ROW, STARTS_BLOCK, joined
+from raysplit.record.exclusion import Matcher
+from raysplit.record.notes import DROPPED, EXCLUDED
 from raysplit.stream.accounts import Accounts, Doubtful
 from raysplit.stream.ledger import Ledger
 from raysplit.stream.numbering import PASS_SPOTS, KeptRows, NumberedRows
@@ -55,16 +60,20 @@ class RowPreparer:
         accounts: Accounts,
         ledger: Ledger | None,
         rng: np.random.Generator,
+        matcher: Matcher,
     ) -> None:
         """`ledger` gives the rows their keys, and is None if they have them or need none."""
         self._rows, self._options, self._transform = rows, options, transform
-        self._accounts, self._ledger = accounts, ledger
+        self._accounts, self._ledger, self._matcher = accounts, ledger, matcher
+        self.pulled_at = 0.0  # when Ray had given it the rows of its latest request
         size = None if rows.block_rows else options.local_shuffle_buffer_size  # the planner shuffles by position
         self._waiting = RowQueue(options.whole_blocks) if size is None else ShuffleBuffer(size, rng)
         self._holding = 0
 
     def prepare(self, request: Request) -> PreparedRows:
+        self.pulled_at = math.inf
         pulled = self._rows.pull(request.target - self._rows.pulled, request.size, self._options.whole_blocks)
+        self.pulled_at = time.monotonic()
         fresh, doubtful, has_stranger = self._sort_out(pulled)
         stats, parts, used, size = Stats(), [], 0, 0
         for chunk in self._chunks([*request.returned, *fresh], request.rows):
@@ -74,7 +83,7 @@ class RowPreparer:
                 break
         exhausted = self._rows.exhausted and not (len(self._waiting) or doubtful or request.more_may_return)
         if exhausted and self._transform:
-            parts.append(self._transform.apply(EMPTY, NO_ITEMS, stats, flush=True))
+            parts.append(self._tried(self._transform.apply(EMPTY, NO_ITEMS, stats, flush=True)))
         made = measured(_as_one(parts, self._options.whole_blocks), self._options, stats)
         stats.truncated += int(made.spent["cut"].sum())
         holding, self._holding = self._holding, self._transform.holding if self._transform else 0
@@ -97,6 +106,8 @@ class RowPreparer:
             table = self._accounts.with_keys(table, self._ledger) if self._ledger else table
             known, is_strange = self._accounts.look_up(table, (self._transform or Transform()).version_1_rows)
             has_stranger |= is_strange
+            if known:  # a line of `exclude` also matches a row that is done
+                self._matcher.matches(table)
             fresh += [table] * (known is None)
             doubtful += [known] if known else []
         return fresh, doubtful, has_stranger
@@ -129,22 +140,42 @@ class RowPreparer:
         items["place"] = (positions + 1) * ROW
         if KEY in chunk.column_names:
             items["key"] = chunk[KEY].to_numpy().view(np.int64)
-        chunk = chunk.drop_columns([name for name in (KEY, SPOT) if name in chunk.column_names])
-        chunk = chunk if self._transform and self._transform.takes_records else expanded(chunk)
+        given = Made(chunk.drop_columns(SPOT), items)
+        if self._matcher.lines:
+            excluded = np.flatnonzero(self._matcher.matches(chunk)).tolist()
+            given = given.without(dict.fromkeys(excluded, (EXCLUDED, "It is in exclude.")))
+        if len(given.items) and not (self._transform and self._transform.takes_records):
+            table, given = given.sifted(expanded)
+            given = given._replace(table=EMPTY if table is None else table)
         if self._transform is None:
-            return Made(chunk, items)
-        made = self._transform.apply(chunk, items, stats, flush=bool(self._rows.block_rows))
+            return self._tried(given)
+        made = self._transform.apply(given.table, given.items, stats, flush=bool(self._rows.block_rows))
         is_loose = made.items["flags"] & LOOSE > 0
+        if is_loose.any():
+            made = made._replace(table=_known_by_ids(made.table, given.table, self._options.id_column))
         if self._rows.block_rows and is_loose.any() and not is_loose.all():
             # A resume must not run the transform on a part of the chunk, which could give other rows.
-            return Made(made.table, loosened(made.items), joined([made.spent, _uncut(made.items[~is_loose])]))
-        return made
+            made = made._replace(items=loosened(made.items), spent=joined([made.spent, _uncut(made.items[~is_loose])]))
+        return self._tried(given.then(made))
+
+    def _tried(self, made: Made) -> Made:
+        """A row that is to be passed over must be found now. Once it is in a batch, the ranks have counted on it."""
+        is_wanted = self._options.screening.max_bad_rows and len(made.items)
+        return made.sifted(self._options.trial)[1] if is_wanted and self._options.trial else made
 
     def _held(self) -> pa.Table | InputError:
         try:
             return self._transform.held() if self._transform and self._options.resumable else EMPTY
         except InputError as error:  # it matters only to a run that saves its state
             return error
+
+
+def _known_by_ids(products: pa.Table, given: pa.Table, id_column: str | None) -> pa.Table:
+    """What an opaque transform has made is known exactly, if it has kept its rows' ids."""
+    if id_column not in products.column_names or KEY not in given.column_names:
+        return products
+    rows = pc.index_in(pa.array(fingerprint.codes(columns.whole(products[id_column]))), given[KEY])
+    return products if rows.null_count else columns.with_origins_of(products, given.take(rows))
 
 
 def _uncut(items: np.ndarray) -> np.ndarray:
@@ -157,35 +188,35 @@ def _as_one(parts: list[Made], marks_blocks: bool) -> Made:
         part.items["flags"][:1] |= STARTS_BLOCK
     if len(parts) == 1:
         return parts[0]
-    tables, items, spent = ([part[field] for part in parts] for field in range(3))
-    return Made(join.concat(tables), joined(items), joined(spent))
+    notes = [note for part in parts for note in part.notes]
+    items, spent = joined(part.items for part in parts), joined(part.spent for part in parts)
+    return Made(join.concat([part.table for part in parts]), items, spent, notes)
 
 
 def measured(made: Made, options: Options, stats: Stats) -> Made:
     """The rows with their lengths in their items. For packing only the per-token columns are kept."""
-    table, items, spent = made
+    table, items = made.table, made.items
     if not table.num_rows or not options.needs_lengths:
         return made
     if not (packing := options.packing):
         items["length"] = items["total"] = options.lengths(table)
-        if options.max_tokens and (longest := items["length"].max()) > options.max_tokens:
-            raise InputError(
-                f"A row has {longest} tokens, more than max_tokens={options.max_tokens}. "
-                "Raise max_tokens, or truncate the rows in `transform`."
-            )
-        return made
-    table = tokens.token_columns(columns.visible(table), packing.columns)
+        fix = "Raise max_tokens, or truncate the rows in `transform`."
+        return made.without(_too_long(items["length"], options.max_tokens, "max_tokens", fix))
+    table = columns.with_origins_of(tokens.token_columns(columns.visible(table), packing.columns), table)
     lengths = tokens.token_counts(table)
-    if packing.overflow == "error" and lengths.max() > packing.max_length:
-        raise InputError(
-            f"A row has {lengths.max()} tokens, more than max_length={packing.max_length}. "
-            'Raise max_length, or set overflow to "split" or "truncate".'
-        )
     kept = lengths.clip(max=packing.max_length) if packing.overflow == "truncate" else lengths
     # A stored row is measured again, and its cut has been counted already.
     items["cut"] += np.where(items["total"] > 0, 0, lengths - kept)
     items["length"] = items["total"] = kept
-    if lengths.all():
-        return Made(table, items, spent)
-    stats.dropped += int((lengths == 0).sum())
-    return Made(table.filter(lengths > 0), items.compress(lengths > 0), joined([spent, items.compress(lengths == 0)]))
+    stats.dropped += len(empty := np.flatnonzero(lengths == 0).tolist())
+    most, fix = (
+        packing.max_length * (packing.overflow == "error"),
+        'Raise max_length, or set overflow to "split" or "truncate".',
+    )
+    why = dict.fromkeys(empty, (DROPPED, "It has no tokens.")) | _too_long(lengths, most, "max_length", fix)
+    return made._replace(table=table).without(why)
+
+
+def _too_long(lengths: np.ndarray, most: int | None, setting: str, fix: str) -> dict[int, Any]:
+    over = np.flatnonzero(lengths > most).tolist() if most else []
+    return {index: InputError(f"has {lengths[index]} tokens, more than {setting}={most}. {fix}") for index in over}

@@ -1,6 +1,7 @@
 """One source of a stream: its reads, one after another, the rows that this rank has of it, and which are done."""
 
 import zlib
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from raysplit.errors import InputError
 from raysplit.health.logs import logger
 from raysplit.plan.items import ITEM, LOOSE, ROW, STARTS_BLOCK, joined
 from raysplit.plan.order import Frontier, generator
+from raysplit.record.notes import BAD, EMPTY_TEXT, EXCLUDED
 from raysplit.stream import state
 from raysplit.stream.accounts import Accounts
 from raysplit.stream.inputs import ShardInput
@@ -21,8 +23,9 @@ from raysplit.stream.ledger import Ledger, open_ledger
 from raysplit.stream.numbering import PASS_SPOTS, KeptRows, NumberedRows
 from raysplit.stream.options import Options
 from raysplit.stream.pool import Pool
-from raysplit.stream.preparer import RowPreparer, measured
+from raysplit.stream.preparer import PreparedRows, RowPreparer, measured
 from raysplit.stream.reader import SMALL_BYTES, Reader
+from raysplit.stream.screening import ASSUMED_ROWS, Findings, Screen
 from raysplit.stream.source_pass import FIRST_ROWS, Header, SourcePass
 from raysplit.stream.state import SourcePosition
 from raysplit.stream.stats import Stats
@@ -35,14 +38,17 @@ class Source:
     """One source on one rank. Apart from `pool` and `stats`, its public fields are the same on all."""
 
     def __init__(
-        self, name: str, number: int, shard: ShardInput, options: Options, at: SourcePosition, meeting: Meeting
+        self, name: str, shard: ShardInput, options: Options, at: SourcePosition, findings: Findings, meeting: Meeting
     ) -> None:
         """`name` is "" for a data set that is no part of a mix. `at` is where to go on from."""
         self.name, self.options, self._shard, self._at = name, options, shard, at
         self._rank, self._world, self._pulse = meeting.rank, meeting.world, meeting.comm.pulse
         self.facts = shard.facts
         self.has_positions = bool(options.keeps_order and self.facts.block_rows)
-        self.accounts, self.pool = Accounts(options.id_column, at.records), Pool(number, self._rank, self._world)
+        self.accounts, self.pool = (
+            Accounts(options.id_column, at.records),
+            Pool(findings.sources.index(name), self._rank, self._world),
+        )
         self.frontier = Frontier(at.reading, 0)  # all rows up to here are in the ranks' pools, or done
         self.rows, self.kept_from, self.first_read = at.rows, at.kept_from, at.first_read
         self.used = self.pulled = 0  # source rows of this read, over all ranks
@@ -55,8 +61,14 @@ class Source:
         self._small: pa.Table | None = None
         self._held: pa.Table | InputError = state.held_rows(at, self._rank, self._world)
         stored = Made(*state.loose_rows(at, self._rank, self._world))
-        self._new = [self.pool.add(*measured(stored, options, Stats())[:2])]
         self._has_made = bool(at.loose or at.held or self.accounts.earlier(at.reading))
+        self.screen = Screen(name, options.screening, findings, at.bad, self._has_made)
+        excluded = np.flatnonzero(self.screen.matcher.matches(stored.table)).tolist()
+        stored = stored.without(dict.fromkeys(excluded, (EXCLUDED, "It is in exclude.")))
+        self.stats.excluded += len(excluded)
+        self._new = [self.pool.add(*measured(stored, options, Stats())[:2])]
+        # A delivery that may yet stop the run leaves no trace in the state, so that a resume meets its rows again.
+        self._unjudged: PreparedRows | None = None
 
     @property
     def is_kept(self) -> bool:
@@ -89,14 +101,17 @@ class Source:
             )
             self._reader, self.first_read = self._shard.read(meeting, number, self.first_read, block_rows)
             rows = NumberedRows(self._reader, number, block_rows, self._rank, self._world)
-            ledger = self.accounts.begin(number, self.has_positions) if options.resumable else None
+            if options.resumable:
+                ledger = self.accounts.begin(number, self.has_positions)
+            elif self.screen.matcher.lines:
+                ledger = open_ledger(options.id_column)
         with meeting.fail_together():
             assert isinstance(self._held, pa.Table)
             rng = generator(f"buffer of {self.name}", options.shuffle_seed, number, self._rank)
             # Rows with positions come in the batches that they were in before.
             begun = () if self.is_in_order else set(state.read_numbers(self._at.pieces, ITEM)["key"].tolist())
             started = transform and transform.start(self._held, number, begun)
-            preparer = RowPreparer(rows, options, started, self.accounts, ledger, rng)
+            preparer = RowPreparer(rows, options, started, self.accounts, ledger, rng, self.screen.matcher)
         first_rows = max(FIRST_ROWS, options.update_rows)
         # A slow transform must keep up with the steps of the round before.
         growth = 2 if transform else 8
@@ -135,19 +150,30 @@ class Source:
     def receive(self, until: float) -> Header:
         """From here on, what the preparer has made is this rank's to answer for: trained, or left to be read again."""
         assert self._read is not None
-        if prepared := self._read.receive(until, self._pulse):
-            table, items, spent = prepared.made
-            self._new.append(self.pool.add(table, items))
-            self._held = prepared.held
-            self._record(spent)
-            self.stats.add(prepared.stats)
+        if prepared := self._read.receive(until, self._pulse, self.stats):
+            self._new.append(self.pool.add(prepared.made.table, prepared.made.items))
+            self._unjudged = prepared
         rows = len(self.pool.items)
         units = np.count_nonzero(self.pool.items["flags"] & STARTS_BLOCK) if self.options.whole_blocks else rows
-        return self._read.header()._replace(units=int(units), rows=rows, pool_bytes=self.pool.table.nbytes)
+        notes = len(self._unjudged.made.notes) if self._unjudged else 0
+        return self._read.header()._replace(units=int(units), rows=rows, pool_bytes=self.pool.table.nbytes, notes=notes)
+
+    def _judge(self, meeting: Meeting, headers: np.recarray) -> None:
+        """Collective. Stops the run if there are too many bad rows, and else answers for the latest delivery."""
+        prepared, pulled = self._unjudged, int(headers.pulled.sum())
+        notes = prepared.made.notes if prepared else ()
+        size = self.rows or self.facts.rows or self.options.expected_rows or self.facts.estimate or ASSUMED_ROWS
+        size = size if self.is_kept else pulled if headers.pulled_all.all() else max(size, pulled)
+        self.screen.judge(meeting, notes, bool(headers.notes.any()), int(headers.used.sum()) - self.used, size)
+        if prepared:
+            kinds, self._held, self._unjudged = Counter(note.kind for note in notes), prepared.held, None
+            self._record(prepared.made.spent)
+            self.stats.add(replace(prepared.stats, bad=kinds[BAD], excluded=kinds[EXCLUDED], empty=kinds[EMPTY_TEXT]))
 
     def agree(self, meeting: Meeting, headers: np.recarray) -> None:
         """Collective. Acts on all ranks' headers, and ends the read if it is over."""
         assert self._read is not None
+        self._judge(meeting, headers)
         self.stats.skipped += self._read.agree(meeting, headers)
         self.rows_used += int(headers.used.sum()) - self.used
         number, self.used, self.pulled = self.frontier.of_pass, int(headers.used.sum()), int(headers.pulled.sum())
@@ -173,6 +199,7 @@ class Source:
     def _finish_read(self, meeting: Meeting, headers: np.recarray) -> None:
         assert self._reader is not None and self._read is not None
         number, self.rows = self.frontier.of_pass, self.pulled
+        self.screen.finish_read(meeting, self.rows, True)
         if self.options.resumable and (missing := self.accounts.finish_read(meeting, number)):
             self.stats.missing += missing
             self.lose_order()
@@ -194,6 +221,11 @@ class Source:
             )
         self.is_in_order = False
         self.accounts.note_change()
+
+    def are_excluded(self, items: np.ndarray) -> np.ndarray:
+        """Of stored items, which may be those of any source."""
+        is_own = (items["source"] == self.pool.source) & (items["flags"] & LOOSE == 0)
+        return is_own & np.isin(items["key"], self.screen.matcher.keys.view(np.int64))
 
     def take_new_items(self) -> np.ndarray:
         """The items of the rows that have joined the pool since the last call."""
@@ -224,11 +256,13 @@ class Source:
         with meeting.fail_together():
             if isinstance(self._held, InputError):
                 raise self._held
-            loose = np.flatnonzero(self.pool.items["flags"] & LOOSE)
+            judged = len(self.pool.items) - (len(self._unjudged.made.items) if self._unjudged else 0)
+            loose = np.flatnonzero(self.pool.items["flags"][:judged] & LOOSE)
             table = state.with_items(self.pool.table.take(loose), self.pool.items.take(loose)) if len(loose) else EMPTY
             parts = [to_bytes(each, "zstd") for each in (table, self._held)]
         loose_parts, held = ([each for each in meeting.gather_bytes(part) if each] for part in parts)
-        return replace(self.outline(), records=self.accounts.stored(meeting), loose=loose_parts, held=held)
+        bad = list(self.screen.bad.items())
+        return replace(self.outline(), records=self.accounts.stored(meeting), loose=loose_parts, held=held, bad=bad)
 
     def close(self) -> None:
         if self._reader is not None:

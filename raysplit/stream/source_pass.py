@@ -13,6 +13,7 @@ from raysplit.health.pulse import Pulse
 from raysplit.stream.accounts import Accounts, Doubtful
 from raysplit.stream.numbering import KeptRows, NumberedRows
 from raysplit.stream.preparer import PreparedRows, Request, RowPreparer
+from raysplit.stream.stats import Stats
 
 FIRST_ROWS = 8  # rounds start small and grow, so that the first step comes early
 _MOST_SKIPPED = 1 << 16  # rows in a round on a rank
@@ -36,6 +37,7 @@ class Header(NamedTuple):
     units: int = 0  # in its pool
     rows: int = 0
     pool_bytes: int = 0
+    notes: int = 0  # on the rows that it has just delivered
 
 
 GATHERED = np.dtype([(name, np.int64) for name in (*Header._fields, "waited_ms", "overdue")])
@@ -74,12 +76,15 @@ class SourcePass:
         request = Request(int(targets.min()) if len(targets) else 0, rows, size, returned, bool(self._doubtful))
         self._job = self._worker.submit(self._preparer.prepare, request)
 
-    def receive(self, until: float, pulse: Pulse) -> PreparedRows | None:
+    def receive(self, until: float, pulse: Pulse, stats: Stats) -> PreparedRows | None:
         """What the preparer has made, if it is done by then."""
         if self._job is None:
             return None
         pulse.helper = self._worker.threads[0].ident
-        if not wait([self._job], timeout=max(0, until - time.monotonic())).done:
+        began = time.monotonic()
+        is_done = wait([self._job], timeout=max(0, until - began)).done
+        stats.waited_for_ray_s += max(0, min(time.monotonic(), self._preparer.pulled_at) - began)
+        if not is_done:
             return None
         job, self._job, pulse.helper = self._job, None, None
         prepared, before = job.result(), self._mine

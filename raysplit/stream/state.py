@@ -55,6 +55,7 @@ class SourcePosition:
     rows: int | None = None  # in the latest pass that was read to its end
     rows_used: int = 0  # over all epochs. With the next, it says how many units the rows still unread will make
     units_made: float = 0.0
+    bad: Sequence[Sequence[int]] = ()  # passes, each with its bad rows so far
     # In a mix:
     kept_from: int | None = None  # the first pass that came from memory
     goal: int = -1  # the pass whose end matters to the end of this epoch; -1 if that has not been set

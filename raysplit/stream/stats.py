@@ -35,7 +35,12 @@ class Stats:
     filler: int = 0  # batches
     skipped: int = 0  # rows passed over on resume because they were trained before
     missing: int = 0  # rows trained before the resume that never turned up, over all ranks
+    bad: int = 0  # rows passed over under `max_bad_rows`
+    excluded: int = 0  # rows
+    empty: int = 0  # of the dropped rows, those with no text
     waited_s: float = 0.0
+    waited_for_ray_s: float = 0.0  # parts of that. The rest went to this rank's own preparation
+    waited_for_ranks_s: float = 0.0
     sources: dict[str, SourceStats] = field(default_factory=dict)  # of a mix
 
     @property

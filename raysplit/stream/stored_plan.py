@@ -84,6 +84,23 @@ def stored_bundles(plan: StoredPlan) -> Bundles:
     return Bundles(read_numbers(plan.items, ITEM), offsets_of(np.frombuffer(plan.sizes, "<i4")))
 
 
+def less_excluded(plan: StoredPlan, sources: Sequence[Source]) -> StoredPlan:
+    """The plan without the rows that have been excluded since it was stored."""
+    bundles = stored_bundles(plan)
+    is_kept = ~np.any([source.are_excluded(bundles.items) for source in sources], axis=0)
+    if is_kept.all():
+        return plan
+    left, stays = bundles.keeping(is_kept), bundles.sums(is_kept) > 0
+    return replace(
+        plan,
+        items=store_numbers(left.items),
+        sizes=np.diff(left.bounds).astype("<i4").tobytes(),
+        carried=int(stays[len(bundles) - plan.carried :].sum()),
+        grouped=int(stays[: plan.grouped].sum()),
+        begun=int(stays[: plan.begun].sum()),
+    )
+
+
 def adopted(backlog: Backlog, rules: Rules, plan: StoredPlan, in_order: bool) -> Backlog | None:
     """The backlog with the stored bundles taken out of its waiting rows. None if a row is not as it was."""
     bundles, waiting = stored_bundles(plan), []

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raysplit.cluster.shard import ShardFacts
 from raysplit.dist.comm import Comm, shared_comm
@@ -16,18 +17,22 @@ from raysplit.errors import InputError
 from raysplit.health.agreement import require_agreement
 from raysplit.health.logs import warn_once
 from raysplit.health.unprepared import refuse_length
+from raysplit.record.notes import BAD
 from raysplit.stream import state
 from raysplit.stream.collate import Collator
 from raysplit.stream.counted import CountedRounds
 from raysplit.stream.device import Placement
-from raysplit.stream.epoch import Epoch, Step
+from raysplit.stream.epoch import Epoch
 from raysplit.stream.inputs import Inputs
 from raysplit.stream.options import Options
 from raysplit.stream.planned import PlannedRounds
 from raysplit.stream.rounds import Rounds
+from raysplit.stream.screening import Findings
 from raysplit.stream.source import Source
 from raysplit.stream.state import Position, SourcePosition
 from raysplit.stream.stats import Stats
+from raysplit.stream.step import Step
+from raysplit.stream.waiting import WaitWatch
 
 _AGREED = ("batch_size", "drop_last", "steps_multiple_of", "resumable", "balance", "max_tokens", "cost_model")
 
@@ -51,6 +56,7 @@ class Stream:
         self.inputs, self.options = inputs, replace(options, is_mixed=inputs.mix is not None)
         self.collator, self.placement, self.name, self.comm = collator, placement, name, comm
         self.current: Epoch | None = None
+        self.findings, self._watch = Findings(list(inputs.parts)), WaitWatch()
         self._position = Position()
         self._mixing: PlannedRounds | None = None  # a mix's sources go on from one epoch to the next
         self._idle: Mapping[str, SourcePosition] = {}  # the state of sources that have left the mix
@@ -71,6 +77,11 @@ class Stream:
     def stats(self) -> Stats:
         """This rank's counts for the latest `iter()`."""
         return self.current.stats if self.current else Stats()
+
+    @property
+    def bad_rows(self) -> pa.Table:
+        """Those that this rank has passed over in the latest `iter()`, each with its `reason`."""
+        return self.findings.lines(self.epoch - (self.current is not None and not self._under_way))
 
     @property
     def facts(self) -> list[ShardFacts]:
@@ -107,6 +118,7 @@ class Stream:
     def close(self) -> None:
         """Stops reading. `state_dict()` still works afterwards."""
         self._leave_epoch()
+        self.findings.tell(self.comm.rank if self.comm else 0)
         for source in self._mixing.sources if self._mixing else ():
             source.close()
 
@@ -123,7 +135,11 @@ class Stream:
         self.current, meeting = None, self._at(f"epoch {self.epoch} of {self.name}")
         if not self._position.finished:
             rounds = self.open_rounds(meeting, groups, shuffles)
-            self.current, self._under_way = Epoch(rounds, self.options, groups, self._position, meeting), True
+            self.current = Epoch(rounds, self.options, groups, self._position, meeting, self.findings, self._watch)
+            self._under_way, self.findings.notes = (
+                True,
+                [] if self.findings.kept_kinds == (BAD,) else self.findings.notes,
+            )
             yield from self.current.run(self.collator, self.placement)
         self._advance()
 
@@ -144,13 +160,13 @@ class Stream:
             sources = [
                 Source(
                     name,
-                    number,
                     part.shard,
                     inputs.options_of(name, self.options, shuffles[name]),
                     start.sources[name],
+                    self.findings,
                     meeting,
                 )
-                for number, (name, part) in enumerate(inputs.parts.items())
+                for name, part in inputs.parts.items()
             ]
         options = replace(self.options, local_shuffle_seed=sources[0].options.shuffle_seed)
         rules, batching = options.rules(inputs.mixing(options), width, in_order), options.batching(width)
@@ -174,6 +190,7 @@ class Stream:
             **{name: getattr(options, name) for name in _AGREED},
             **options.resume_settings(),
             **(mix.settings() if mix else {}),
+            "screening": [part.options.screening.settings() for part in self.inputs.parts.values()],
             "collate window": self.collator.window,
             "epoch and step to start from": (self._position.epoch, self._position.step),
         }
@@ -193,8 +210,8 @@ class Stream:
         if current and current.step and not current.step.is_last:
             position = current.position()
             position = replace(position, sources={**position.sources, **self._idle})
-        elif current is None or current.step:
-            position = current.end() if current else position
+        elif current is None or current.step or not position.step:
+            position = current.end() if current and current.step else position
             if self._mixing:
                 position = self._between_epochs(position, self._at(f"state_dict() between epochs of {self.name}"))
         return state.encode(position, self.options.resume_settings())

@@ -1,18 +1,24 @@
 """What a stream does to its rows between reading and placing them."""
 
 import secrets
-from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow import columns, convert
 from raysplit.arrow.columns import EMPTY
-from raysplit.errors import InputError
+from raysplit.errors import InputError, JobError, missing_column
 from raysplit.plan.items import ITEM, LOOSE, NO_ITEMS, ROW, joined
+from raysplit.record.notes import BAD, DROPPED, EMPTY_TEXT, EXCLUDED, Note, reason_and_trace, sift
+from raysplit.record.origins import Origin, glimpse, origins_of
 from raysplit.stream.stats import Stats
 
+T = TypeVar("T")
+
+_PASS, _PLACE = map(list(ITEM.fields or ()).index, ("pass", "place"))
 HELD_BY_ANOTHER = (
     "The state holds rows that were waiting for a batched map or filter, and this data set has no such call in that "
     "place. Change the calls back, or resume from the end of an epoch."
@@ -23,6 +29,45 @@ class Made(NamedTuple):
     table: pa.Table
     items: np.ndarray  # one for each row. A row that is known to come from one other keeps that one's item
     spent: np.ndarray = NO_ITEMS  # rows that were left out, or that went into something opaque
+    notes: Sequence[Note] = ()
+
+    def without(self, why: Mapping[int, Any]) -> "Made":
+        """Leaves out the rows at these indices. Each has an error, or the kind and the reason of its note."""
+        if not why:
+            return self
+        is_gone = np.isin(np.arange(len(self.items)), list(why))
+        table, gone = self.table.filter(is_gone), self.items.compress(is_gone)
+        notes = [
+            note_on(origin, item, why[index], partial(_values, table, n))
+            for n, (index, origin, item) in enumerate(zip(sorted(why), origins_of(table), gone.tolist(), strict=True))
+        ]
+        left = self.table.filter(~is_gone), self.items.compress(~is_gone)
+        return Made(*left, joined([self.spent, gone]), [*self.notes, *notes])
+
+    def sifted(self, function: Callable[[pa.Table], T]) -> tuple[T | None, "Made"]:
+        """What `function` gives for the rows that it can take, if any, and those rows. The others are bad."""
+        table = self.table
+        result, failures = sift(
+            len(table), lambda rows: function(table if len(rows) == len(table) else table.take(list(rows)))
+        )
+        return result, self.without(failures)
+
+    def then(self, later: "Made") -> "Made":
+        """`later`, which was made of these rows, with all that has been left out on the way."""
+        if not self.notes and not len(self.spent):
+            return later
+        return later._replace(spent=joined([self.spent, later.spent]), notes=[*self.notes, *later.notes])
+
+
+def note_on(origin: Origin, item: Sequence[int], why: Any, values: Callable[[], Any]) -> Note:
+    """`why` is an error, or a kind and a reason. `values` gives the row."""
+    kind, reason, trace = (BAD, *reason_and_trace(why)) if isinstance(why, Exception) else (*why, "")
+    is_named = origin.has_name or kind in (DROPPED, EXCLUDED, EMPTY_TEXT)
+    return Note(kind, reason, origin, item[_PASS], item[_PLACE], "" if is_named else glimpse(values()), trace)
+
+
+def _values(table: pa.Table, index: int) -> Any:
+    return convert.to_rows(columns.visible(table.slice(index, 1)))[0]
 
 
 class Transform:
@@ -63,8 +108,29 @@ class ColumnTransform(Transform):
         self._function = function
 
     def apply(self, rows: pa.Table, items: np.ndarray, stats: Stats, flush: bool) -> Made:
-        table = convert.to_table(self._function(convert.to_columns(columns.visible(rows)))) if len(rows) else EMPTY
-        return Made(table, products_of(items, table.num_rows), items)
+        result, good = Made(rows, items).sifted(self._called) if len(rows) else (None, Made(rows, items))
+        table = convert.to_table(result) if len(good.items) else EMPTY
+        if 0 < len(table) == len(good.items):  # they are taken to be in the order in which they were given
+            table = columns.with_origins_of(table, good.table)
+        return good.then(Made(table, products_of(good.items, len(table)), good.items))
+
+    def _called(self, rows: pa.Table) -> Any:
+        given = convert.to_columns(columns.visible(rows))
+        names = list(given)
+        try:
+            return self._function(given)
+        except KeyError as error:
+            # Only a look-up in the columns themselves fails for no rows as well.
+            if error.args and error.args[0] not in names and self._fails_on_nothing(rows, error):
+                raise JobError(str(missing_column(error.args[0], names, "Correct it in `transform`."))) from error
+            raise
+
+    def _fails_on_nothing(self, rows: pa.Table, error: KeyError) -> bool:
+        try:
+            self._function({name: np.zeros(0, object) for name in columns.visible(rows).column_names})
+        except Exception as other:
+            return isinstance(other, KeyError) and other.args == error.args
+        return False
 
 
 def products_of(items: np.ndarray, count: int) -> np.ndarray:

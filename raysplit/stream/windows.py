@@ -9,12 +9,21 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from raysplit.arrow import columns, convert
+from raysplit.arrow.units import Units
 from raysplit.background import BackgroundThread
 from raysplit.dist.meeting import Meeting
-from raysplit.errors import RaysplitError
+from raysplit.errors import BadRowError, RaysplitError
+from raysplit.record.notes import BAD, Note, is_of_the_job, reason_and_trace
+from raysplit.record.origins import glimpse, origins_of
 from raysplit.stream.collate import Collator
 from raysplit.stream.device import Placement
 from raysplit.stream.executor import Delivery
+
+_IN_A_BATCH = "No batch can be made of it. Correct it, or put it in exclude."
 
 
 def batches(
@@ -33,7 +42,13 @@ def batches(
 
     def make(step: int) -> Any:
         start, stop = bounds[step : step + 2]
-        return placement.pin(cut(start, stop) if stop > start else collator.prepare(this.filler)(0, 1))
+        try:
+            return placement.pin(cut(start, stop) if stop > start else collator.prepare(this.filler)(0, 1))
+        except Exception as error:
+            units = (this.units, range(start, stop)) if stop > start else (this.filler, range(1))
+            if not is_of_the_job(error) and (note := _culprit(collator, *units)):
+                raise BadRowError(f"{str(note).rstrip('.')}. {_IN_A_BATCH}\n\n{note.trace}".rstrip()) from error
+            raise
 
     for first in steps[::width]:
         with together():
@@ -53,3 +68,20 @@ def batches(
         if worker:
             ahead = [worker.submit(make, step) for step in steps[first + width : first + 2 * width]]
         yield from window
+
+
+def _culprit(collator: Collator, units: Units, batch: range) -> Note | None:
+    """A note on the first of a batch's rows that fails by itself, unless all that are tried do."""
+    suspects = units.slice(batch.start, batch.stop).table
+    rows = pa.concat_tables([suspects, units.table.slice(0, 1), units.table.slice(len(units.table) - 1)])
+    failures = {}
+    for index in range(len(rows)):
+        try:
+            collator.prepare(Units(rows.slice(index, 1), np.arange(2)))(0, 1)
+        except Exception as error:
+            failures[index] = error
+    index = min(failures, default=len(rows))
+    if index >= len(suspects) or (len(failures) == len(rows) and len(units.table) > 1):
+        return None
+    row, (reason, trace) = rows.slice(index, 1), reason_and_trace(failures[index])
+    return Note(BAD, reason, origins_of(row)[0], values=glimpse(convert.to_rows(columns.visible(row))[0]), trace=trace)

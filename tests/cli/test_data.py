@@ -27,7 +27,7 @@ def model(models, tmp_path, monkeypatch):
 
 
 def examples(corpus):
-    return [row for table in corpus.shard() for row in corpus.examples_in(table)]
+    return [row for table in corpus.shard() for row in corpus.examples_in(table)[0]]
 
 
 def texts(*words):
@@ -160,7 +160,7 @@ READ = """
 import json
 from raysplit.cli.data.corpus import Corpus, Reading
 corpus = Corpus.open(["town/tides"], Reading(subset="south", split="held"))
-print(json.dumps([row["text"] for table in corpus.shard() for row in corpus.examples_in(table)]))
+print(json.dumps([row["text"] for table in corpus.shard() for row in corpus.examples_in(table)[0]]))
 Corpus.open(["town/typo"], Reading())
 """
 

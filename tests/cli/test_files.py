@@ -81,7 +81,9 @@ def examples(place, **keywords):
     """None for a row with no text."""
     corpus = Corpus.open([str(place)], Reading(**keywords))
     return [
-        next(iter(corpus.examples_in(block.slice(n, 1))), None) for block in corpus.shard() for n in range(len(block))
+        next(iter(corpus.examples_in(block.slice(n, 1))[0]), None)
+        for block in corpus.shard()
+        for n in range(len(block))
     ]
 
 

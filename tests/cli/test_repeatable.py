@@ -46,7 +46,7 @@ def flags(config, workers, name):
 
 def trained(*words):
     """The weights, the learning rates, and the lengths of the documents in each of this rank's real batches."""
-    job, trainer, _ = build(*words)
+    job, trainer = build(*words)
     step, batches = trainer.training_step, []
 
     def noting(model, inputs, *rest):
@@ -84,7 +84,7 @@ def test_any_number_of_workers_trains_the_same_run_and_plan_knows_its_batches(ke
 
     job = job_of(*flags(config, 3, "plan"))
     corpora, planned = job.corpora()[0], []
-    rehearsal = rehearsal_of(job, weightless_trainer(job, corpora)[0], corpora, 3)
+    rehearsal = rehearsal_of(job, weightless_trainer(job, corpora), corpora, 3)
     for _, schedule in rehearsal.rounds(rehearsal.options.balance or "update"):
         steps, ranks = schedule.assignment
         for step in range(len(schedule.sizes)):

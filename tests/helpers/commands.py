@@ -7,7 +7,7 @@ import sys
 import torch.distributed as dist
 
 from raysplit.cli.config.reading import read_job
-from raysplit.cli.main import _parser, main
+from raysplit.cli.main import main, parse
 from raysplit.cli.train import worker
 from tests.helpers import tiny
 from tests.helpers.places import ROOT
@@ -30,25 +30,23 @@ def command(*words, cwd, status=0):
 
 
 def job_of(*words):
-    flags, rest = _parser().parse_known_args(["train", *map(str, words)])
-    flags.rest = rest
-    return read_job(flags)
+    return read_job(parse(["train", *map(str, words)]))
 
 
 def build(*words):
-    """The job, the trainer that a worker of `raysplit train` builds on a rank with no Ray, and what it trains on."""
+    """The job, and the trainer that a worker of `raysplit train` builds on a rank with no Ray."""
     job, rank, world = job_of(*words), dist.get_rank(), dist.get_world_size()
     corpora = dict(zip(("train", "eval"), job.corpora(), strict=True))
     examples = {kind: {name: each.examples for name, each in sets.items()} for kind, sets in corpora.items()}
     shards = {kind: {name: each.shard(rank, world) for name, each in sets.items()} for kind, sets in corpora.items()}
-    return job, *worker.build(job, examples, shards, use_gpu=False)
+    return job, worker.build(job, examples, shards, use_gpu=False)
 
 
 def work(*words):
     """All that such a worker does. Returns the results."""
-    job, trainer, trained = build(*words)
+    job, trainer = build(*words)
     trainer.train(job.resume)
-    return worker.finish(job, trainer, trained)
+    return worker.finish(job, trainer)
 
 
 def write_rows(path, rows):

@@ -41,7 +41,9 @@ class Results:
         """The message that every rank stopped with."""
         failures = self.raw(case)
         assert all(isinstance(each, Failure) for each in failures), failures
-        assert {each.kind for each in failures} <= {"InputError", "RaysplitError"}, failures[0].trace
+        assert {each.kind for each in failures} <= {"BadRowError", "InputError", "JobError", "RaysplitError"}, failures[
+            0
+        ].trace
         assert len({each.message for each in failures}) == 1, failures
         return failures[0].message
 

@@ -1,6 +1,7 @@
 """What `train` and `plan` are asked to do, checked before anything loads."""
 
 import os
+import sys
 import tempfile
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +19,7 @@ from raysplit.errors import InputError
 from raysplit.files.delimited import Dialect
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.stream.mix import mix
+from raysplit.stream.screening import Screening
 from raysplit.zero.config import batch_sizes
 
 METHODS = {"sft": "SFT", "dpo": "DPO", "reward": "Reward"}  # how TRL's trainers and configs are named
@@ -106,34 +108,37 @@ class Job(Settings):
             args.gradient_accumulation_steps,
         )
 
-    def corpora(self) -> tuple[dict[str, Corpus], dict[str, Corpus]]:
+    def corpora(self, any_bad_rows: bool = False) -> tuple[dict[str, Corpus], dict[str, Corpus]]:
         """Those to train on and those to evaluate on, by name."""
-        trained = {each.name: self._corpus(each, training=True) for each in self.sources}
+        most = sys.maxsize if any_bad_rows else self.max_bad_rows
+        screening, for_evaluation = Screening.of(self.exclude, most), Screening.of(None, most)
+        trained = {each.name: self._corpus(each, screening, training=True) for each in self.sources}
         if self.eval_fraction:
-            halves = {name: corpus.hold_out(self.eval_fraction) for name, corpus in trained.items()}
+            halves = {name: corpus.hold_out(self.eval_fraction, for_evaluation) for name, corpus in trained.items()}
             return {name: pair[0] for name, pair in halves.items()}, {name: pair[1] for name, pair in halves.items()}
         entries = read_entries("eval_data", self.eval_data)
         if self.dataset_test_split and not entries:
             entries = [replace(each, split=None) for each in self.sources]
-        return trained, {each.name: self._corpus(each, training=False) for each in entries}
+        return trained, {each.name: self._corpus(each, for_evaluation, training=False) for each in entries}
 
-    def _corpus(self, entry: Entry, training: bool) -> Corpus:
+    def _corpus(self, entry: Entry, screening: Screening, training: bool) -> Corpus:
         def setting(name: str) -> Any:
             return getattr(self, name) if getattr(entry, name) is None else getattr(entry, name)
 
-        given, separator = self.training, setting("separator")
+        given = self.training
         seed = given.get("seed", 42) if given.get("data_seed") is None else given["data_seed"]
         own, shared = ({name: text for name in TEMPLATES if (text := getattr(each, name))} for each in (entry, self))
         split = (self.dataset_train_split or "train") if training else (self.dataset_test_split or "validation")
         reading = Reading(
             templates=own or shared,
             text_column=given.get("dataset_text_field"),
-            dialect=Dialect(separator and separator.replace("\\t", "\t"), setting("quoting"), setting("header_line")),
+            dialect=Dialect.of_flags(setting("separator"), setting("quoting"), setting("header_line")),
             drop_columns=setting("drop_columns") or (),
             method=self.method,
             split=entry.split or split,
             subset=setting("dataset_config"),
             seed=seed if training and self.shuffle_dataset else None,
+            screening=screening,
         )
         corpus = Corpus.open(entry.path, reading)
         if corpus.examples.layout == ALPACA and (

@@ -23,6 +23,10 @@ def _yes_or_no(word: str) -> bool:
     return word.lower() in ("true", "yes")
 
 
+def number(word: str) -> float:
+    return int(word) if word.isdecimal() else float(word)
+
+
 def _is_text(value: Any) -> bool:
     return all(isinstance(each, str) for each in (value if isinstance(value, list) else [value]))
 
@@ -44,6 +48,11 @@ _SECONDS = Kind(
 )
 _SHARE = Kind(
     {"type": float}, lambda value: isinstance(value, float) and 0 < value < 1, "above 0 and below 1, such as 0.05"
+)
+_COUNT_OR_SHARE = Kind(
+    {"type": number},
+    lambda value: (type(value) is int and value >= 0) or (type(value) is float and 0 <= value < 1),
+    "a whole number from 0, or a share below 1",
 )
 
 
@@ -73,6 +82,8 @@ class Settings:
     chosen: str | None = _setting(_TEXT, "like --text, for the better answer of a pair")
     rejected: str | None = _setting(_TEXT, "like --text, for the worse answer of a pair")
     drop_columns: list[str] | None = _setting(_TEXTS, "columns to leave out, though they change what a row means")
+    exclude: str | None = _setting(_TEXT, "a file of rows to leave out, as `raysplit rows --json` prints them")
+    max_bad_rows: float = _setting(_COUNT_OR_SHARE, "how many rows that cannot be used are passed over in an epoch", 0)
     separator: str | None = _setting(Kind({}), "between the cells of CSV and TSV (default: worked out)")
     quoting: bool | None = _setting(Kind({"type": _yes_or_no}), "false if double quotes in CSV and TSV are plain text")
     header_line: int | None = _setting(Kind({"type": int}), "the line of CSV and TSV that names the columns, from 1")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
@@ -17,6 +18,7 @@ from raysplit.arrow.convert import Row
 from raysplit.cli.data import layout as layouts
 from raysplit.cli.data.layout import Layout
 from raysplit.cluster.shard import BlocksInTurn, ShardFacts
+from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError, missing_column
 from raysplit.files import parquet
 from raysplit.files.delimited import Dialect
@@ -26,9 +28,15 @@ from raysplit.files.pieces import FileSet
 from raysplit.files.records import Records
 from raysplit.files.rows import records_of, with_places
 from raysplit.health.logs import logger, warn_once
+from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.recipe import Call, Recipe
+from raysplit.hf.data.source import PeekedShard
 from raysplit.hf.trl import chats, guards
 from raysplit.legacy.command_rows import as_recorded
+from raysplit.plan.items import ITEM
+from raysplit.record.notes import EMPTY_TEXT, Note, sift
+from raysplit.stream.screening import TO_PASS_OVER, Screening
+from raysplit.stream.transform import Made
 
 _SAMPLE_BYTES = 2 << 20
 _ROWS_TO_NAME_COLUMNS = 100  # JSON rows may leave keys out
@@ -53,6 +61,7 @@ class Reading:
     subset: str | None = None
     seed: int | None = None  # of the shuffle, if there is one
     as_chat: bool = False  # the model has a chat template
+    screening: Screening = Screening()
 
     @property
     def layouts(self) -> Sequence[Layout]:
@@ -71,9 +80,13 @@ class Examples:
         decoder = replace(Decoder.of_schema(head.schema), numbers_as_text=bool(self.layout.templates))
         # Pictures that no example will use are not decoded.
         used = {name: each for name, each in decoder.features.items() if not self.layout.unused([name])}
-        call = Call("convert", {"function": self.of_row}, instead=self.first)
+        call = Call("convert", {"function": self.of_row}, instead=self.first, drops=(EMPTY_TEXT, "It has no text."))
         recorded = partial(as_recorded, self.layout if self.layout.is_chosen else None)
         return Recipe(replace(decoder, features=used), (call,), version_1_rows=recorded)
+
+    def dataset(self, shard: Any, timeout: float = DEFAULT_TIMEOUT_S) -> StreamDataset:
+        source = PeekedShard(shard, None, None, timeout, self.reading.screening)
+        return StreamDataset(source, self.recipe(source.head))
 
     def of_row(self, row: Row) -> Row | None:
         example = self.layout.example(row, self.reading.as_chat)
@@ -94,13 +107,12 @@ class Examples:
 
     def select(self, fraction: float, held_out: bool, table: pa.Table) -> pa.Table:
         """By a hash of the example, so that rows which differ only in a column that is not trained on stay together."""
-        try:
-            examples = [self.layout.example(row, False) for row, _ in self.recipe(table).rows(canonical(table))]
-        except InputError:  # the row goes on to training, whose error names its place
-            halves = table.slice(0, len(table) // 2), table.slice(len(table) // 2)
-            if len(table) > 1:
-                return pa.concat_tables(self.select(fraction, held_out, half) for half in halves)
-            examples = [None]
+        decoder, rows = self.recipe(table).decoder, canonical(table)
+        found, failures = sift(
+            len(rows), lambda own: [self.layout.example(row, False) for row in decoder.rows(rows.take(list(own)))]
+        )
+        good = iter(found or ())
+        examples = [None if n in failures else next(good) for n in range(len(rows))]  # training names a bad row
         texts = [json.dumps(each, sort_keys=True, default=str) if each else "" for each in examples]
         sides = [bool(text) and xxh3_64_intdigest(text.encode()) < fraction * 2**64 for text in texts]
         return table.filter(pa.array([side == held_out for side in sides], pa.bool_()))
@@ -167,23 +179,28 @@ class Corpus:
         dialect = replace(reading.dialect, has_columns=layout.fits)
         check = partial(_choose_layout, reading.dialect, [layout])
         corpus = Corpus(FileSet(files, dialect, reading.seed, check=check), Examples(layout, reading))
-        first, size = None, 0
+        first, size, bad = None, 0, list[Note]()
         for table in corpus.files.from_the_start():
-            examples = corpus.examples_in(table)
+            examples, notes = corpus.examples_in(table)
+            if (bad := bad or notes) and not reading.screening.passes_over_rows:
+                raise InputError(f"{str(bad[0]).rstrip('.')}. {TO_PASS_OVER}")
             first, size = first or next(iter(examples), None), size + table.nbytes
             if first and (size > _SAMPLE_BYTES or files[0].is_over_http):
                 break
+        if first is None and bad:
+            raise InputError(str(bad[0]))
         if first is None:
             cause = f"All {corpus.files.rows} rows have empty text" if corpus.files.rows else "It has no rows"
             raise InputError(f"The data set {', '.join(places)} is empty. {cause}. Check the path and the columns.")
         return replace(corpus, examples=replace(corpus.examples, first=first))
 
-    def hold_out(self, fraction: float) -> tuple["Corpus", "Corpus"]:
-        """The rows to train on, and the rest."""
+    def hold_out(self, fraction: float, screening: Screening) -> tuple["Corpus", "Corpus"]:
+        """The rows to train on, and the rest, which have this `screening`."""
+        reading = replace(self.examples.reading, screening=screening)
         kept, held = (partial(self.examples.select, fraction, side) for side in (False, True))
         return (
             replace(self, files=self.files.part(kept, 1 - fraction, shuffled=True)),
-            replace(self, files=self.files.part(held, fraction, shuffled=False)),
+            Corpus(self.files.part(held, fraction, shuffled=False), replace(self.examples, reading=reading)),
         )
 
     def first_table(self) -> pa.Table:
@@ -193,9 +210,12 @@ class Corpus:
             )
         return table
 
-    def examples_in(self, table: pa.Table) -> list[Row]:
+    def examples_in(self, table: pa.Table) -> tuple[list[Row], list[Note]]:
+        """The examples, and a note on each bad row."""
         recipe = self.examples.recipe(table)
-        return [row for row, _ in recipe.calls[0].apply(recipe.rows(canonical(table)))]
+        rows, good = Made(canonical(table), np.zeros(len(table), ITEM)).sifted(recipe.decoder.rows)
+        examples, _, failures = recipe.calls[0].trace(rows or [])
+        return examples, sorted(good.without(failures).notes, key=lambda note: note.origin.at or 0)
 
     def shard(self, rank: int = 0, world: int = 1) -> BlocksInTurn:
         """The blocks that Ray Data would give this rank."""
@@ -233,4 +253,7 @@ def _columns(file: File, dialect: Dialect) -> list[str]:
         return records.header()
     numbers, texts = zip(*first, strict=True)
     table = with_places(pa.table({RECORD: objects.from_json(texts)}), file.name, records.unit, numbers)
-    return list(dict.fromkeys(name for row in records_of(table) for name in row or ()))
+    rows, failures = sift(len(table), lambda own: records_of(table.take(list(own))))
+    if rows is None:
+        raise failures[0]
+    return list(dict.fromkeys(name for row in rows for name in row or ()))

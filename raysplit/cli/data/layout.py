@@ -9,6 +9,7 @@ from typing import Any
 
 from raysplit.arrow.convert import Row
 from raysplit.errors import InputError
+from raysplit.files.rows import is_turn
 from raysplit.health.logs import warn_once
 from raysplit.hf.trl import chats, guards
 
@@ -132,7 +133,7 @@ def _from_chats(values: Row) -> Row:
         is_answer = name in ("prompt", "completion", "chosen", "rejected")
         if is_answer and isinstance(values[name], str) and (name != "prompt" or "chosen" not in values):
             values[name] = [{"role": "user" if name == "prompt" else "assistant", "content": values[name]}]
-        elif not (chats.is_chat(values[name]) or is_answer and (chats.is_turn(values[name]) or name == "prompt")):
+        elif not (chats.is_chat(values[name]) or is_answer and (is_turn(values[name]) or name == "prompt")):
             raise InputError(
                 f'The row must have a list of {{"role": ..., "content": ...}} objects in column {name!r}. '
                 "Save it so, as JSON or Parquet."

@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +31,10 @@ from raysplit.hf.train.run import NO_LOSS_FIX
 from raysplit.plan.balance import CostModel
 from raysplit.plan.items import ITEM
 from raysplit.plan.pack import Packing, cut_to_fit, pack
+from raysplit.record.exclusion import Matcher
+from raysplit.record.notes import EMPTY_TEXT, EXCLUDED, Note
+from raysplit.stream.options import Options
+from raysplit.stream.screening import Screening
 from raysplit.stream.stats import Stats
 from raysplit.zero.config import hidden_size
 
@@ -43,33 +49,42 @@ def run(flags: argparse.Namespace) -> int:
     if flags.show < 0:
         raise InputError(f"--show takes a number of rows, not {flags.show}.")
     with contextlib.redirect_stdout(sys.stderr):
-        report, lengths = plan(read_job(flags), flags.show)
+        report, lengths = plan(job := read_job(flags), flags.show)
         if flags.plot:
             view.plot(report, lengths, flags.plot)
     if flags.json:
         print(json.dumps(report, indent=2))
     else:
         view.show(report)
+    for of_set, found in itertools.groupby(report["bad_rows"], lambda each: each.get("eval_set")):
+        bad = list(found)
+        rows = report["rows_read"] if of_set is None else report["eval_rows"][of_set]
+        if not Screening.of(None, job.max_bad_rows).allows(len(bad), rows):
+            first, count = view.bad_row(bad[0]).rstrip("."), f"{len(bad):,} bad row{'s' * (len(bad) > 1)}"
+            raise InputError(
+                f"{first}. That is the first of {count}, and max_bad_rows is {job.max_bad_rows:g}. "
+                f"To pass over them, pass --max_bad_rows {len(bad)}."
+            )
     return 0
 
 
 def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     """The report on the first epoch, and the length of every row."""
-    corpora, held_out = job.corpora()
+    corpora, held_out = job.corpora(any_bad_rows=True)
     world = job.workers or (job.distributed_config or {}).get("fsdp_size") or torch.cuda.device_count() or 2
     if world > MAX_WORKERS:
         raise InputError(f"plan follows up to {MAX_WORKERS:,} workers. Ask for fewer than {world:,}.")
     deepspeed = job.batch_sizes(world)
     job.loader.check(job.merge_adapter, installed_here=False)
-    trainer, counted = weightless_trainer(job, corpora)
+    trainer = weightless_trainer(job, corpora)
     args, parts = trainer.args, trainer.train_dataset.parts
     shown = [
         row for name in parts for row in first_rows(corpora[name], parts[name].recipe, trainer.processing_class, show)
     ]
-    for each in counted.values():
-        each.empty = 0  # the first rows have been looked at already
     rehearsal = rehearsal_of(job, trainer, corpora, world)
-    options, measured, empty = rehearsal.options, rehearsal.measured, sum(each.empty for each in counted.values())
+    options, measured = rehearsal.options, rehearsal.measured
+    kinds = sum((each.kinds for each in measured.values()), Counter[str]())
+    evaluated = _evaluated(job, held_out, options)
     for name in (name for name, each in measured.items() if not each.any_loss):
         view.show_rows(shown)
         rows = f"{corpora[name].files.rows:,} rows{f' of {name}' * bool(name)}"
@@ -95,8 +110,14 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
         "packing": args.packing_strategy if options.packing else None,
         "strategy": args.train_sampling_strategy,
         "lengths": {name: round(np.percentile(lengths, share)) for name, share in shares.items()},
-        "empty_rows": empty,
-        "dropped_rows": stats.dropped + sum(each.dropped for each in measured.values()) - empty,
+        "rows_read": sum(each.read for each in measured.values()),
+        "empty_rows": kinds[EMPTY_TEXT],
+        "excluded_rows": kinds[EXCLUDED],
+        "bad_rows": [
+            *(_bad_row(note) for each in measured.values() for note in each.bad),
+            *({**_bad_row(note), "eval_set": name} for name, each in evaluated.items() for note in each.bad),
+        ],
+        "dropped_rows": stats.dropped + sum(each.dropped for each in measured.values()) - kinds[EMPTY_TEXT],
         "rows_over_max_length": int((lengths > (args.max_length or math.inf)).sum()),
         "split_rows": stats.split,
         "truncated_tokens": stats.truncated,
@@ -105,7 +126,7 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
         "filler_batches": stats.filler,
         "useful_share": useful_share,
         "sources": _sources(job, measured, stats, total_updates / updates),
-        "eval_rows": {name or "eval": sum(map(len, each.files.in_file_order())) for name, each in held_out.items()},
+        "eval_rows": {name: each.read for name, each in evaluated.items()},
         "deepspeed": deepspeed,
         "per_worker": per_worker(
             [lengths[turns == rank].tolist() for rank in range(world)],
@@ -123,9 +144,23 @@ def rehearsal_of(job: Job, trainer: Any, corpora: dict[str, Corpus], world: int)
     if job.parallelism.sequence > 1:
         check_ulysses(options)
     measured = {
-        name: measure(corpora[name], part.recipe, options) for name, part in trainer.train_dataset.parts.items()
+        name: measure(corpora[name], part.recipe, options, Matcher(part.source.screening.exclusion.lines_for(name)))
+        for name, part in trainer.train_dataset.parts.items()
     }
     return Rehearsal(stream, corpora, measured, options, job.parallelism.data_parallel_size(world))
+
+
+def _evaluated(job: Job, held_out: Mapping[str, Corpus], options: Options) -> dict[str, Measured]:
+    """A bad row would stop the run at its first evaluation, so these are read through too."""
+    found = {}
+    for name, corpus in held_out.items():
+        recipe = weightless_trainer(job, {"": corpus}).train_dataset.recipe
+        found[name or "eval"] = measure(corpus, recipe, options, Matcher(()))
+    return found
+
+
+def _bad_row(note: Note) -> dict[str, Any]:
+    return {"place": note.row_name, "reason": note.reason}
 
 
 def _sources(job: Job, measured: Mapping[str, Measured], epoch: Stats, epochs: float) -> dict[str, Any]:

@@ -30,10 +30,15 @@ class Rehearsal:
     def rounds(self, balance: Balance) -> Iterator[tuple[PlannedRounds, Schedule]]:
         """The epoch's rounds. Under "update" the updates are also those of a run with no balancing."""
         parts = {
-            name: Part(ShardInput(self.corpora[name].shard()), replace(part.options, transform=self.measured[name]))
+            name: Part(
+                ShardInput(self.corpora[name].shard()), replace(part.options, transform=self.measured[name], trial=None)
+            )
             for name, part in self.stream.inputs.parts.items()
         }
-        options, comm = replace(self.options, balance=balance, lengths=token_counts, leader=None), Comm()
+        options, comm = (
+            replace(self.options, balance=balance, lengths=token_counts, tokens=token_counts, leader=None),
+            Comm(),
+        )
         stream = Stream(
             Inputs(parts, self.stream.inputs.mix), options, self.stream.collator, self.stream.placement, comm=comm
         )
@@ -85,7 +90,7 @@ class Rehearsal:
         )
         cut, dropped = (
             counting.cuts(items, everything, options, meeting),
-            counting.dropped(schedule.dropped, pools, options, meeting),
+            counting.dropped(schedule.dropped, pools, options, meeting)[0],
         )
         return Stats.total([own, cut, dropped])
 

@@ -1,5 +1,6 @@
 """Tokenising every row once, and keeping only its length."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -12,17 +13,18 @@ from raysplit.arrow.columns import KEY
 from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.cli.data.corpus import Corpus
-from raysplit.cli.plan.showing import sequences
+from raysplit.cli.plan.showing import TOKEN_COLUMNS, sequences
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.plan.items import ITEM, NO_ITEMS, joined
+from raysplit.record.exclusion import Matcher
+from raysplit.record.notes import BAD, EXCLUDED, Note
+from raysplit.record.remarks import Remarks
 from raysplit.stream.accounts import Accounts
 from raysplit.stream.ledger import open_ledger
 from raysplit.stream.options import Options
 from raysplit.stream.stats import Stats
 from raysplit.stream.transform import Made, Transform
-
-_TOKEN_COLUMNS = ("input_ids", "labels", "prompt_ids", "chosen_ids", "rejected_ids")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Measured(Transform):
     any_loss: bool  # after the cut
     dropped: int  # rows
     items: np.ndarray  # of the rows that are left, by key
+    kinds: Counter[str]  # of the notes on its rows
+    bad: list[Note]  # in the order of the files
+    remarks: Remarks
+    read: int  # rows
 
     takes_records = is_row_wise = True
 
@@ -46,8 +52,9 @@ class Measured(Transform):
         return Made(pa.table({"input_ids": tokens}), kept, items.compress(~is_kept))
 
 
-def measure(corpus: Corpus, recipe: Recipe, options: Options) -> Measured:
+def measure(corpus: Corpus, recipe: Recipe, options: Options, excluded: Matcher) -> Measured:
     lengths, loss_tokens, any_loss, parts, stats = [], 0, False, [NO_ITEMS], Stats()
+    kinds, bad, remarks, read = Counter[str](), [], Remarks(), 0
 
     def look(row: Row) -> Row:
         nonlocal loss_tokens
@@ -56,20 +63,34 @@ def measure(corpus: Corpus, recipe: Recipe, options: Options) -> Measured:
         loss_tokens += sum(has_loss for side in sides for _, has_loss in side)
         return row
 
-    transform = RecipeTransform(_before_any_cut(recipe, look), _TOKEN_COLUMNS)
+    transform = RecipeTransform(_before_any_cut(recipe, look), TOKEN_COLUMNS)
     with tqdm(total=corpus.files.rows, unit=" rows", desc="Tokenising", delay=2, leave=False) as bar:
         for block in corpus.shard():
             items = np.zeros(len(block), ITEM)
             items["key"] = Accounts(None, {}).with_keys(block, open_ledger(None))[KEY].to_numpy().view(np.int64)
-            table, made, _ = transform.apply(block, items, stats, flush=True)
+            is_in = ~excluded.matches(block.append_column(KEY, pa.array(items["key"].view(np.uint64))))
+            table, made, _, notes = transform.apply(block.filter(is_in), items[is_in], stats, flush=True)
+            kinds.update([*(note.kind for note in notes), *[EXCLUDED] * int((~is_in).sum())])
+            bad += [note._replace(trace="") for note in notes if note.kind == BAD]
+            remarks.add(remarks.summary(notes))
+            read += len(block)
             if table.num_rows:
                 made["length"], any_loss = options.lengths(table), any_loss or _has_loss(table, options)
                 parts.append(made)
             bar.total = max(bar.total, bar.n + len(block))
             bar.update(len(block))
     items = joined(parts)
+    bad.sort(key=lambda note: (note.origin.file or "", note.origin.at or 0))
     return Measured(
-        np.array(lengths, np.int64), loss_tokens, any_loss, stats.dropped, items.take(items["key"].argsort())
+        np.array(lengths, np.int64),
+        loss_tokens,
+        any_loss,
+        stats.dropped,
+        items.take(items["key"].argsort()),
+        kinds,
+        bad,
+        remarks,
+        read,
     )
 
 

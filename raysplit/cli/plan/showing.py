@@ -3,23 +3,32 @@
 import itertools
 from typing import Any
 
+import numpy as np
+
+from raysplit.arrow import columns, convert
 from raysplit.arrow.canonical import canonical
 from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.cli.data.corpus import Corpus
+from raysplit.files.rows import places_of
 from raysplit.hf.data.recipe import Recipe
+from raysplit.hf.data.replay import RecipeTransform
+from raysplit.plan.items import ITEM
+from raysplit.stream.stats import Stats
+
+TOKEN_COLUMNS = ("input_ids", "labels", "prompt_ids", "chosen_ids", "rejected_ids")
 
 
 def first_rows(corpus: Corpus, recipe: Recipe, tokenizer: Any, count: int) -> list[dict[str, Any]]:
     """The first rows of the files, each cut into spans of text that have loss or have none."""
     shown: list[dict[str, Any]] = []
     limit = recipe.packing.max_length if recipe.packing and recipe.packing.overflow == "truncate" else None
+    transform = RecipeTransform(recipe, TOKEN_COLUMNS)
     for table in corpus.files.from_the_start() if count else ():
         for start in range(0, table.num_rows, count):
-            rows = recipe.rows(canonical(table.slice(start, count)))
-            for call in recipe.calls:
-                rows = call.apply(rows) if call.method != "select_columns" else rows
-            for row, place in rows:
+            rows = canonical(table.slice(start, count))
+            made = transform.apply(rows, np.zeros(len(rows), ITEM), Stats(), flush=True).table
+            for row, place in zip(convert.to_rows(columns.visible(made)), places_of(made), strict=True):
                 sides = sequences(row)
                 for tokens, side in zip(sides, [""] if len(sides) == 1 else [" (chosen)", " (rejected)"], strict=True):
                     spans = _spans(tokens[:limit], tokenizer)

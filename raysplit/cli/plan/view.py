@@ -1,6 +1,5 @@
 """A plan as text and as a picture."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -8,28 +7,27 @@ from rich.console import Console
 from rich.text import Text
 
 from raysplit.cli import tables
-from raysplit.errors import InputError
-
-_BLUE, _ORANGE = "#3b6ea8", "#d9822b"
+from raysplit.record.notes import about_a_row
 
 
 def show_rows(rows: list[dict[str, Any]]) -> None:
     console = Console(soft_wrap=True)
     for row in rows:
         console.print(
-            Text(f"\n{_printable(row['place'])}: {row['tokens']:,} tokens, with loss on those in [[ ]]", "bold")
+            Text(f"\n{tables.printable(row['place'])}: {row['tokens']:,} tokens, with loss on those in [[ ]]", "bold")
         )
-        spans = [(_printable(span["text"]), span["loss"]) for span in row["spans"]]
+        spans = [(tables.printable(span["text"]), span["loss"]) for span in row["spans"]]
         console.print(Text.assemble(*((f"[[{text}]]", "green") if loss else text for text, loss in spans)))
 
 
-def _printable(text: str) -> str:
-    """A row's control characters must not reach the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+def bad_row(found: dict[str, Any]) -> str:
+    return about_a_row(found["place"], found["reason"])
 
 
 def show(report: dict[str, Any]) -> None:
     show_rows(report["shown"])
+    for each in report["bad_rows"]:
+        print(tables.printable(bad_row(each)))
     lengths, sizes, alone = report["lengths"], report["deepspeed"], report["per_worker"]
     limit = f"rows over {report['max_length']:,} tokens" if report["max_length"] else "rows over max_length"
     product = (
@@ -43,6 +41,8 @@ def show(report: dict[str, Any]) -> None:
         ["tokens with loss", report["loss_tokens"]],
         ["length: min, median, p90, p99, max", ", ".join(map(str, lengths.values()))],
         ["rows skipped for empty text", report["empty_rows"]],
+        ["bad rows", len(report["bad_rows"])],
+        ["rows excluded", report["excluded_rows"]],
         ["rows dropped", report["dropped_rows"]],
         [limit, report["rows_over_max_length"]],
         ["rows split", report["split_rows"]],
@@ -97,12 +97,12 @@ def plot(report: dict[str, Any], lengths: np.ndarray, path: str) -> None:
     left, right, last = figure.subplots(1, 3)
     names, useful = list(report["useful_share"]), 100 * np.array(list(report["useful_share"].values()))
     last.bar_label(
-        last.bar(names, useful, color=_BLUE, label="useful"), fmt="%.0f%%", label_type="center", color="white"
+        last.bar(names, useful, color=tables.BLUE, label="useful"), fmt="%.0f%%", label_type="center", color="white"
     )
-    last.bar(names, 100 - useful, bottom=useful, color=_ORANGE, label="padding and waiting")
+    last.bar(names, 100 - useful, bottom=useful, color=tables.ORANGE, label="padding and waiting")
     last.set(title="Where the steps' time goes", ylabel="%", ylim=(0, 125), yticks=range(0, 101, 25))
     last.legend(loc="upper center", ncols=2)
-    left.hist(lengths, bins=min(60, len(np.unique(lengths))), color=_BLUE)
+    left.hist(lengths, bins=min(60, len(np.unique(lengths))), color=tables.BLUE)
     left.set(title=f"Lengths of {report['rows']:,} rows", xlabel="tokens", ylabel="rows")
     if report["max_length"] and report["max_length"] < 4 * lengths.max():
         label = f"max_length {report['max_length']:,} ({report['rows_over_max_length']:,} rows over)"
@@ -110,8 +110,8 @@ def plot(report: dict[str, Any], lengths: np.ndarray, path: str) -> None:
         left.legend(loc="upper right", framealpha=1)
     ranks, alone = np.arange(report["workers"]), report["per_worker"]["steps"]
     for shift, steps, colour, label in (
-        (-0.2, alone, _ORANGE, "each worker packs its own"),
-        (0.2, [report["steps"]] * len(ranks), _BLUE, "raysplit"),
+        (-0.2, alone, tables.ORANGE, "each worker packs its own"),
+        (0.2, [report["steps"]] * len(ranks), tables.BLUE, "raysplit"),
     ):
         bars = right.bar(ranks + shift, steps, 0.4, color=colour, label=label)
         if len(ranks) <= 4:
@@ -120,7 +120,4 @@ def plot(report: dict[str, Any], lengths: np.ndarray, path: str) -> None:
     right.legend(loc="upper center", ncols=2)
     for axis in (right.xaxis, right.yaxis, left.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    try:
-        figure.savefig(path, dpi=120)
-    except (OSError, ValueError) as error:
-        raise InputError(f"The plot cannot be saved as {path}: {error}") from error
+    tables.save_figure(figure, path)

@@ -8,7 +8,6 @@ import transformers
 
 from raysplit.cli.config.job import METHODS, Job
 from raysplit.cli.data.corpus import Corpus
-from raysplit.cli.data.counted import Counted
 from raysplit.errors import InputError
 from raysplit.hf.train.learning_rate import check_schedule
 from raysplit.hf.train.support import check_trainer
@@ -16,9 +15,9 @@ from raysplit.hf.train.support import check_trainer
 _SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_labels": 1}
 
 
-def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> tuple[Any, dict[str, Counted]]:
+def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> Any:
     tokenizer = job.loader.tokenizer()
-    counted = {name: Counted(corpus.examples, [corpus.first_table()]) for name, corpus in corpora.items()}
+    parts = {name: corpus.examples.dataset([corpus.first_table()]) for name, corpus in corpora.items()}
     kind = transformers.LlamaForSequenceClassification if job.method == "reward" else transformers.LlamaForCausalLM
     model, reference = (kind(transformers.LlamaConfig(vocab_size=len(tokenizer), **_SIZES)) for _ in range(2))
     with tempfile.TemporaryDirectory() as folder:
@@ -28,7 +27,7 @@ def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> tuple[Any, dict[
                 model,
                 **({"ref_model": reference} if job.method == "dpo" else {}),
                 args=job.driver_config(output_dir=folder, **off),
-                train_dataset=job.mixed({name: each.dataset for name, each in counted.items()}),
+                train_dataset=parts.get("") or job.mixed(parts),
                 processing_class=tokenizer,
             )
             check_trainer(trainer)
@@ -38,7 +37,7 @@ def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> tuple[Any, dict[
             raise InputError(f"{METHODS[job.method]}Trainer cannot use these rows with {job.model}: {error}") from error
     if trainer.args.max_steps <= 0 and "scheduler" not in (job.training.get("deepspeed") or {}):
         check_schedule(trainer, rows_known=True, steps_known=False)
-    return trainer, counted
+    return trainer
 
 
 def rehearse(job: Job, corpora: dict[str, Corpus]) -> None:

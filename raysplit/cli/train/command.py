@@ -23,8 +23,10 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def train(job: Job) -> int:
+    print("Checking the data and the settings.", flush=True)
     corpora = dict(zip(("train", "eval"), job.corpora(), strict=True))
     job = _checked(_with_full_paths(job), corpora)
+    print("Connecting to Ray." if job.address else "Starting Ray.", flush=True)
     with launch.cluster(job.address, job.workers):
         from ray.train import CheckpointConfig, FailureConfig
         from ray.train.torch import TorchConfig
@@ -75,7 +77,12 @@ def _datasets(job: Job, corpora: dict[str, dict[str, Corpus]]) -> dict[str, Any]
         for name, corpus in sets.items():
             rows = to_ray(corpus.files)
             # Rows that are held out are picked once, and not from all the files again at every evaluation.
-            made[shard_name(kind, name)] = rows.materialize() if kind == "eval" and job.eval_fraction else rows
+            made[shard_name(kind, name)] = rows = rows.materialize() if kind == "eval" and job.eval_fraction else rows
+            if kind == "eval":
+                is_counted = job.eval_fraction or corpus.files.is_counted
+                count = rows.count() if job.eval_fraction else corpus.files.rows
+                rows_in_words = f"{'about ' * (not is_counted)}{count:,} row{'s' * (count != 1)}"
+                print(f"The evaluation set{f' {name}' * bool(name)} has {rows_in_words}.", flush=True)
     return made
 
 
@@ -127,6 +134,7 @@ def _with_full_paths(job: Job) -> Job:
         model=full(job.model) if Path(job.model).exists() else job.model,
         address=launch.cluster_address(job.address),
         resume=full(job.resume),
+        exclude=full(job.exclude),
         storage_path=full(job.storage_path),
         data=places(job.data),
         eval_data=places(job.eval_data),

@@ -12,6 +12,8 @@ from tqdm import tqdm
 from raysplit.cli import launch, tables
 from raysplit.stream.stats import Stats
 
+_ESTIMATED = "{l_bar}{bar}| {n_fmt}/~{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
+
 
 class ProgressDisplay:
     """The driver's end of the progress actor. Inside `with`, a thread keeps `latest` up to date and draws it."""
@@ -52,7 +54,7 @@ class ProgressDisplay:
                         bar = stack.enter_context(
                             tqdm(initial=latest["step"], total=latest["steps"], unit="step", smoothing=0)
                         )
-                    bar.total = latest["steps"]
+                    bar.total, bar.bar_format = latest["steps"], None if latest["known"] else _ESTIMATED
                     bar.set_postfix({name: latest[name] for name in ("loss", "eval_loss") if name in latest}, False)
                     bar.update(latest["step"] - bar.n)
 
@@ -96,6 +98,8 @@ def print_summary(results: dict[str, Any]) -> None:
     losses_of_data = {
         "rows with empty text were skipped": results["empty_rows"],
         "rows were dropped: too long, without labels, or by dataloader_drop_last": dropped,
+        "bad rows were passed over (`raysplit rows` lists them)": total.bad,
+        "rows were excluded": total.excluded,
         "tokens were truncated": total.truncated,
         "rows were split over packs": total.split,
     }

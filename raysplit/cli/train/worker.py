@@ -15,39 +15,18 @@ import transformers
 from raysplit.cli.config.job import Job
 from raysplit.cli.config.reading import as_config
 from raysplit.cli.data.corpus import Examples
-from raysplit.cli.data.counted import Counted
+from raysplit.cli.train.reporter import ProgressReporter
 from raysplit.cluster import storage
 from raysplit.cluster.remote import reaching
+from raysplit.cluster.storage import CONFIG_NAME
 from raysplit.errors import InputError
 from raysplit.health.watchdog import watchdog
-from raysplit.hf.checkpoint.pushing import CONFIG_NAME
 from raysplit.hf.train.arguments import prepare_arguments
 from raysplit.hf.train.context import TrainerContext
 from raysplit.hf.train.trainer import prepare_trainer
+from raysplit.record.folder import FOLDER as RECORD_FOLDER
 
 RESULTS_NAME, MERGED = "raysplit_results.json", "merged"
-_SHOWN = ("loss", "learning_rate", "epoch")
-
-
-class ProgressReporter(transformers.TrainerCallback):
-    """Sends rank 0's progress to the driver, which draws the one bar, or prints `in_lines`."""
-
-    def __init__(self, progress: Any, context: TrainerContext, in_lines: bool) -> None:
-        self._progress, self._context, self._in_lines = progress, context, in_lines
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._context.run and (resume := self._context.run.resume):
-            self._progress.say.remote(f"Resuming from {resume.source}, after update {resume.step}.")
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._progress.tell.remote({"step": state.global_step, "steps": state.max_steps})
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        self._progress.tell.remote({name: logs[name] for name in ("loss", "eval_loss") if name in logs})
-        shown = [name for name in logs if name in _SHOWN or (name.startswith("eval_") and name.endswith("_loss"))]
-        if self._in_lines and any(name.endswith("loss") for name in shown):
-            values = ", ".join(f"{name} {logs[name]:.4g}" for name in shown)
-            self._progress.say.remote(f"step {state.global_step}/{state.max_steps}: {values}")
 
 
 @contextlib.contextmanager
@@ -84,49 +63,46 @@ def train(job: Job, corpora: dict[str, dict[str, Examples]], use_gpu: bool, prog
             kind: {name: ray.train.get_dataset_shard(shard_name(kind, name)) for name in each}
             for kind, each in corpora.items()
         }
-        trainer, trained = build(job, corpora, shards, use_gpu)
+        if ray.train.get_context().get_world_rank() == 0:
+            progress.say.remote("Reading the first rows, and loading the model.")
+        trainer = build(job, corpora, shards, use_gpu)
         if trainer.is_world_process_zero():
             trainer.add_callback(ProgressReporter(progress, trainer.raysplit, in_lines))
         with _listening(progress, trainer.raysplit):
             trainer.train(resume_from_checkpoint=job.resume or None)
         stopped = trainer.raysplit.run.stopping
-        news = {"stopped_at": trainer.state.global_step} if stopped else {"results": finish(job, trainer, trained)}
+        news = {"stopped_at": trainer.state.global_step} if stopped else {"results": finish(job, trainer)}
         if trainer.is_world_process_zero():
             ray.get(progress.tell.remote(news), timeout=timeout)
 
 
-def build(
-    job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, dict[str, Any]], use_gpu: bool
-) -> tuple[Any, list[Counted]]:
-    """The prepared trainer, and what it trains on."""
+def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, dict[str, Any]], use_gpu: bool) -> Any:
+    """The prepared trainer."""
     # On CPUs, bf16 is slower than fp32 unless the processor has instructions for it.
     precision = {} if use_gpu or "bf16" in job.training else {"bf16": False}
     args, timeout = prepare_arguments(job.config(**precision, disable_tqdm=True)), job.collective_timeout_s
     args.model_init_kwargs = job.loader.init_kwargs(args.model_init_kwargs)
-    trained, held = (
-        {name: Counted(each, shards[kind][name], timeout) for name, each in corpora[kind].items()}
+    trained, evaluated = (
+        {name: each.dataset(shards[kind][name], timeout) for name, each in corpora[kind].items()}
         for kind in ("train", "eval")
     )
-    evaluated = {name: each.dataset for name, each in held.items()}
     with reaching(job.model):
         trainer = job.trl_class("Trainer")(
             **job.loader.for_trainer(args),
             args=args,
-            train_dataset=job.mixed({name: each.dataset for name, each in trained.items()}),
+            train_dataset=job.mixed(trained),
             eval_dataset=evaluated.get("", evaluated or None),
         )
     trainer = prepare_trainer(trainer, timeout=timeout)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.raysplit.order_is_meant = not job.shuffle_dataset
-    for each in trained.values():
-        each.empty = 0  # TRL has looked at the first row several times
     if trainer.is_world_process_zero():
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
         Path(args.output_dir, CONFIG_NAME).write_text(as_config(job), encoding="utf-8")
-    return trainer, list(trained.values())
+    return trainer
 
 
-def finish(job: Job, trainer: Any, trained: list[Counted]) -> dict[str, Any]:
+def finish(job: Job, trainer: Any) -> dict[str, Any]:
     """Evaluates, saves, and gives the results."""
     state, context, folder = trainer.state, trainer.raysplit, Path(trainer.args.output_dir)
     last = [entry for entry in state.log_history if entry["step"] == state.global_step]
@@ -144,7 +120,7 @@ def finish(job: Job, trainer: Any, trained: list[Counted]) -> dict[str, Any]:
         "resumed_at": context.run.resume.step if context.run.resume else 0,
         "metrics": {name: value for entry in state.log_history for name, value in entry.items()},
         "by_rank": [each.state() for each in context.run.stats],
-        "empty_rows": int(context.at("the summary").gather([sum(each.empty for each in trained)]).sum()),
+        "empty_rows": sum(each.empty for each in context.run.stats),
         "log_history": state.log_history,
     }
     output, leads = job.training["output_dir"], trainer.is_world_process_zero()
@@ -153,6 +129,9 @@ def finish(job: Job, trainer: Any, trained: list[Counted]) -> dict[str, Any]:
             if not any(folder.glob("*.safetensors")):
                 raise InputError(f"No weights were written to {folder}. Look for Trainer's warning above.")
             (folder / RESULTS_NAME).write_text(json.dumps(results, indent=2))
+    if storage.is_uri(output):  # an earlier run's record may have more parts
+        stale = functools.partial(storage.remove_folder, storage.join(output, RECORD_FOLDER))
+        context.at("uploading the model").transfer(stale if leads else lambda: None)
     _upload(context, folder, output)  # first, because merging may run out of memory
     if job.merge_adapter:
         with context.at("merging the adapter").working():

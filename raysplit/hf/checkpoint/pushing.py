@@ -14,18 +14,19 @@ import transformers.trainer
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from raysplit.cluster import storage
+from raysplit.cluster.storage import CONFIG_NAME
 from raysplit.health.logs import warn_once
 from raysplit.hf.checkpoint.resume import STATE_NAME
 from raysplit.hf.train.context import TrainerMixin
+from raysplit.record.folder import FOLDER as RECORD_FOLDER
 
-CONFIG_NAME = "raysplit_config.yaml"  # the command's settings, whose URIs may hold credentials
 # A folder with one of these holds a checkpoint, or is that of a Ray Train run, where one may arrive at any time.
 _MARKS = {STATE_NAME, storage.MANIFEST, ".validate_storage_marker", "checkpoint_manager_snapshot.json"}
 
 
 def private_patterns(folder: str, args: Any) -> list[str]:
     """The patterns of what lies below `folder` and holds rows, optimizer state or credentials."""
-    patterns = [CONFIG_NAME, "*raysplit-upload-*"]
+    patterns = [CONFIG_NAME, "*raysplit-upload-*", f"*{RECORD_FOLDER}*"]
     for inner, _, names in os.walk(folder):
         if _MARKS.intersection(names) and not os.path.samefile(inner, folder):
             patterns.append(f"{glob.escape(Path(inner).relative_to(folder).as_posix())}/*")

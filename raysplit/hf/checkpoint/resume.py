@@ -61,6 +61,7 @@ class Resume:
     step: int
     state: dict[str, Any] | None  # raysplit's own part
     source: str  # where it was found
+    original: Path  # the folder before any conversion
 
 
 def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: contextlib.ExitStack) -> Resume | None:
@@ -85,6 +86,15 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
     if resume is None:
         return None
     logger.info("Resuming from step %d.", resume.step)
+    latest = latest_checkpoint(args.output_dir) if comm.rank == 0 else None
+    if latest and int(latest.name.rpartition("-")[2]) > resume.step:
+        logger.warning(
+            "This run goes back to step %d, and %s still holds %s, which a plain resume would take until the run has "
+            "passed it. Delete the later checkpoints, unless you need them.",
+            resume.step,
+            args.output_dir,
+            latest.name,
+        )
     if trainer.is_deepspeed_enabled and universal.saved_world(resume.folder) not in (0, comm.world):
         if trainer.raysplit.parallelism.group_size > 1:
             saved = universal.saved_world(resume.folder)
@@ -148,7 +158,7 @@ def _read(trainer: TrainerMixin, folder: Path, source: str) -> Resume:
             "resumable=False. To start its epoch again from the first row, set ignore_data_skip=True."
         )
     check_intact(trainer, folder, (state or {}).get("only_model"))
-    return Resume(folder, json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"], state, source)
+    return Resume(folder, json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"], state, source, folder)
 
 
 def _converted(trainer: TrainerMixin, folder: Path, stack: contextlib.ExitStack) -> Path:

@@ -54,7 +54,9 @@ class Saving:
                 "stats": {},
                 "only_model": args.save_only_model,
             }
-            state |= run.state() if run else {}
+            if run:
+                state |= run.state()
+                run.write_record(wait=True)
             with self._context.at(label).fail_together():
                 if args.local_process_index == 0:
                     shutil.rmtree(folder, ignore_errors=True)  # an attempt that failed may have left other ranks' files
@@ -62,6 +64,8 @@ class Saving:
                 folder.mkdir(parents=True, exist_ok=True)
                 if args.should_save:
                     torch.save(state, folder / STATE_NAME)
+                if run:
+                    run.recorder.copy_into(folder)
             if reference.is_synced(trainer):
                 with self._context.at(label).working():
                     reference.save(trainer, folder)

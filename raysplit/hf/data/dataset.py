@@ -154,12 +154,7 @@ class StreamDataset(datasets.IterableDataset):
         """The first row, as the recorded calls leave it."""
         if self.source.failure is not None:
             raise self.source.failure
-        try:
-            return self.recipe.preview(self.source.head)
-        except KeyError as error:
-            if error.args and isinstance(error.args[0], str) and error.args[0] not in self.source.names:
-                raise missing_column(error.args[0], self.source.names, "Correct the function that reads it.") from error
-            raise
+        return self.recipe.preview(self.source.head)
 
     def _peek(self, caller: FrameType) -> Row:
         """TRL decides by the first row how to treat them all, so it sees a chat in the form that it will be given.

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow.convert import Row
-from raysplit.arrow.tokens import column_lengths
+from raysplit.arrow.tokens import column_lengths, token_counts
 from raysplit.errors import InputError
 from raysplit.plan.balance import CostModel
 from raysplit.stream.options import Balance
@@ -52,6 +52,13 @@ class RowLengths:
         # Both of a pair's rows are padded to the batch's longest.
         lengths = np.maximum(*(column_lengths(name, table) for name in _PAIR))
         return (lengths + (column_lengths("prompt_ids", table) if "prompt_ids" in names else 0)).clip(max=self.most)
+
+    def tokens(self, table: pa.Table) -> np.ndarray:
+        """Those that the model reads of each row. A pair has its prompt on both sides."""
+        if not all(name in table.column_names for name in _PAIR):
+            return token_counts(table)
+        prompt = column_lengths("prompt_ids", table) if "prompt_ids" in table.column_names else 0
+        return np.sum([(prompt + column_lengths(name, table)).clip(max=self.most) for name in _PAIR], axis=0)
 
 
 def cost_model(trainer: Any) -> CostModel:

@@ -1,8 +1,11 @@
 """The streams that stand in for a trainer's data loaders, and the batches that come out of them."""
 
+import contextlib
 import inspect
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,9 +29,9 @@ from raysplit.hf.train.overrides import is_sentence_transformers
 from raysplit.plan.pack import Packing, Wrapping
 from raysplit.stream.collate import Collator, Cut
 from raysplit.stream.device import Placement
-from raysplit.stream.epoch import Step
 from raysplit.stream.inputs import Inputs, Part
 from raysplit.stream.options import Options
+from raysplit.stream.step import Step
 from raysplit.stream.stream import Stream
 
 
@@ -62,16 +65,30 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool, 
         return data
     if data.source.comm.world == 1 < args.world_size:
         raise InputError(BEFORE_THE_GROUP)
-    parts = {
-        name: Part(part.source.open(), _with_recipe(trainer, options, part, training, data.mix is not None))
-        for name, part in data.parts.items()
+    own = {
+        key: _with_recipe(trainer, options, part, training, data.mix is not None) for key, part in data.parts.items()
     }
-    first = next(iter(parts.values())).options
-    collate = _collate_function(trainer, data, name)
+    first = next(iter(own.values()))
     placement = Placement(pin_memory=args.dataloader_pin_memory and args.device.type == "cuda")
     decoder = Decoder() if first.transform else data.recipe.decoder  # the calls get decoded rows, and so give them
+    collate = _collate_function(trainer, data, name)
     collator = RowCollator(collate, decoder, options.packing, args.dataloader_num_workers, data.mix is not None)
+    parts = {}
+    for key, part in data.parts.items():
+        trial = _trial(trainer, part, collator, decoder, options) if part.source.screening.max_bad_rows else None
+        parts[key] = Part(part.source.open(), replace(own[key], trial=trial))
     return Stream(Inputs(parts, data.mix), first, collator, placement, name, data.source.comm)
+
+
+def _trial(
+    trainer: Trainer, data: StreamDataset, collator: "RowCollator", decoder: Decoder, options: Options
+) -> Callable[[pa.Table], object] | None:
+    """The part of making a batch that may fail for one row. Rows that have their tokens need no collator for that."""
+    if options.packing:
+        return None
+    if data.recipe.on_access or not RowLengths.of(trainer).fit(data.head()):
+        return partial(collator.try_rows, options.batch_size or 1)
+    return decoder.rows if decoder.features else None
 
 
 def _collate_function(trainer: Trainer, data: StreamDataset, name: str) -> Callable[[list[Row]], Any]:
@@ -120,6 +137,7 @@ def stream_options(trainer: Trainer, data: StreamDataset, training: bool, any_or
         timeout=data.source.timeout,
         balance=balance,
         lengths=lengths,
+        tokens=lengths.tokens,
         cost_model=cost_model(trainer),
         padding_free=getattr(trainer, "padding_free", False),
         accumulation=args.gradient_accumulation_steps if training else None,
@@ -138,7 +156,9 @@ def _with_recipe(trainer: Trainer, options: Options, data: StreamDataset, traini
         local_shuffle_seed=data_seed(args) if recipe.shuffle_seed in (None, args.seed) else recipe.shuffle_seed,
         # In a mix, rows are decoded before they meet those of other sources.
         transform=RecipeTransform(recipe, keep if removes else None) if recipe.calls or is_mixed else None,
-        id_column=source.id_column if training else None,
+        id_column=source.id_column if training or source.screening.exclusion.lines else None,
+        screening=source.screening,
+        expected_rows=source.num_rows,
     )
 
 
@@ -157,9 +177,20 @@ class RowCollator(Collator):
     ) -> None:
         self._decoder, self._is_mixed = decoder, is_mixed
         self._collate, self._packing, self.threads = collate, packing, min(workers, self.window)
+        # Trials run on the reader's thread, and a tokenizer that pads must not be used by two at once.
+        self._turn = threading.Lock() if self.threads <= 1 else contextlib.nullcontext()
 
     def prepare(self, units: Units) -> Cut:
-        return lambda start, stop: self._collate(self._rows(units.slice(start, stop)))
+        return lambda start, stop: self._batch(units.slice(start, stop))
+
+    def try_rows(self, batch_size: int, table: pa.Table) -> None:
+        for start in range(0, len(table), batch_size):
+            rows = table.slice(start, batch_size)
+            self._batch(Units(rows, np.arange(len(rows) + 1)))
+
+    def _batch(self, units: Units) -> Any:
+        with self._turn:
+            return self._collate(self._rows(units))
 
     def _rows(self, units: Units) -> list[Row]:
         if self._packing is None:

@@ -1,26 +1,35 @@
 """The `datasets` calls that were made on a stream, kept so that they can be made on each round of its rows."""
 
-from collections.abc import Callable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import pyarrow as pa
 from datasets.iterable_dataset import ExamplesIterable
 
+from raysplit.arrow import columns, convert
 from raysplit.arrow.convert import Row
-from raysplit.errors import InputError, RaysplitError, missing_column
+from raysplit.errors import InputError, JobError, RaysplitError, missing_column
 from raysplit.files.features import Decoder
-from raysplit.files.rows import Place, places_of
 from raysplit.health.logs import logger
 from raysplit.hf.trl import guards
 from raysplit.hf.trl.chats import plain_chats
 from raysplit.plan.pack import Packing, Wrapping
-
-Placed = tuple[Row, Place | None]  # a row, and where in a file it came from
+from raysplit.record.notes import BAD, DROPPED, NO_LOSS, TOO_LONG, Note, is_of_the_job, reason_and_trace, sift
+from raysplit.record.origins import glimpse, origins_of
 
 _GUARDS: dict[str | None, Any] = {"tokenize_fn": guards.Tokenizing, "build_labels": guards.Labelling}
 _READ_CHATS = ("extract_prompt", "tokenize_fn")  # the first of TRL's functions that need chats in their plain form
+
+
+class Trace(NamedTuple):
+    """What a call has made of some rows."""
+
+    rows: list[Row]
+    parents: list[int] | None  # for each, the index of the row that it was made of. A batched call does not show that
+    failures: dict[int, Exception]  # by index
 
 
 @dataclass(frozen=True)
@@ -29,13 +38,17 @@ class Call:
     keywords: Mapping[str, Any]
     trl_function: str | None = None  # the name of the function that is mapped, if it is one of TRL's
     instead: Row | None = None  # what a peek sees if "convert" makes nothing of the first row
+    drops: tuple[str, str] = (DROPPED, "A filter or a map took it out.")  # the note on a row that it makes nothing of
 
     @staticmethod
     def of(method: str, **keywords: Any) -> "Call":
         function = keywords.get("function")
-        is_trls = (getattr(function, "__module__", None) or "").startswith("trl.")
-        name = getattr(function, "__name__", None) if is_trls else None
-        return Call(method, {**keywords, "function": _GUARDS[name](function)} if name in _GUARDS else keywords, name)
+        if not (module := getattr(function, "__module__", None) or "").startswith("trl."):
+            return Call(method, keywords)
+        name = getattr(function, "__name__", None)
+        drops = (NO_LOSS, "No token has loss.") if "sft" in module else (TOO_LONG, "It does not fit max_length.")
+        guarded = {"function": _GUARDS[name](function)} if name in _GUARDS else {}
+        return Call(method, keywords | guarded, name, drops=drops)
 
     @property
     def batch_size(self) -> int:
@@ -43,49 +56,70 @@ class Call:
         size = self.keywords.get("batch_size", 1000) if self.keywords.get("batched") else None
         return max(0, size or 0)
 
-    def apply(self, rows: list[Placed]) -> list[Placed]:
-        return [(row, None if origin is None else rows[origin][1]) for row, origin in self.trace(rows)]
-
-    def trace(self, rows: list[Placed]) -> list[tuple[Row, int | None]]:
-        """What the call makes, each with the index of the row that it was made of. A batched call does not show that.
-
-        A call that takes rows one by one is always working on the last that it was given.
-        """
-        latest, is_batched = 0, self.keywords.get("batched") and self.batch_size != 1
-
-        def given() -> Iterator[tuple[int, Row]]:
-            nonlocal latest
-            for latest, (row, _) in enumerate(rows):
-                yield latest, dict(row)
-
-        if self.method == "convert":
-            made = (self.keywords["function"](row) for _, row in given())
+    def trace(self, rows: Sequence[Row]) -> Trace:
+        """It goes on past the rows that fail. An error that says nothing of a row is raised."""
+        is_batched = self.keywords.get("batched") and self.batch_size != 1
+        if is_batched or inspect.iscoroutinefunction(self.keywords.get("function")):
+            made, failures = sift(len(rows), lambda own: list(self._made(rows[index] for index in own)))
+            trace = Trace(made or [], None, failures)
         else:
-            made = getattr(datasets.IterableDataset(ExamplesIterable(given, {})), self.method)(**self.keywords)
-        try:
-            return [(row, None if is_batched else latest) for row in made if row is not None]
-        except Exception as error:
-            row, place = rows[latest] if rows else ({}, None)
-            if (explained := self._explained(error, row, None if is_batched else place)) is error:
-                raise
-            raise explained from error
+            trace = self._one_by_one(rows)
+        return trace._replace(failures={n: self._explained(error, rows[n]) for n, error in trace.failures.items()})
 
-    def _explained(self, error: Exception, row: Row, place: Place | None) -> Exception:
-        """A fault in the user's own function keeps its traceback. One in a row needs the row's place, and no more."""
-        where = f"{place}: " if place else ""
-        if isinstance(error, KeyError) and self.trl_function not in (None, "_func") and str(error.args[0]) not in row:
-            fix = "Rename one, or name it in the trainer's settings, such as dataset_text_field."
-            return InputError(f"{where}{missing_column(error.args[0], row, fix)}")
-        if isinstance(error, RaysplitError):
-            return InputError(f"{where}{error}")
-        if self.trl_function in (None, "_func"):
-            error.add_note(f"In the row at {place}." if place else f"In a row with the columns {list(row)}.")
+    def _one_by_one(self, rows: Sequence[Row]) -> Trace:
+        """Such a call is always working on the last row that it was given."""
+        latest, made, parents, failures = -1, [], [], {}
+
+        def untried() -> Iterator[Row]:
+            nonlocal latest
+            while latest + 1 < len(rows):
+                yield rows[(latest := latest + 1)]
+
+        while latest + 1 < len(rows):
+            first = latest + 1
+            try:
+                for row in self._made(untried()):
+                    made.append(row)
+                    parents.append(latest)
+            except Exception as error:
+                if latest < first or (is_of_the_job(error) and not isinstance(error, JobError)):
+                    raise
+                failures[latest] = error
+        return Trace(made, parents, failures)
+
+    def _made(self, rows: Iterator[Row]) -> Iterator[Row]:
+        if self.method == "convert":
+            return (made for row in rows if (made := self.keywords["function"](dict(row))) is not None)
+        given = ExamplesIterable(lambda: enumerate(map(dict, rows)), {})
+        return iter(getattr(datasets.IterableDataset(given), self.method)(**self.keywords))
+
+    def _explained(self, error: Exception, row: Row) -> Exception:
+        """A fault in the user's own function keeps its traceback. One in a row needs no more than its reason."""
+        if self.trl_function in (None, "_func") or isinstance(error, RaysplitError):
             return error
-        which = "this row" if place else f"the row {str(row)[:200]}"
-        return InputError(
-            f"{where}TRL or the chat template cannot use {which}: {type(error).__name__}: {error}. "
+        explained = InputError(
+            f"TRL or the chat template cannot use this row: {type(error).__name__}: {error}. "
             "Correct the row, or use a template that can render it."
         )
+        if name := _lacking(error, row):
+            fix = "Rename one, or name it in the trainer's settings, such as dataset_text_field."
+            explained = missing_column(name, row, fix)
+        explained.__cause__ = error
+        return explained
+
+    def check_columns(self, rows: Sequence[Row], failures: Mapping[int, Exception]) -> None:
+        """Raises if the call has failed on all these rows, for want of one and the same column."""
+        names = {_lacking(error.__cause__ or error, rows[index]) for index, error in failures.items()}
+        if len(failures) == len(rows) and len(names) == 1 and (name := names.pop()):
+            error = failures[0]
+            said = error if self.trl_function else missing_column(name, rows[0], "Correct the function that reads it.")
+            raise JobError(str(said)) from error
+
+
+def _lacking(error: BaseException, row: Row) -> str | None:
+    """The column that this error misses in the row, if any."""
+    name = error.args[0] if isinstance(error, KeyError) and error.args else None
+    return name if isinstance(name, str) and name not in row else None
 
 
 @dataclass(frozen=True)
@@ -135,14 +169,29 @@ class Recipe:
     def find(self, trl_function: str) -> Call | None:
         return next((call for call in self.calls if call.trl_function == trl_function), None)
 
-    def rows(self, table: pa.Table) -> list[Placed]:
-        return list(zip(self.decoder.rows(table), places_of(table), strict=True))
-
     def preview(self, head: pa.Table) -> Row:
-        """What the calls make of one row. Filters are left out, so that there is always something to look at."""
-        rows = self.rows(head)
-        for call in self.calls:
-            if call.method != "filter":
-                whole = {name: value for name, value in call.keywords.items() if name != "drop_last_batch"}
-                rows = replace(call, keywords=whole).apply(rows)[:1] or [(call.instead or rows[0][0], None)]
-        return self.on_access([rows[0][0]])[0] if self.on_access else rows[0][0]
+        """What the calls make of the first row that they can take. If there is none, the first one's error."""
+        errors = []
+        for index in range(len(head)):
+            try:
+                return self._preview(head.slice(index, 1))
+            except Exception as error:
+                errors.append(error)
+        if is_of_the_job(errors[0]) and not isinstance(errors[0], JobError):
+            raise errors[0]
+        reason, trace = reason_and_trace(errors[0])
+        values = glimpse(convert.to_rows(columns.visible(head))[:1]).strip("[]")
+        note = Note(BAD, reason, origins_of(head)[0], values=values)
+        raise InputError(f"{note}\n\n{trace}".rstrip()) from errors[0]
+
+    def _preview(self, table: pa.Table) -> Row:
+        """Filters are left out, so that there is always something to look at."""
+        (row,) = self.decoder.rows(table)
+        for call in (call for call in self.calls if call.method != "filter"):
+            whole = {name: value for name, value in call.keywords.items() if name != "drop_last_batch"}
+            made, _, failures = replace(call, keywords=whole).trace([row])
+            if failures:
+                call.check_columns([row], failures)
+                raise failures[0]
+            row = made[0] if made else call.instead or row
+        return self.on_access([row])[0] if self.on_access else row

@@ -10,23 +10,36 @@ import pyarrow as pa
 
 from raysplit.arrow import columns, convert, join, objects
 from raysplit.arrow.convert import Row
-from raysplit.errors import InputError
-from raysplit.files.rows import Place
+from raysplit.errors import InputError, JobError
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.plan.items import ITEM, LOOSE
+from raysplit.record.notes import Note
+from raysplit.record.origins import Origin, as_table, origins_of
 from raysplit.stream.stats import Stats
-from raysplit.stream.transform import HELD_BY_ANOTHER, Made, Transform, loosened, products_of
+from raysplit.stream.transform import HELD_BY_ANOTHER, Made, Transform, loosened, note_on, products_of
 
 _CALL, _NAMES = "__raysplit_call", "__raysplit_names"  # of a stored row: the call that it waits for, and its columns
 _KEY, _FLAGS = map(list(ITEM.fields or ()).index, ("key", "flags"))
 _TRIAL_ROWS = 1000  # in each pass, on which a batched map has to show that it works row by row
+_LACKING_ROWS = 8  # if so many lack a column that a call reads, and no row has had it, the job lacks it
 
 
 class _Traced(NamedTuple):
     row: Row
-    place: Place | None
+    origin: Origin
     item: tuple[int, ...]
     cut: int = 0  # tokens
+
+    def note(self, why: Any) -> Note:
+        return note_on(self.origin, self.item, why, lambda: self.row)
+
+
+class _Outcome(NamedTuple):
+    """What became of the rows that one call was given."""
+
+    made: list[_Traced]
+    spent: list[_Traced]  # those that go no further
+    notes: list[Note]
 
 
 class RecipeTransform(Transform):
@@ -43,6 +56,7 @@ class RecipeTransform(Transform):
         self._stored: dict[int, list[pa.Table]] = {index: [] for index in self._waiting}  # their first loose rows
         self._tried: Counter[int] = Counter()
         self._suspect: set[int] = set()  # the calls that have once shown that they do not
+        self._has_passed: set[int] = set()  # the calls that have made a row
         self._begun = begun
 
     def start(self, held: pa.Table, of_pass: int, begun: Container[int]) -> Transform:
@@ -51,7 +65,7 @@ class RecipeTransform(Transform):
         for row, item in zip(convert.to_rows(held), loosened(items).tolist(), strict=True):
             if (index := row.pop(_CALL)) not in started._waiting:
                 raise InputError(HELD_BY_ANOTHER)
-            started._waiting[index].append(_Traced({name: row[name] for name in row.pop(_NAMES)}, None, item))
+            started._waiting[index].append(_Traced({name: row[name] for name in row.pop(_NAMES)}, Origin(), item))
         return started
 
     @property
@@ -73,17 +87,20 @@ class RecipeTransform(Transform):
         return join.concat([table for tables in self._stored.values() for table in tables])
 
     def apply(self, rows: pa.Table, items: np.ndarray, stats: Stats, flush: bool) -> Made:
-        placed = self._recipe.rows(rows) if len(rows) else []
-        traced, spent = [_Traced(*each, item) for each, item in zip(placed, items.tolist(), strict=True)], []
+        decoded, good = Made(rows, items).sifted(self._recipe.decoder.rows) if len(rows) else ([], Made(rows, items))
+        traced = list(map(_Traced, decoded or (), origins_of(good.table), good.items.tolist()))
+        spent: list[_Traced] = []
+        notes: list[Note] = []
         for index, call in enumerate(self._recipe.calls):
             batches, traced = self._batches(index, call, traced, stats, flush), []
             for own_call, batch in batches:
-                made, gone = self._through(index, own_call, batch, stats)
-                traced += made
-                spent += gone
+                outcome = self._through(index, own_call, batch, stats)
+                traced, spent, notes = traced + outcome.made, spent + outcome.spent, notes + outcome.notes
         found = _columns(traced)
         kept = {name: values for name, values in found.items() if self._keep is None or name in self._keep}
-        return Made(convert.to_table(kept or found, as_lists=True), _items(traced), _items(spent))
+        table = convert.to_table(kept or found, as_lists=True)
+        table = columns.with_origins_of(table, as_table([each.origin for each in traced]))
+        return good.then(Made(table, _items(traced), _items(spent), notes))
 
     def _batches(
         self, index: int, call: Call, rows: list[_Traced], stats: Stats, flush: bool
@@ -101,30 +118,40 @@ class RecipeTransform(Transform):
         self._waiting[index] = rows[ready:]
         return alone + [(call, rows[start : start + size]) for start in range(0, ready, size)]
 
-    def _through(
-        self, index: int, call: Call, given: list[_Traced], stats: Stats
-    ) -> tuple[list[_Traced], list[_Traced]]:
-        """What one call makes of the rows, and those of them that go no further."""
-        found = call.trace([(each.row, each.place) for each in given])
-        rows, origins = [row for row, _ in found], [origin for _, origin in found]
-        if call.method in ("filter", "convert") and len(rows) < len(given):
-            stats.dropped += len(given) - len(rows)
-            stats.dropped_tokens += sum(_tokens(each.row) for each in given) - sum(map(_tokens, rows))
-        followed: Any = self._origins(index, call, given, rows) if call.keywords.get("batched") else origins
-        if followed is None:
+    def _through(self, index: int, call: Call, given: list[_Traced], stats: Stats) -> _Outcome:
+        rows, parents, failures = call.trace([each.row for each in given])
+        if rows:
+            self._has_passed.add(index)
+        elif len(failures) >= _LACKING_ROWS and index not in self._has_passed:
+            call.check_columns([each.row for each in given], failures)
+        for n in (n for n, error in failures.items() if isinstance(error, JobError)):
+            raise JobError(str(given[n].note(failures[n]))) from failures[n]
+        notes = [given[n].note(error) for n, error in failures.items()]
+        good = [n for n in range(len(given)) if n not in failures]
+        if parents is None or call.keywords.get("batched"):
+            among_good = self._parents(index, call, [given[n] for n in good], rows)
+            parents = among_good and [good[n] for n in among_good]
+        if call.method in ("filter", "convert") and len(rows) < len(good):
+            stats.dropped += len(good) - len(rows)
+            stats.dropped_tokens += sum(_tokens(given[n].row) for n in good) - sum(map(_tokens, rows))
+        if parents is None:
             items = products_of(_items(given), len(rows)).tolist()
-            return [_Traced(row, None, item) for row, item in zip(rows, items, strict=True)], given
+            return _Outcome([_Traced(row, Origin(), item) for row, item in zip(rows, items, strict=True)], given, notes)
         made, cuts = [], call.trl_function == "truncate"
-        for row, (before, place, item, cut) in zip(rows, map(given.__getitem__, followed), strict=True):
-            made.append(_Traced(row, place, item, cut + _tokens(before) - _tokens(row) if cuts else cut))
-        return made, [given[each] for each in sorted(set(range(len(given))).difference(followed))]
+        for row, before in zip(rows, map(given.__getitem__, parents), strict=True):
+            made.append(before._replace(row=row, cut=before.cut + cuts * (_tokens(before.row) - _tokens(row))))
+        gone = sorted(set(range(len(given))).difference(parents))
+        notes += [given[n].note(call.drops) for n in gone if n not in failures]
+        return _Outcome(made, [given[n] for n in gone], notes)
 
-    def _origins(self, index: int, call: Call, given: list[_Traced], rows: list[Row]) -> list[int] | None:
+    def _parents(self, index: int, call: Call, given: list[_Traced], rows: list[Row]) -> list[int] | None:
         """For each row that a batched call has made, the one that it came from. None if that cannot be told."""
         if call.method == "filter":  # it hands on the very values that it was given
             candidates = iter(enumerate(given))
             found = [next((n for n, each in candidates if _is_same(each.row, row)), -1) for row in rows]
             return None if -1 in found else found
+        if not call.keywords.get("batched"):  # an asynchronous map keeps its rows' order
+            return list(range(len(rows)))
         is_on_trial = self._tried[index] < _TRIAL_ROWS or index in self._suspect
         self._tried[index] += len(given)
         # One row is tried first, so that a map which always fails costs little.
@@ -138,9 +165,8 @@ class RecipeTransform(Transform):
 def _works_alone(call: Call, given: list[_Traced], products: list[Row]) -> bool:
     """Whether a batched map makes the same of each row by itself. One that sorts or pads its batch does not."""
     try:
-        singly = _singly(call).trace([(each.row, None) for each in given])
-        is_one_each = [origin for _, origin in singly] == list(range(len(given)))
-        return is_one_each and objects.from_values([row for row, _ in singly]).equals(objects.from_values(products))
+        rows, parents, _ = _singly(call).trace([each.row for each in given])
+        return parents == list(range(len(given))) and objects.from_values(rows).equals(objects.from_values(products))
     except Exception:
         return False
 

@@ -14,9 +14,11 @@ from raysplit.dist.comm import shared_comm
 from raysplit.dist.meeting import POLL_S
 from raysplit.errors import InputError, RaysplitError
 from raysplit.files.rows import expanded
+from raysplit.record.notes import sift
 from raysplit.stream.inputs import ShardInput
 from raysplit.stream.reader import Reader
 from raysplit.stream.reading import no_data
+from raysplit.stream.screening import Screening
 
 BEFORE_THE_GROUP = (
     "as_dataset was called before the process group existed, so each rank would run on its own. Build the training "
@@ -24,8 +26,14 @@ BEFORE_THE_GROUP = (
 )
 
 
+_HEAD_ROWS, _HEAD_BYTES = 32, 1 << 20
+
+
 class PeekedShard:
-    def __init__(self, shard: Any, num_rows: int | None, id_column: str | None, timeout: float) -> None:
+    def __init__(
+        self, shard: Any, num_rows: int | None, id_column: str | None, timeout: float, screening: Screening
+    ) -> None:
+        self.screening = screening
         self.failure: Exception | None = None  # what went wrong while TRL was looking at the first row
         check_shard(shard)
         self.shard, self.num_rows, self.id_column, self.timeout = shard, num_rows, id_column, timeout
@@ -36,8 +44,11 @@ class PeekedShard:
         self._reader: Reader | None = Reader(shard)
         try:
             head = self._fetch_head(self._reader)
+            readable, failures = sift(len(head), lambda rows: expanded(head.take(list(rows))))
+            if readable is None:
+                raise failures[0]
             self.head = head.replace_schema_metadata({**self.facts.metadata, **(head.schema.metadata or {})})
-            self.names: list[str] = columns.visible(expanded(self.head)).column_names
+            self.names: list[str] = columns.visible(readable).column_names
         except BaseException:
             self._reader.close()
             raise
@@ -46,6 +57,11 @@ class PeekedShard:
         """The first stream to be opened carries on with the read that fetched the head."""
         reader, self._reader = self._reader, None
         return ShardInput(self.shard, self.facts, reader)
+
+    def _first_rows(self, block: pa.Table) -> pa.Table:
+        """Where rows may be passed over, the first may be one of those."""
+        count = min(len(block), _HEAD_ROWS, _HEAD_BYTES * len(block) // max(1, block.nbytes))
+        return block.take(np.arange(max(1, count * self.screening.passes_over_rows)))
 
     def _fetch_head(self, reader: Reader) -> pa.Table:
         """Goes on as soon as any rank has a row: another may get none until the stream is consumed."""
@@ -57,7 +73,7 @@ class PeekedShard:
             mine = [has_row, done, time.monotonic() > deadline]
             rows, ended, overdue = self._meeting.gather(mine, error).T
             if rows.any():
-                row = to_bytes(block.result().take([0])) if has_row else b""
+                row = to_bytes(self._first_rows(block.result())) if has_row else b""
                 first = self._meeting.gather_bytes(row)[rows.argmax()]
                 return from_bytes(first)
             if ended.all():

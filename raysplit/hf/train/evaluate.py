@@ -16,7 +16,7 @@ from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.loss import Weighting
 from raysplit.hf.train.probe import check_packing
 from raysplit.hf.train.support import can_weigh_batches
-from raysplit.stream.epoch import Step
+from raysplit.stream.step import Step
 from raysplit.stream.stream import Stream
 
 

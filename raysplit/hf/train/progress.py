@@ -10,6 +10,7 @@ _STORED = (
     *("epochs", "warmup", "updates", "epoch", "fraction", "schedule", "total", "epoch_start", "epoch_units"),
     *("last_epoch_units", "rebase", "logging_at", "eval_at", "save_at"),
 )
+_FAR_OFF = 0.3
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Progress:
     fraction: float = 0.0  # of the epoch
     schedule: float = 0.0  # of the learning rate's course
     total: int | None = None  # updates in the run, as now estimated
+    steady_total: int | None = None  # the same to show. It moves only when it has turned out far off
     epoch_start: int = 0  # updates before this epoch
     epoch_units: int = 0  # rows or packs trained in this epoch
     last_epoch_units: int | None = None
@@ -90,6 +92,9 @@ class Progress:
         ahead = sum(updates * min(1, max(0, to_go - index)) for index, updates in enumerate(by_epoch))
         ahead += usual * max(0, to_go - len(by_epoch))
         self.total = max(self.updates, self.epoch_start + math.ceil(ahead))
+        steady = self.steady_total or 0
+        if abs(self.total - steady) > _FAR_OFF * self.total or steady < self.updates:
+            self.steady_total = self.total
         if self.rebase:
             self.schedule = max(0, self.updates - self.warmup) / max(1, self.total - self.warmup)
             self.rebase = False
@@ -109,11 +114,12 @@ class Progress:
         return due
 
     def state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _STORED}
+        return {name: getattr(self, name) for name in (*_STORED, "steady_total")}
 
     def restore(self, saved: dict[str, Any]) -> None:
         epochs = self.epochs
         for name in _STORED:
             setattr(self, name, saved[name])
+        self.steady_total = saved.get("steady_total") if epochs == self.epochs else None
         if epochs != self.epochs:
             self.epochs, self.total, self.rebase = epochs, None, True

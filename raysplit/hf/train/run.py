@@ -1,15 +1,17 @@
 """The state of one train() on a stream: where it stands, what it has counted, and each batch's weight."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from raysplit.cluster import compat
-from raysplit.errors import InputError
+from raysplit.errors import BadRowError, InputError
 from raysplit.health.logs import logger
 from raysplit.hf.checkpoint.resume import Resume
 from raysplit.hf.data.loader import batch_tokens, model_inputs, open_stream
@@ -20,17 +22,19 @@ from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.loss import Weighting
 from raysplit.hf.train.probe import check_packing
 from raysplit.hf.train.progress import BatchGeometry, Progress
+from raysplit.hf.train.recorder import Recorder
 from raysplit.hf.train.settings import order_warning
-from raysplit.stream.epoch import Step
+from raysplit.stream import waiting
 from raysplit.stream.state import Position, SourcePosition
 from raysplit.stream.stats import Stats
+from raysplit.stream.step import Step
 
 NO_LOSS_FIX = (
     "Every label is -100: max_length may cut each row before its answer starts, or the masks may be empty. "
     "`raysplit plan --show 3` shows which tokens have loss."
 )
 _PATIENCE = 50  # updates without any loss, from the start, after which a run is stopped
-_LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "dropped_tokens", "truncated", "filler")
+_LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "dropped_tokens", "truncated", "filler", "bad", "excluded")
 
 
 class Run:
@@ -76,6 +80,12 @@ class Run:
         self._past_epochs, self._this_epoch = Stats(), Stats()  # this rank's
         self.weights: deque[BatchWeight] = deque()  # of the update's batches that are still to run
         self.last_weight: BatchWeight | None = None
+        self._steps: deque[Step] = deque()  # of the same batches
+        self.recorder = Recorder(Path(args.output_dir), self.stream.findings, self._comm.rank, self._groups.group_size)
+        self.record_is_due = False  # by rank 0's clock
+        self.can_be_saved = True  # the stream stands at the end of an update
+        self._logged = time.monotonic(), waiting.causes(Stats())  # when, and what had been waited for by then
+        self._is_exact = exact or by_steps
         self.stopping: Literal["asked", "preempted"] | None = None  # at the end of this update, on every rank
         self._real = self._paid = 0  # tokens, and those that all ranks computed or waited for, since this train() began
         self._had_loss = resume is not None
@@ -102,6 +112,40 @@ class Run:
                 progress.epoch, progress.fraction = stream.epoch, 0.0
                 progress.epoch_start, progress.epoch_units = progress.updates, 0
         stream.pass_finished_epoch()
+        self.recorder.begin(self._context.at("starting the record"), self.resume.original if self.resume else None)
+        self._logged = time.monotonic(), self._logged[1]
+
+    def record(self, loss: Any) -> None:
+        """Takes the loss of the batch that has just run."""
+        span, weight = self._steps.popleft().span, self.last_weight
+        assert span is not None and weight is not None
+        self.recorder.add(self.progress.updates, span, loss, weight.scale)
+
+    def write_record(self, wait: bool = False) -> None:
+        """Collective."""
+        self.recorder.take_notes(self.stream.step.span[0].epoch if self.stream.step and self.stream.step.span else 0)
+        self.recorder.write(self._context.at("writing the record"), wait)
+
+    @property
+    def total_is_known(self) -> bool:
+        """Whether the run's number of updates is no longer an estimate."""
+        current, progress = self.stream.current, self.progress
+        is_planned = current is not None and current.is_planned_to_its_end and progress.epoch + 1 >= progress.epochs
+        return self._is_exact or is_planned or progress.finished
+
+    @property
+    def shown_total(self) -> int | None:
+        if self._trainer.args.max_steps > 0:
+            return self.updates
+        return self.progress.total if self.total_is_known else self.progress.steady_total
+
+    def waiting_shares(self) -> dict[str, float]:
+        """The share of the time since the last call that the average rank has waited for data, and its parts."""
+        (since, before), self._logged = self._logged, (time.monotonic(), waiting.causes(Stats.total(self.stats)))
+        now, waited = self._logged
+        shares = {name: (waited[name] - before[name]) / len(self.stats) / (now - since) for name in waited}
+        parts = {f"stream/waiting_{name}": round(max(0, share), 4) for name, share in shares.items()}
+        return {"stream/waiting": round(sum(shares.values()), 4), **parts}
 
     def state(self) -> dict[str, Any]:
         """Collective. This run's part of a checkpoint."""
@@ -127,14 +171,21 @@ class Run:
         trainer, stream, progress = self._trainer, self.stream, self.progress
         check_packing(trainer, stream)
         batches, steps = [], []
-        for batch in epoch:
-            assert stream.step is not None
-            batches.append(batch)
-            steps.append(stream.step)
-            if len(batches) == most or stream.step.is_last or (stream.options.accumulation and stream.step.ends_update):
-                break
+        try:
+            for batch in epoch:
+                step = stream.step
+                assert step is not None
+                batches.append(batch)
+                steps.append(step)
+                if len(batches) == most or step.is_last or (stream.options.accumulation and step.ends_update):
+                    break
+        except BadRowError:
+            self.can_be_saved = stream.current is None or stream.current.take_back(len(batches))
+            raise
+        self.recorder.take_notes(stream.epoch if steps else stream.epoch - 1)
         if not batches:
             return []
+        self._steps = deque(steps)
         progress.begin_epoch(stream.epoch)
         batches, weight = self._weigh(batches, steps)
         self._advance(steps)
@@ -142,6 +193,8 @@ class Run:
             self._deepspeed_pacing.pace(progress)
         self._had_loss |= weight > 0
         ends = steps[-1].is_last or progress.finished or progress.updates in (_PATIENCE, trainer.args.max_steps)
+        if ends:
+            stream.findings.check_some_differ()
         if ends and not self._had_loss:
             raise InputError(f"No token has had loss in {progress.updates} updates. {NO_LOSS_FIX}")
         return batches
@@ -173,14 +226,21 @@ class Run:
             own, shares = zip(*map(self._own_part, batches), strict=True)
         # Under tensor parallelism a group's ranks all see the whole batch, and only the first counts it.
         own_sizes = [step.size * (self._comm.rank % self._groups.tensor == 0) for step in steps]
-        mine = [sum(weights), own_sizes, tokens, self._count().state(), self._reason_to_stop()]
-        totals, sizes, counts, stats, reasons = zip(*self._context.at(label).gather_json(mine), strict=True)
+        mine = [
+            sum(weights),
+            own_sizes,
+            tokens,
+            self._count().state(),
+            self._reason_to_stop(),
+            self.recorder.has_paused,
+        ]
+        totals, sizes, counts, stats, reasons, paused = zip(*self._context.at(label).gather_json(mine), strict=True)
         totals, counts = totals[:: self._groups.group_size], counts[:: self._groups.group_size]
         real, padded = np.array(counts).T
         self.stats = [Stats.of_state(each) for each in stats]
         self._real += int(real.sum())
         self._paid += int(padded.max(axis=1).sum()) * len(counts)
-        self.stopping = next(filter(None, reasons), None)
+        self.stopping, self.record_is_due = next(filter(None, reasons), None), paused[0]
         each = self.geometry.world / max(1, sum(totals))
         by_batch = zip(weights, zip(*sizes, strict=True), shares, strict=True)
         self.weights = deque(

@@ -13,7 +13,7 @@ from transformers import Trainer, TrainerCallback
 
 from raysplit.cluster import reporting, storage
 from raysplit.dist.comm import DEFAULT_TIMEOUT_S, shared_comm
-from raysplit.errors import InputError
+from raysplit.errors import BadRowError, InputError
 from raysplit.health import watchdog as watchdogs
 from raysplit.health.preflight import preflight
 from raysplit.health.seams import check_seams
@@ -29,7 +29,7 @@ from raysplit.hf.train import support
 from raysplit.hf.train.context import LossWeight, TrainerContext
 from raysplit.hf.train.evaluate import Evaluation
 from raysplit.hf.train.run import Run
-from raysplit.hf.train.training import Pacing, Stopping, Training
+from raysplit.hf.train.training import Pacing, Recording, Stopping, Training
 from raysplit.hf.trl.trainers import is_sharded
 from raysplit.zero import universal
 from raysplit.zero.comm import start_deepspeed
@@ -81,7 +81,7 @@ def prepare_trainer(
         for each in [each for each in callbacks if type(each).__name__ == "JITCheckpointCallback"]:
             each.on_train_end(prepared.args, prepared.state, prepared.control)  # it would save on one rank alone
             callbacks.remove(each)
-        callbacks[:] = [Pacing(prepared), *callbacks, Stopping(prepared)]
+        callbacks[:] = [Pacing(prepared), *callbacks, Recording(prepared), Stopping(prepared)]
     callbacks.append(Watching(prepared.raysplit))
     return prepared
 
@@ -130,16 +130,34 @@ class Prepared(Evaluation, Pushing):
             if isinstance(self, Training):
                 context.run = Run(self, resume)
                 stack.callback(context.run.stream.close)
+                stack.callback(context.run.recorder.close)
                 stack.enter_context(self._stopping_on_sigterm())
             context.saving, context.comm.pulse.first_update = saving, True
             try:
                 output = super().train(resume and str(resume.folder), *arguments, **keywords)
+            except BadRowError as error:
+                said, _, trace = str(error).partition("\n\n")
+                raise BadRowError(f"{said}{self._save_after_a_bad_row(saving)}\n\n{trace}".rstrip()) from error
             finally:
                 context.saving, context.comm.pulse.first_update, context.stop_asked = None, False, False
             with context.comm.pulse.during("reporting", patient=True):
                 saving.report()
                 saving.finish_uploads()
             return output
+
+    def _save_after_a_bad_row(self, saving: Saving) -> str:
+        """Collective. Saves the last finished update, and says how to go on from it."""
+        run, step = self.raysplit.run, self.state.global_step
+        if not (run and step and run.can_be_saved and run.stream.options.resumable):
+            return ""
+        folder = Path(self.args.output_dir, f"checkpoint-{step}")
+        if folder != saving.latest and not (run.resume and run.resume.step == step):
+            self._save_checkpoint(self.model_wrapped, None)
+        saving.finish_uploads(until_counted=True)
+        return (
+            f" Update {step} is saved as {folder.name}. Once the row is corrected, excluded or allowed, go on from "
+            "there with --resume, or with train(resume_from_checkpoint=True)."
+        )
 
     @contextlib.contextmanager
     def _stopping_on_sigterm(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from raysplit.health.logs import logger
 from raysplit.hf.data.loader import open_stream
 from raysplit.hf.train import learning_rate
 from raysplit.hf.train.loss import Weighting
+from raysplit.hf.train.recorder import MOST_UPDATES
 from raysplit.hf.train.run import Run
 from raysplit.stream.stats import Stats
 
@@ -64,7 +65,9 @@ class Training(Weighting):
             return torch.zeros((), device=self.args.device)
         self._run.last_weight = self._run.weights.popleft()
         with self.weighing(self._run.last_weight):
-            return super().training_step(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
+            loss = super().training_step(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
+        self._run.record(loss)
+        return loss
 
     def floating_point_ops(self, inputs: Any) -> int:
         last = self.raysplit.run and self.raysplit.run.last_weight
@@ -78,6 +81,7 @@ class Training(Weighting):
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
         self._run.stream.close()
+        self._run.write_record(wait=True)
         # Each rank holds only its weighted part of the loss since the last log, so average over ranks.
         self._tr_loss = self.accelerator.gather(self._tr_loss).mean()
         with self.raysplit.comm.pulse.during("finishing", patient=True):
@@ -86,7 +90,7 @@ class Training(Weighting):
     def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
         run = self.raysplit.run
         if run and run.stats and ("loss" in logs or "train_loss" in logs):
-            logs.update(run.metrics())
+            logs.update(run.metrics() | (run.waiting_shares() if "loss" in logs else {}))
             if logs.get("train_runtime"):
                 logs["train_samples_per_second"] = round(Stats.total(run.stats).rows / logs["train_runtime"], 3)
         super().log(logs, *arguments, **keywords)
@@ -112,11 +116,23 @@ class Pacing(TrainerCallback):
             setattr(state, f"{kind}_steps", state.global_step + (not progress.is_due(kind, ratio)))
         for callback in self._trainer.callback_handler.callbacks:
             if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
-                callback.training_bar.total = progress.total
+                callback.training_bar.total = self._trainer._run.shown_total
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._trainer._run.stream.step is None:
             control.should_training_stop = False  # Trainer takes a resumed epoch with nothing left for an empty set
+
+
+class Recording(TrainerCallback):
+    """Writes the record where a step is about to wait for the device anyway. It goes after the other callbacks."""
+
+    def __init__(self, trainer: Training) -> None:
+        self._trainer = trainer
+
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        run = self._trainer._run
+        if (control.should_log and run.record_is_due) or state.global_step % MOST_UPDATES == 0:
+            run.write_record()
 
 
 class Stopping(TrainerCallback):

@@ -8,13 +8,10 @@ from typing import Any
 from raysplit.arrow.convert import Row
 from raysplit.errors import InputError
 from raysplit.files.features import CHAT_COLUMNS
+from raysplit.files.rows import is_turn
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ALIASES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "observation": "tool"}
-
-
-def is_turn(value: Any) -> bool:
-    return isinstance(value, Mapping) and ("role" in value or "from" in value)
 
 
 def is_chat(value: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import IGNORE_INDEX
-from raysplit.errors import InputError
+from raysplit.errors import InputError, JobError
 from raysplit.health.logs import warn_once
 from raysplit.hf.trl import chats
 
@@ -49,9 +49,9 @@ class Tokenizing:
             made = self._tokenize(dict(row := chats.with_arguments_as_text(row)), **settings)
         shape = frozenset((turn["role"], bool(turn["content"]), "tool_calls" in turn) for turn in turns)
         if turns and self._checks.setdefault(shape, 0) < _CHECKS_OF_A_SHAPE:
-            self._checks[shape] += 1
             for chat in _whole_chats(row, self._is_sft):
                 _check_rendering(chat, partial(_render, processor, row, settings))
+            self._checks[shape] += 1
         if any(turn.get("weight") == 0 for turn in turns):
             if not self._is_sft:
                 warn_once(
@@ -140,10 +140,10 @@ def _check_rendering(chat: list[Row], render: Callable[[list[Row]], str]) -> Non
             is_shown = text[:_PROBE] in shown or answer[-_PROBE:] in shown
             by_role[turn["role"]] = by_role.get(turn["role"], False) or is_shown
     if by_role and not any(by_role.values()):
-        raise InputError(f"The chat template's rendering holds none of this chat's text. {_TEMPLATE_FIX}")
+        raise JobError(f"The chat template's rendering holds none of this chat's text. {_TEMPLATE_FIX}")
     for role in (role for role, is_shown in by_role.items() if not is_shown):
         if role not in ("system", "developer"):
-            raise InputError(f"The chat template leaves out the text of the {role!r} turns. {_TEMPLATE_FIX}")
+            raise JobError(f"The chat template leaves out the text of the {role!r} turns. {_TEMPLATE_FIX}")
         warn_once(f"The chat template leaves out the text of {role!r} turns, so the model never sees it.")
     if called := chats.functions_called(chat):
         try:
@@ -151,7 +151,7 @@ def _check_rendering(chat: list[Row], render: Callable[[list[Row]], str]) -> Non
         except Exception:  # the template needs the calls, so it reads them
             return
         if without == rendered:
-            raise InputError(f"The chat template cannot render the call of {called[0].get('name')!r}. {_TEMPLATE_FIX}")
+            raise JobError(f"The chat template cannot render the call of {called[0].get('name')!r}. {_TEMPLATE_FIX}")
 
 
 def _letters(text: str) -> str:

@@ -1,0 +1,1 @@
+"""`raysplit rows`: a run's record, looked into."""

@@ -1,0 +1,140 @@
+"""A run's record on disk: a folder of Parquet parts, none of which is ever changed in place.
+
+So a checkpoint can hold the record as hard links, and a kill leaves no part half written.
+"""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from raysplit.cluster import storage
+from raysplit.errors import InputError, RaysplitError
+from raysplit.files.find import find_files
+from raysplit.files.rows import Place, lines_at
+from raysplit.record.origins import read_place
+
+FOLDER = "_raysplit_rows"  # Trainer pushes nothing that starts with an underscore
+LEFT_OUT = "_left_out"  # inside it. pandas passes over this folder when it reads the one above
+VERSION = 1
+
+_VERSION_KEY = b"raysplit_rows_version"
+_PART_LINES = 100_000
+_ROW = [("source", pa.string()), ("place", pa.string()), ("id", pa.int64()), ("key", pa.string())]  # an id may be text
+TRAINED_LINES = pa.schema(
+    [("update", pa.int64()), ("epoch", pa.int64()), ("rank", pa.int64()), *_ROW]
+    + [("tokens", pa.int64()), ("loss", pa.float64())]
+)
+LEFT_OUT_LINES = pa.schema([("epoch", pa.int64()), *_ROW, ("kind", pa.string()), ("reason", pa.string())])
+
+
+def trained_rows(output_dir: str | os.PathLike[str]) -> pa.Table:
+    """One line for each row, or piece of one, that a run has trained, in the order of its updates.
+
+    The columns are `update` (from 1), `epoch` (from 0), `rank`, `source`, `place`, `id`, `key`, `tokens`, and `loss`,
+    which is that of the row's batch. `exclude` takes any of the lines.
+
+    Args:
+        output_dir: The run's, or one of its checkpoints. It may be a URI.
+    """
+    return _read(os.fspath(output_dir), "", TRAINED_LINES)
+
+
+def left_out_rows(output_dir: str | os.PathLike[str]) -> pa.Table:
+    """One line for each row that was read and not trained, with its `kind` and its `reason`."""
+    return _read(os.fspath(output_dir), f"/{LEFT_OUT}", LEFT_OUT_LINES)
+
+
+def _read(place: str, below: str, schema: pa.Schema) -> pa.Table:
+    filesystem, folder = _find(place)
+    parts = [schema.empty_table()]
+    for path in storage.files_in(filesystem, folder + below, ".parquet"):
+        try:
+            with filesystem.open_input_file(path) as file:
+                parts.append(pq.ParquetFile(file).read())
+            version = int(parts[-1].schema.metadata[_VERSION_KEY])
+        except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({error}). Each checkpoint has a copy of the record.") from error
+        if version > VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this raysplit reads up to {VERSION}. Upgrade it."
+            )
+    return _with_line_numbers(joined(parts))
+
+
+def _find(place: str) -> tuple[pa.fs.FileSystem, str]:
+    """A run in a store that has not ended has its record in its checkpoints alone."""
+    for candidate in (place, storage.join(place, "checkpoint"), None):
+        if candidate := candidate or (storage.latest_stored(_in_full(place)) or (0, ""))[1]:
+            filesystem, root = storage.resolve(_in_full(candidate))
+            if filesystem.get_file_info(folder := f"{root}/{FOLDER}").type == pa.fs.FileType.Directory:
+                return filesystem, folder
+    raise InputError(
+        f"{place} holds no record of trained rows. Name the output_dir of a run on a stream, on the node of its "
+        "first rank, or one of its checkpoints."
+    )
+
+
+def _in_full(place: str) -> str:
+    return place if storage.is_uri(place) else os.path.abspath(os.path.expanduser(place))
+
+
+def joined(parts: list[pa.Table]) -> pa.Table:
+    """If some ids are text, all become that."""
+    if len({part["id"].type for part in parts}) > 1:
+        at = parts[0].column_names.index("id")
+        parts = [part.set_column(at, "id", part["id"].cast(pa.string())) for part in parts]
+    return pa.concat_tables(part.replace_schema_metadata() for part in parts)
+
+
+def _with_line_numbers(lines: pa.Table) -> pa.Table:
+    """Rows of large or remote files are recorded by their bytes. Those of a file that is out of reach stay so."""
+    by_byte = lines["place"].filter(pc.match_substring_regex(lines["place"], r", byte \d+$")).unique().to_pylist()
+    by_file: dict[str, list[int]] = {}
+    for place in filter(None, map(read_place, by_byte)):
+        by_file.setdefault(place.file, []).append(place.number)
+    old, new = [], []
+    for name, offsets in by_file.items():
+        try:
+            new += [str(Place(name, "line", line)) for line in lines_at(find_files([name])[0], sorted(offsets))]
+        except (RaysplitError, OSError):
+            continue
+        old += [f"{name}, byte {offset}" for offset in sorted(offsets)]
+    if not new:
+        return lines
+    places = pc.coalesce(pa.array(new).take(pc.index_in(lines["place"], pa.array(old))), lines["place"])
+    return lines.set_column(lines.column_names.index("place"), "place", places)
+
+
+class Parts:
+    """Adds lines to a folder. The last part is written anew until it is large, so that parts stay few."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._number = folder, len(list(folder.glob("*.parquet")))
+        self._open: list[pa.Table] = []
+
+    def add(self, lines: pa.Table) -> None:
+        part = joined([*self._open, lines]).combine_chunks()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        unfinished = self._folder / ".unfinished"
+        repeating = [name for name in part.column_names if name not in ("place", "id", "key")]
+        versioned = part.replace_schema_metadata({_VERSION_KEY: str(VERSION)})
+        pq.write_table(versioned, unfinished, compression="zstd", use_dictionary=repeating, write_statistics=["update"])
+        unfinished.replace(self._folder / f"part-{self._number:06}.parquet")
+        self._open = [part] * (len(part) < _PART_LINES)
+        self._number += not self._open
+
+
+def replace_record(source: Path | None, target: Path) -> None:
+    """Gives the folder `target` the record that `source` has, or an empty one. The two may be one folder."""
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f"{FOLDER}-", dir=target) as staging:
+        (made := Path(staging, FOLDER)).mkdir()
+        for part in (source / FOLDER).rglob("*.parquet") if source else ():
+            storage.link(part, Path(staging, part.relative_to(source or "")))
+        shutil.rmtree(target / FOLDER, ignore_errors=True)
+        shutil.move(made, target / FOLDER)
