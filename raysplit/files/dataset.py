@@ -55,7 +55,9 @@ def read_files(
     names = [os.fspath(each) for each in ([places] if isinstance(places, str | os.PathLike) else places)]
     is_seeded = not shuffle or seed is not None
     seed = seed if is_seeded else secrets.randbits(63)
-    files = FileSet(find_files(names, split, subset), Dialect(separator, quoting, header_line), seed, shuffle_window)
+    dialect = Dialect(separator, quoting, header_line)
+    files = FileSet(find_files(names, split, subset), dialect, seed, shuffle_window)
+    dialect.warn_if_unused(files.files)
     if not files.rows:
         raise InputError(f"The data set {', '.join(names)} is empty. It has no rows. Check the path.")
     return to_ray(files, is_seeded)

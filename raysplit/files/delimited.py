@@ -4,10 +4,11 @@ import csv
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from raysplit.errors import InputError
+from raysplit.files.find import File
 from raysplit.files.limits import MAX_ROW_SIZE, too_big
 from raysplit.health.logs import logger
 
@@ -30,6 +31,15 @@ class Dialect:
     def of_flags(separator: Any, quoting: Any, header_line: Any) -> "Dialect":
         """On a command line a tab is typed as two characters."""
         return Dialect("\t" if separator == "\\t" else separator, quoting, header_line)
+
+    def applied_to(self, files: Sequence[File]) -> list[File]:
+        """With a separator, a text file is a table."""
+        return [replace(each, is_table=True) if self.separator and each.format == "text" else each for each in files]
+
+    def warn_if_unused(self, files: Sequence[File]) -> None:
+        given = [name for name in ("separator", "quoting", "header_line") if getattr(self, name) is not None]
+        if given and not any(each.format == "CSV" for each in files):
+            logger.warning("%s has no effect on %s, which is not read as a table.", " and ".join(given), files[0].name)
 
     def __post_init__(self) -> None:
         if self.separator is not None and (not isinstance(self.separator, str) or len(self.separator) != 1):

@@ -14,7 +14,7 @@ from raysplit.files.rows import records_of
 from raysplit.health.logs import warn_once
 
 CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
-_MAY_BE_PADDED = {*CHAT_COLUMNS, "tools", "chat_template_kwargs"}
+_MAY_BE_PADDED = {*CHAT_COLUMNS, "contents", "tools", "functions", "toolConfig", "chat_template_kwargs"}
 
 
 @dataclass(frozen=True)

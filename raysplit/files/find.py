@@ -16,6 +16,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs
+import pyzstd
 
 from raysplit.cluster import compat
 from raysplit.cluster.remote import reaching, retrying
@@ -34,12 +35,17 @@ FORMATS = {
     ".tsv": "CSV",
     ".txt": "text",
     ".arrow": "Arrow",
+    ".feather": "Arrow",
+    ".ipc": "Arrow",
 }
+_open_zstd = functools.partial(pyzstd.ZstdFile, level_or_option={pyzstd.DParameter.windowLogMax: 31})  # for `--long`
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|notice)[^/]*$|\.(md|py|sh|ya?ml|lock|crc)$", re.IGNORECASE)
 _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": functools.partial(pa.CompressedInputStream, compression="zstd"),
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
     ".lz4": functools.partial(pa.CompressedInputStream, compression="lz4"),
 }
 _SPLITS = {
@@ -56,6 +62,7 @@ class File:
     path: str
     size: int
     name: str  # the full path or the URI, by which any node finds it again
+    is_table: bool = False  # though its name says text
 
     @property
     def compression(self) -> str | None:
@@ -68,7 +75,7 @@ class File:
 
     @property
     def format(self) -> str | None:
-        return FORMATS.get(self.extension)
+        return "CSV" if self.is_table else FORMATS.get(self.extension)
 
     @property
     def is_columnar(self) -> bool:
@@ -125,9 +132,12 @@ def _of_split(place: str, files: list[File], split: str | None) -> list[File]:
     if chosen not in by_split:
         raise InputError(f"{place} holds several splits, and none is {split}. Name the files to read.")
     left = [os.path.basename(file.path) for name, group in by_split.items() if name != chosen for file in group]
-    listed = ", ".join(left[:4]) + (f" and {len(left) - 4} more" if len(left) > 4 else "")
-    logger.warning("%s holds several splits, so only %s is read. Left out: %s.", place, chosen, listed)
+    logger.warning("%s holds several splits, so only %s is read. Left out: %s.", place, chosen, _listed(left))
     return by_split[chosen]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _find(place: str) -> list[File]:
@@ -153,12 +163,17 @@ def _find(place: str) -> list[File]:
         File(filesystem, each.path, each.size, _name(place, each.path))
         for each in sorted(listed, key=lambda each: each.path)
     ]
+    unknown = [os.path.basename(file.path) for file in files if not file.format and not _NOT_DATA.search(file.path)]
     # Beside other data, Arrow files are what `datasets` has cached.
     files = [file for file in files if file.format not in (None, "Arrow")] or [file for file in files if file.format]
     if not files and not is_folder and not listed:
         raise InputError(f"There is no file at {place}. Check the path; a relative one starts from {os.getcwd()}.")
     if not files:
         raise InputError(f"{place} holds no data files. Their names must end in {_KNOWN}.")
+    if unknown:
+        logger.warning(
+            "%s has files that are not read: %s. A data file's name ends in %s.", place, _listed(unknown), _KNOWN
+        )
     examples = {file.format: file.path for file in files}
     if is_folder and len(examples) > 1:
         raise InputError(

@@ -5,6 +5,7 @@ import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,24 +30,37 @@ class Footer:
 
 
 @contextlib.contextmanager
-def _opened(file: File) -> Iterator[pq.ParquetFile]:
+def _seekable(file: File) -> Iterator[Any]:
     with reading(file), file.open(in_order=False) as (stream, _):
         if file.compression:
             if file.size > MAX_WHOLE_FILE or len(whole := stream.read(MAX_WHOLE_FILE + 1)) > MAX_WHOLE_FILE:
                 raise InputError(
                     f"{file.name} would have to be read whole, and is over the limit of {MAX_WHOLE_FILE >> 20} MiB "
-                    "for that. Save it as plain Parquet, which streams."
+                    f"for that. Save it as plain {file.format}, which streams."
                 )
             stream = io.BytesIO(whole)
+        yield stream
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[pq.ParquetFile]:
+    with _seekable(file) as stream:
         yield pq.ParquetFile(stream, pre_buffer=file.is_over_http)  # which joins the columns' requests
 
 
 @contextlib.contextmanager
-def _arrow_batches(file: File) -> Iterator[pa.ipc.RecordBatchStreamReader]:
-    """A local file is mapped, so that passing over a batch costs nothing."""
+def _arrow_batches(file: File) -> Iterator[pa.RecordBatchReader]:
+    """Of Arrow's file format or its stream format. A local file is mapped, so that passing over a batch is free."""
+    is_local = file.filesystem.type_name == "local" and not file.compression
     with reading(file), file.open() as (stream, _):
-        is_local = file.filesystem.type_name == "local" and not file.compression
-        yield pa.ipc.open_stream(pa.memory_map(file.path) if is_local else stream)
+        is_stream = stream.read(6) != b"ARROW1"
+    if is_stream:
+        with reading(file), file.open() as (stream, _):
+            yield pa.ipc.open_stream(pa.memory_map(file.path) if is_local else stream)
+        return
+    with _seekable(file) as stream:
+        whole = pa.ipc.open_file(pa.memory_map(file.path) if is_local else stream)
+        yield pa.RecordBatchReader.from_batches(whole.schema, map(whole.get_batch, range(whole.num_record_batches)))
 
 
 def read_footer(file: File) -> Footer:

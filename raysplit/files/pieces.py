@@ -131,6 +131,7 @@ class FileSet:
 
         With `counts_lines`, rows are placed by their lines however large or remote the files are.
         """
+        files = dialect.applied_to(files)
         self.files, self.seed, self._window = files, seed, window
         with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
             columnar = [file for file in files if file.is_columnar]

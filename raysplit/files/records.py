@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyzstd
 
 from raysplit.errors import InputError
 from raysplit.files import delimited
@@ -34,7 +35,7 @@ def reading(file: File) -> Iterator[None]:
         yield
     except RecursionError as error:
         raise InputError(f"{file.name} {TOO_DEEP}") from error
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowException) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, pyzstd.ZstdError, pa.ArrowException) as error:
         raise InputError(
             f"{file.name} cannot be read as {file.format}: {error}. Check that it is whole, that its name says "
             "what it holds, and that every node can reach it."

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from raysplit.arrow import columns, convert
 from raysplit.arrow.convert import Row
-from raysplit.cli.data.layout import TEXT, Layout, as_text, has_text, look_up
+from raysplit.cli.data.layout import TEXT, Layout, as_text, has_text, look_up, with_plain_newlines
 from raysplit.files.rows import records_of
 
 _TRIED = (
@@ -31,8 +31,8 @@ def as_recorded(chosen: Layout | None, table: pa.Table) -> pa.Table:
 def _example(layout: Layout, record: Row) -> Row | None:
     values = {name: look_up(record, name) for name in layout.columns}
     if layout.templates or not any(map(has_text, values.values())):
-        return layout.example(record, as_chat=False)
+        return with_plain_newlines(layout.example(record, as_chat=False))
     if not any(isinstance(value, list) for value in values.values()):
-        values = {name: as_text(value, name) for name, value in values.items()}
+        values = with_plain_newlines({name: as_text(value, name) for name, value in values.items()})
     extras = ("tools", "chat_template_kwargs", "labels")[: 3 if "input_ids" in values else 2]
     return values | {name: record[name] for name in extras if isinstance(record.get(name), list | dict | str)}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 from raysplit.arrow.columns import SOURCE
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import BadRowError, InputError
-from raysplit.health.logs import logger
+from raysplit.health.logs import logger, warn_once
 from raysplit.record import origins
 from raysplit.record.exclusion import Exclusion, Line, Matcher
 from raysplit.record.folder import LEFT_OUT_LINES
@@ -21,8 +22,8 @@ from raysplit.record.remarks import Remarks
 
 TO_PASS_OVER = "To pass over such rows, raise max_bad_rows (--max_bad_rows). `raysplit plan` lists them all."
 ALL_THE_SAME = (
-    "In all {:,} pairs so far, chosen and rejected are equal once they are cut to max_length, so training would "
-    "change nothing. Raise --max_length, or check the two columns."
+    "In all {:,} pairs that were read, chosen and rejected are equal once they are cut to max_length, so training "
+    "would change nothing. Raise --max_length, or check the two columns."
 )
 _LOGGED = 5  # bad rows
 ASSUMED_ROWS = 10_000  # what a share is taken of, until more have been read of a source whose size is not known
@@ -58,8 +59,9 @@ class Screening:
 class Findings:
     """What a stream has found out about its rows, over all its sources and epochs."""
 
-    def __init__(self, sources: Sequence[str]) -> None:
+    def __init__(self, sources: Sequence[str], is_evaluation: bool) -> None:
         self.sources = list(sources)
+        self._warn = warn_once if is_evaluation else partial(logger.warning, "%s")  # each evaluation is a new stream
         self.kept_kinds: Sequence[str] = (BAD,)  # a trainer, which takes the notes as it goes, wants all
         self.notes: list[tuple[int, Note]] = []  # this rank's, each with the number of its source
         self.screens: dict[str, Screen] = {}  # the latest of each source
@@ -88,7 +90,7 @@ class Findings:
             rows = f"the {self.rows_seen[name]:,} rows{f' of {name}' * bool(name)}"
             for warning in list(self.remarks[name].untold(rows + " read so far" * (name not in self.is_read))):
                 if rank == 0:
-                    logger.warning("%s", warning)
+                    self._warn(warning)
 
     def check_some_differ(self) -> None:
         same = sum(each.count(SAME_SIDES) for each in self.remarks.values())

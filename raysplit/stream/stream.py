@@ -56,7 +56,7 @@ class Stream:
         self.inputs, self.options = inputs, replace(options, is_mixed=inputs.mix is not None)
         self.collator, self.placement, self.name, self.comm = collator, placement, name, comm
         self.current: Epoch | None = None
-        self.findings, self._watch = Findings(list(inputs.parts)), WaitWatch()
+        self.findings, self._watch = Findings(list(inputs.parts), options.is_evaluation), WaitWatch()
         self._position = Position()
         self._mixing: PlannedRounds | None = None  # a mix's sources go on from one epoch to the next
         self._idle: Mapping[str, SourcePosition] = {}  # the state of sources that have left the mix

@@ -164,12 +164,13 @@ def test_alpaca_and_templates_put_the_loss_on_the_answer(flags, capsys):
     assert shown(capsys, flags(rows[0], **templates)) == [[("Q: Add.\n", False), ("A: 3<eos>", True)]]
 
 
-def test_plan_shows_rows_without_colour_and_counts_loss_before_the_cut(flags, capsys):
+def test_plan_shows_rows_without_colour_and_counts_loss_after_the_cut(flags, capsys):
     words = flags({"prompt": "[red]\x1b[2J", "completion": "abcdef"}, max_length=12)
-    assert planned(capsys, *words)["loss_tokens"] == 7
+    assert planned(capsys, *words)["loss_tokens"] == 3
     assert main(["plan", *words, "--show", "1"]) == 0
     assert (
-        "rows.jsonl, line 1: 12 tokens, with loss on those in [[ ]]\n[red]\\x1b[2J[[abc]]\n" in capsys.readouterr().out
+        "rows.jsonl, line 1: 12 tokens, with loss on those in [[ ]]\n[red]\\x1b[2J[[abc]]<<cut here: 4 "
+        in capsys.readouterr().out
     )
 
 
@@ -244,7 +245,7 @@ def test_a_mask_under_another_name_is_refused(flags, capsys):
     ("row", "words"),
     [
         (PLAIN | {"weight": 0.5}, "'weight' is left out"),
-        ({"instruction": "Sum up.", "context": "A tide.", "output": "Wet."}, "'context' is left out of the prompt"),
+        ({"instruction": "Sum up.", "context": "A tide.", "output": "Wet."}, "'context' is left out of training"),
         ({"prompt": "Sum up: A tide.", "context": "A tide.", "completion": "Wet."}, None),
         ({"messages": turns(("user", "a"), ("assistant", "b", {"train": False}))}, "'train' on a turn has no effect"),
         ({"messages": turns(("user", "a", {"train": False}), ("assistant", "b", {"train": True}))}, None),

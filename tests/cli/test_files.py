@@ -46,7 +46,7 @@ SAVED = {
     "bom.csv": "\ufeff" + table(),
     "bom.jsonl": "\ufeff" + LINES,
     "bom.json": "\ufeff" + json.dumps(ROWS),
-    "crlf.csv": table().replace("\n", "\r\n"),
+    "crlf.csv": table().replace("\n", "\r\n").replace("two\r\n", "two\n"),  # as Excel ends rows, and lines in a cell
     "crlf.jsonl": LINES.replace("\n", "\r\n"),
     "blank.csv": "\n" + table().replace("NA\n", "NA\n\n") + "\n\n",
     "blank.jsonl": "\n" + LINES.replace("}\n", "}\n \n"),

@@ -99,6 +99,4 @@ def test_a_progress_line_of_dpo(kept_ranks, models, tmp_path):
     lines, tokens = kept_ranks(progress_lines, *flags, *FLAGS[:5], world=2)[0]
     assert lines[1].startswith("step 1/~8: loss") and lines[-1].startswith("step 8/8: loss")
     assert all(word in lines[-1] for word in ("grad_norm", "accuracy", "margin", "tokens/s", "00:00 left"))
-    assert tokens == 2 * sum(
-        2 * len(each["prompt"]) + len(each["chosen"]) + len(each["rejected"]) + 2 for each in pairs
-    )
+    assert tokens == 2 * sum(len(each["prompt"] + each["chosen"]) + 1 for each in pairs)

@@ -13,6 +13,7 @@ from raysplit.cli.config.settings import Settings
 from raysplit.cli.data.corpus import Corpus, Reading
 from raysplit.cli.data.entries import TEMPLATES, Entry, read_entries, weights_of
 from raysplit.cli.data.layout import ALPACA
+from raysplit.cli.data.split import Split
 from raysplit.cluster.storage import is_uri, join
 from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError
@@ -23,6 +24,8 @@ from raysplit.stream.screening import Screening
 from raysplit.zero.config import batch_sizes
 
 METHODS = {"sft": "SFT", "dpo": "DPO", "reward": "Reward"}  # how TRL's trainers and configs are named
+
+_OF_TABLES = ("separator", "quoting", "header_line")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,8 @@ class Job(Settings):
             raise InputError("eval_fraction holds out rows of the data, and eval_data names others. Give one of them.")
         if self.dataset_test_split and self.eval_fraction:
             raise InputError("eval_fraction and dataset_test_split both say what to evaluate on. Give one of them.")
+        if self.eval_split_by and not self.eval_fraction:
+            raise InputError("eval_split_by is for eval_fraction. Give that too, or take it out.")
         if not self.is_mixed and (self.mix_by or self.mix_stop):
             raise InputError("mix_by and mix_stop are for a mix. In the config, give data as entries with weights.")
         read_entries("eval_data", self.eval_data)
@@ -48,6 +53,10 @@ class Job(Settings):
     @property
     def is_mixed(self) -> bool:
         return bool(self.sources[0].name)
+
+    @property
+    def split(self) -> Split | None:
+        return Split(self.eval_fraction, self.eval_split_by or "prompt") if self.eval_fraction else None
 
     def mixed(self, parts: dict[str, Any]) -> Any:
         """The one data set, or the mix of them."""
@@ -113,8 +122,8 @@ class Job(Settings):
         most = sys.maxsize if any_bad_rows else self.max_bad_rows
         screening, for_evaluation = Screening.of(self.exclude, most), Screening.of(None, most)
         trained = {each.name: self._corpus(each, screening, training=True) for each in self.sources}
-        if self.eval_fraction:
-            halves = {name: corpus.hold_out(self.eval_fraction, for_evaluation) for name, corpus in trained.items()}
+        if self.split:
+            halves = {name: corpus.hold_out(self.split, for_evaluation) for name, corpus in trained.items()}
             return {name: pair[0] for name, pair in halves.items()}, {name: pair[1] for name, pair in halves.items()}
         entries = read_entries("eval_data", self.eval_data)
         if self.dataset_test_split and not entries:
@@ -139,8 +148,11 @@ class Job(Settings):
             subset=setting("dataset_config"),
             seed=seed if training and self.shuffle_dataset else None,
             screening=screening,
+            is_thorough=screening.max_bad_rows == sys.maxsize,
         )
         corpus = Corpus.open(entry.path, reading)
+        if training and (not self.is_mixed or any(getattr(entry, name) is not None for name in _OF_TABLES)):
+            reading.dialect.warn_if_unused(corpus.files.files)
         if corpus.examples.layout == ALPACA and (
             given.get("chat_template_path") or self.loader.tokenizer().chat_template
         ):

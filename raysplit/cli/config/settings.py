@@ -70,6 +70,10 @@ class Settings:
     method: str = _setting(_TEXT, "sft, dpo or reward", "sft")
     eval_data: Any = _setting(_PLACES, "like --data, to evaluate on")
     eval_fraction: float | None = _setting(_SHARE, "holds out this share of --data to evaluate on")
+    eval_split_by: str | None = _setting(
+        Kind({"choices": ("prompt", "row")}, lambda value: value in ("prompt", "row"), "prompt or row"),
+        "what of a pair decides its side of that split (default: prompt)",
+    )
     dataset_config: str | None = _setting(_TEXT, "the subset of a data set on the Hub")
     dataset_train_split: str | None = _setting(_TEXT, "the split to train on (default: train)")
     dataset_test_split: str | None = _setting(_TEXT, "the split to evaluate on, of --eval_data or else of --data")
@@ -81,7 +85,7 @@ class Settings:
     completion: str | None = _setting(_TEXT, "like --text, for the part that has loss")
     chosen: str | None = _setting(_TEXT, "like --text, for the better answer of a pair")
     rejected: str | None = _setting(_TEXT, "like --text, for the worse answer of a pair")
-    drop_columns: list[str] | None = _setting(_TEXTS, "columns to leave out, though they change what a row means")
+    drop_columns: list[str] | None = _setting(_TEXTS, "columns, or keys of turns, that are meant to be left out")
     exclude: str | None = _setting(_TEXT, "a file of rows to leave out, as `raysplit rows --json` prints them")
     max_bad_rows: float = _setting(_COUNT_OR_SHARE, "how many rows that cannot be used are passed over in an epoch", 0)
     separator: str | None = _setting(Kind({}), "between the cells of CSV and TSV (default: worked out)")

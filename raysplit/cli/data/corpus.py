@@ -1,7 +1,6 @@
 """Users' files, with the layout that makes training examples of their rows."""
 
 import itertools
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from xxhash import xxh3_64_intdigest
 
 from raysplit.arrow import objects
 from raysplit.arrow.canonical import canonical
@@ -17,6 +15,7 @@ from raysplit.arrow.columns import RECORD
 from raysplit.arrow.convert import Row
 from raysplit.cli.data import layout as layouts
 from raysplit.cli.data.layout import Layout
+from raysplit.cli.data.split import Split
 from raysplit.cluster.shard import BlocksInTurn, ShardFacts
 from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError, missing_column
@@ -31,7 +30,7 @@ from raysplit.health.logs import logger, warn_once
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.source import PeekedShard
-from raysplit.hf.trl import chats, guards
+from raysplit.hf.trl import chats, guards, pairs, parts
 from raysplit.legacy.command_rows import as_recorded
 from raysplit.plan.items import ITEM
 from raysplit.record.notes import EMPTY_TEXT, Note, sift
@@ -44,7 +43,8 @@ _FILES_CHECKED_EARLY = 64
 _USE_DPO = "For preference data, use --method dpo. "
 _ROW_WEIGHTS = ("margin", "weight", "sample_weight", "loss_weight")  # a row is a sound example without these
 _LABELS = ("chosen", "rejected", "label", "labels", "kto_tag", "loss_mask", *guards.MASKS)
-_CHANGE_THE_MEANING = (*guards.MEDIA, *_LABELS, *_ROW_WEIGHTS)
+_CHANGE_THE_MEANING = (*parts.MEDIA, *_LABELS, *_ROW_WEIGHTS)
+# Beside a pair that has no prompt, one of these is an error. Other text that is left out gets a warning.
 _MAY_BE_THE_PROMPT = ("prompt", "question", "instruction", "input", "query", "context", "messages", "conversation")
 
 
@@ -62,6 +62,7 @@ class Reading:
     seed: int | None = None  # of the shuffle, if there is one
     as_chat: bool = False  # the model has a chat template
     screening: Screening = Screening()
+    is_thorough: bool = False  # every row is going to be read before a run
 
     @property
     def layouts(self) -> Sequence[Layout]:
@@ -80,17 +81,29 @@ class Examples:
         decoder = replace(Decoder.of_schema(head.schema), numbers_as_text=bool(self.layout.templates))
         # Pictures that no example will use are not decoded.
         used = {name: each for name, each in decoder.features.items() if not self.layout.unused([name])}
-        call = Call("convert", {"function": self.of_row}, instead=self.first, drops=(EMPTY_TEXT, "It has no text."))
+        call = Call(
+            "convert",
+            {"function": self.of_row},
+            instead=self.first,
+            drops=(EMPTY_TEXT, "It has no text."),
+            reads_layout=True,
+        )
         recorded = partial(as_recorded, self.layout if self.layout.is_chosen else None)
-        return Recipe(replace(decoder, features=used), (call,), version_1_rows=recorded)
+        return Recipe(
+            replace(decoder, features=used), (call,), version_1_rows=recorded, silenced=tuple(self.reading.drop_columns)
+        )
 
     def dataset(self, shard: Any, timeout: float = DEFAULT_TIMEOUT_S) -> StreamDataset:
         source = PeekedShard(shard, None, None, timeout, self.reading.screening)
         return StreamDataset(source, self.recipe(source.head))
 
     def of_row(self, row: Row) -> Row | None:
-        example = self.layout.example(row, self.reading.as_chat)
-        unused = [name for name in self.layout.unused(row) if name not in self.reading.drop_columns]
+        if dropped := self.reading.drop_columns:
+            needed = list(map(layouts.plain, self.layout.columns))
+            row = layouts.without(
+                {name: row[name] for name in row if name not in dropped or layouts.plain(name) in needed}, dropped
+            )
+        example, unused = self.layout.example(row, self.reading.as_chat), self.layout.unused(row)
         if example is None and not self.layout.is_chosen:
             filled = [name for name in unused if layouts.has_text(row[name])]
             if other := next((each for each in self.reading.layouts if each.fits(filled)), None):
@@ -105,17 +118,15 @@ class Examples:
                 self._check_prompt(name, row[name], example)
         return example
 
-    def select(self, fraction: float, held_out: bool, table: pa.Table) -> pa.Table:
-        """By a hash of the example, so that rows which differ only in a column that is not trained on stay together."""
+    def select(self, split: Split, held_out: bool, table: pa.Table) -> pa.Table:
+        """The rows of one side."""
         decoder, rows = self.recipe(table).decoder, canonical(table)
         found, failures = sift(
             len(rows), lambda own: [self.layout.example(row, False) for row in decoder.rows(rows.take(list(own)))]
         )
         good = iter(found or ())
         examples = [None if n in failures else next(good) for n in range(len(rows))]  # training names a bad row
-        texts = [json.dumps(each, sort_keys=True, default=str) if each else "" for each in examples]
-        sides = [bool(text) and xxh3_64_intdigest(text.encode()) < fraction * 2**64 for text in texts]
-        return table.filter(pa.array([side == held_out for side in sides], pa.bool_()))
+        return table.filter(pa.array([split.holds_out(each) == held_out for each in examples], pa.bool_()))
 
     def _check_left_out(self, name: str, example: Row) -> None:
         """An error where the example would not mean what the row does, and otherwise a warning."""
@@ -123,24 +134,19 @@ class Examples:
         if kind in ("chosen", "rejected"):
             is_sound = not turns or turns[-1]["role"] == "assistant"
         else:
-            is_sound = kind not in guards.MEDIA and ("text" in example or "chosen" in example or kind in _ROW_WEIGHTS)
+            is_sound = kind not in parts.MEDIA and ("text" in example or "chosen" in example or kind in _ROW_WEIGHTS)
         if not (is_sound or self.layout.is_chosen):
             fix = _USE_DPO if kind in ("chosen", "rejected") else ""
             raise InputError(
                 f"The row has {name!r}, which training on {list(self.layout.columns)} would leave out. "
                 f"{fix}To train without it, pass --drop_columns {name}."
             )
-        warn_once(f"Column {name!r} is left out of training. If that is meant, pass --drop_columns {name}.")
+        if kind not in pairs.SIDES:  # the accounting warns of text
+            warn_once(f"Column {name!r} is left out of training. If that is meant, pass --drop_columns {name}.")
 
     def _check_prompt(self, name: str, value: Any, example: Row) -> None:
         """Of a column that is not read, and that may hold what the answer is about."""
-        if "prompt" in example:
-            if isinstance(value, str) and not self.layout.is_chosen and not _holds(example["prompt"] or "", value):
-                warn_once(
-                    f"Column {name!r} is left out of the prompt. To put it in, name the columns with --prompt. "
-                    f"If that is meant, pass --drop_columns {name}."
-                )
-        elif "chosen" in example and _lacks_a_prompt(example["chosen"], str(value)):
+        if "prompt" not in example and "chosen" in example and _lacks_a_prompt(example["chosen"], str(value)):
             raise InputError(
                 f"The row has {name!r}, and chosen and rejected hold only answers. If that is the prompt, pass "
                 f'--prompt "{{{name}}}". To train without it, pass --drop_columns {name}.'
@@ -152,11 +158,6 @@ def _lacks_a_prompt(chosen: str | list[Row], prompt: str) -> bool:
     return prompt.strip() not in chosen if isinstance(chosen, str) else chosen[0]["role"] == "assistant"
 
 
-def _holds(whole: str | list[Row], text: str) -> bool:
-    parts = [whole] if isinstance(whole, str) else [str(turn["content"]) for turn in whole]
-    return any(text.replace("\r\n", "\n").strip() in part.replace("\r\n", "\n") for part in parts)
-
-
 @dataclass(frozen=True)
 class Corpus:
     files: FileSet
@@ -165,7 +166,7 @@ class Corpus:
     @staticmethod
     def open(places: Sequence[str], reading: Reading) -> "Corpus":
         """Reads a sample, so that most faults show before a cluster starts."""
-        files, tried = find_files(places, reading.split, reading.subset), reading.layouts
+        files, tried = reading.dialect.applied_to(find_files(places, reading.split, reading.subset)), reading.layouts
         found = [_choose_layout(reading.dialect, tried, file) for file in files[:_FILES_CHECKED_EARLY]]
         layout, names = next(filter(None, found), (tried[0], []))
         for file, other in zip(files, found, strict=False):
@@ -179,28 +180,40 @@ class Corpus:
         dialect = replace(reading.dialect, has_columns=layout.fits)
         check = partial(_choose_layout, reading.dialect, [layout])
         corpus = Corpus(FileSet(files, dialect, reading.seed, check=check), Examples(layout, reading))
-        first, size, bad = None, 0, list[Note]()
+        first, size, bad, checked = None, 0, list[Note](), 0
+        unfilled = set(layout.columns if layout.is_chosen else ())
         for table in corpus.files.from_the_start():
             examples, notes = corpus.examples_in(table)
             if (bad := bad or notes) and not reading.screening.passes_over_rows:
                 raise InputError(f"{str(bad[0]).rstrip('.')}. {TO_PASS_OVER}")
             first, size = first or next(iter(examples), None), size + table.nbytes
-            if first and (size > _SAMPLE_BYTES or files[0].is_over_http):
+            unfilled, checked = unfilled and corpus._always_empty(unfilled, table), checked + len(table)
+            if first and (size > _SAMPLE_BYTES or files[0].is_over_http) and not (unfilled and reading.is_thorough):
                 break
         if first is None and bad:
             raise InputError(str(bad[0]))
         if first is None:
             cause = f"All {corpus.files.rows} rows have empty text" if corpus.files.rows else "It has no rows"
             raise InputError(f"The data set {', '.join(places)} is empty. {cause}. Check the path and the columns.")
+        for name in sorted(unfilled):
+            logger.warning(
+                "A template names column %r, which is empty in all %s rows that were checked.", name, f"{checked:,}"
+            )
         return replace(corpus, examples=replace(corpus.examples, first=first))
 
-    def hold_out(self, fraction: float, screening: Screening) -> tuple["Corpus", "Corpus"]:
+    def _always_empty(self, names: set[str], table: pa.Table) -> set[str]:
+        decoder, rows = self.examples.recipe(table).decoder, canonical(table)
+        found = sift(len(rows), lambda own: decoder.rows(rows.take(list(own))))[0] or []
+        filled = {layouts.plain(name) for row in found for name, value in row.items() if layouts.has_text(value)}
+        return {name for name in names if layouts.plain(name) not in filled}
+
+    def hold_out(self, split: Split, screening: Screening) -> tuple["Corpus", "Corpus"]:
         """The rows to train on, and the rest, which have this `screening`."""
         reading = replace(self.examples.reading, screening=screening)
-        kept, held = (partial(self.examples.select, fraction, side) for side in (False, True))
+        kept, held = (partial(self.examples.select, split, side) for side in (False, True))
         return (
-            replace(self, files=self.files.part(kept, 1 - fraction, shuffled=True)),
-            Corpus(self.files.part(held, fraction, shuffled=False), replace(self.examples, reading=reading)),
+            replace(self, files=self.files.part(kept, 1 - split.fraction, shuffled=True)),
+            Corpus(self.files.part(held, split.fraction, shuffled=False), replace(self.examples, reading=reading)),
         )
 
     def first_table(self) -> pa.Table:

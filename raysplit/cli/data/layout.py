@@ -3,17 +3,17 @@
 import contextlib
 import math
 import string
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from raysplit.arrow.convert import Row
 from raysplit.errors import InputError
-from raysplit.files.rows import is_turn
-from raysplit.health.logs import warn_once
-from raysplit.hf.trl import chats, guards
+from raysplit.files.features import CHAT_COLUMNS
+from raysplit.files.rows import is_turn, with_numbers
+from raysplit.hf.trl import chats, guards, parts
 
-_CHAT_EXTRAS = ("tools", "chat_template_kwargs", "system")
+_CHAT_EXTRAS = chats.EXTRAS
 _TOKEN_EXTRAS = ("labels", *guards.MASKS, "attention_mask")
 
 
@@ -32,7 +32,13 @@ class Template:
             raise InputError(f"The {flag} template {template!r} must name columns, with no format options. {fix}")
         return Template(tuple((literal, name) for literal, name, _, _ in pieces))
 
-    def fill(self, values: Row) -> str:
+    def fill(self, values: Row) -> Any:
+        """Text, or the chat in the one column that the template is."""
+        (literal, column), *others = self.parts
+        value = values[column] if column and not literal and not others else None
+        value = value.get("messages", value) if isinstance(value, dict) else value
+        if chats.is_chat(value) or is_turn(value):
+            return with_numbers(value if isinstance(value, list) else [value])
         return "".join(literal + (as_text(values[name], name) if name else "") for literal, name in self.parts)
 
 
@@ -69,7 +75,11 @@ class Layout:
 
     def _example(self, record: Row, values: Row, as_chat: bool) -> Row:
         if self.templates:
-            return {name: template.fill(values) for name, template in self.templates}
+            made = {name: template.fill(values) for name, template in self.templates}
+            if not any(map(chats.is_chat, made.values())):
+                return made
+            extras = {name: with_numbers(record[name]) for name in _CHAT_EXTRAS if guards.is_given(record.get(name))}
+            return _from_chats({"messages" if name == "text" else name: value for name, value in made.items()} | extras)
         extras = {name: value for name in self.extras if guards.is_given(value := look_up(record, name))}
         extras.pop("margin", None)
         if "instruction" in values:
@@ -77,10 +87,6 @@ class Layout:
         if "input_ids" in values:
             return _from_tokens(values | extras)
         if not any(isinstance(value, list | dict) for value in values.values()) and len(values) > 1:
-            for name in extras.keys() & _CHAT_EXTRAS:
-                warn_once(
-                    f"Column {name!r} is left out, because the rows are plain text and no chats. Put it in --prompt."
-                )
             return {name: as_text(value, name) for name, value in (values | extras).items() if name not in _CHAT_EXTRAS}
         return _from_chats(values | extras)
 
@@ -95,12 +101,14 @@ FOR_SFT = (
     Layout(("conversations",), _CHAT_EXTRAS),
     TEXT,
     ALPACA,
+    Layout(("contents",), _CHAT_EXTRAS),
 )
 
 
 FOR_PAIRS = (
     Layout(("prompt", "chosen", "rejected"), _CHAT_EXTRAS),
     Layout(("conversations", "chosen", "rejected"), _CHAT_EXTRAS),
+    Layout(chats.OPENAI_PAIR, _CHAT_EXTRAS),
     Layout(("chosen", "rejected"), _CHAT_EXTRAS),
 )
 
@@ -129,6 +137,7 @@ def candidates(templates: Mapping[str, str], text_column: str | None, method: st
 
 
 def _from_chats(values: Row) -> Row:
+    values = chats.with_usual_names(values)
     for name in values.keys() - _CHAT_EXTRAS:
         is_answer = name in ("prompt", "completion", "chosen", "rejected")
         if is_answer and isinstance(values[name], str) and (name != "prompt" or "chosen" not in values):
@@ -136,14 +145,10 @@ def _from_chats(values: Row) -> Row:
         elif not (chats.is_chat(values[name]) or is_answer and (is_turn(values[name]) or name == "prompt")):
             raise InputError(
                 f'The row must have a list of {{"role": ..., "content": ...}} objects in column {name!r}. '
-                "Save it so, as JSON or Parquet."
+                f'Save it so, as JSON or Parquet. If it is plain text, pass --text "{{{name}}}".'
             )
     example = chats.plain_chats(values)
-    # A pair with no prompt of its own starts both of its sides with one.
-    for name in [name for name in ("messages", "prompt") if name in example][:1] or ("chosen", "rejected"):
-        if chats.is_chat(example[name]):
-            example[name] = chats.with_system(example[name], example.get("system"))
-    return {name: value for name, value in example.items() if name != "system"}
+    return {name: value for name, value in example.items() if name in (*CHAT_COLUMNS, "tools", "chat_template_kwargs")}
 
 
 def _from_alpaca(values: Row, as_chat: bool) -> Row:
@@ -199,13 +204,35 @@ def has_text(value: Any) -> bool:
         return any(map(has_text, value))
     if isinstance(value, dict):
         return any(has_text(item) for key, item in value.items() if key not in ("role", "from"))
+    if isinstance(value, bytes):
+        return bool(value.strip())
     return value is not None and value == value and bool(str(value).strip())  # NaN is how pandas saves a blank
 
 
 def as_text(value: Any, name: str) -> str:
-    if isinstance(value, list | dict | bytes) or hasattr(value, "__array_interface__"):
+    if isinstance(value, list | dict) or hasattr(value, "__array_interface__"):
         raise InputError(
             f"The row has a {type(value).__name__} in column {name!r}, where text is needed. "
-            'Name a column of text, or put chats in a column "messages".'
+            f'Name a column of text. If it is a chat, name it with nothing beside it, as "{{{name}}}".'
         )
-    return "" if value is None or value != value else str(value).replace("\r\n", "\n")
+    return parts.decoded(value) if isinstance(value, bytes) else "" if value is None or value != value else str(value)
+
+
+def with_plain_newlines(example: Any) -> Any:
+    """For hashes, which are to be the same wherever a file was saved."""
+    return example and {
+        name: value.replace("\r\n", "\n") if isinstance(value, str) else value for name, value in example.items()
+    }
+
+
+def without(value: Any, keys: Container[str]) -> Any:
+    """The value with these keys taken out of the turns in it."""
+    if isinstance(value, list):
+        return [without(item, keys) for item in value] if value and isinstance(value[0], dict) else value
+    if not isinstance(value, dict):
+        return value
+    if is_turn(value):
+        return {
+            key: item for key, item in value.items() if key not in keys or key in ("role", "from", "content", "value")
+        }
+    return {key: without(item, keys) for key, item in value.items()}

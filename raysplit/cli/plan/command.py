@@ -28,13 +28,23 @@ from raysplit.health.logs import logger
 from raysplit.hf.data.loader import open_stream
 from raysplit.hf.parallel.ulysses import check_ulysses
 from raysplit.hf.train.run import NO_LOSS_FIX
+from raysplit.hf.trl.accounting import Cut
 from raysplit.plan.balance import CostModel
 from raysplit.plan.items import ITEM
 from raysplit.plan.pack import Packing, cut_to_fit, pack
 from raysplit.record.exclusion import Matcher
-from raysplit.record.notes import EMPTY_TEXT, EXCLUDED, Note
+from raysplit.record.notes import (
+    EMPTY_TEXT,
+    EXCLUDED,
+    NO_LOSS,
+    PROSE_MISSING,
+    SAME_SIDES,
+    TOO_LONG,
+    VALUE_MISSING,
+    Note,
+)
 from raysplit.stream.options import Options
-from raysplit.stream.screening import Screening
+from raysplit.stream.screening import ALL_THE_SAME, Screening
 from raysplit.stream.stats import Stats
 from raysplit.zero.config import hidden_size
 
@@ -65,6 +75,8 @@ def run(flags: argparse.Namespace) -> int:
                 f"{first}. That is the first of {count}, and max_bad_rows is {job.max_bad_rows:g}. "
                 f"To pass over them, pass --max_bad_rows {len(bad)}."
             )
+    if report["equal_pairs"] == report["rows"] - report["too_long_rows"]:
+        raise InputError(ALL_THE_SAME.format(report["equal_pairs"]))
     return 0
 
 
@@ -78,15 +90,19 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     job.loader.check(job.merge_adapter, installed_here=False)
     trainer = weightless_trainer(job, corpora)
     args, parts = trainer.args, trainer.train_dataset.parts
-    shown = [
-        row for name in parts for row in first_rows(corpora[name], parts[name].recipe, trainer.processing_class, show)
-    ]
+    cut, tokenizer = Cut.of(args, trainer.train_dataset.recipe.packing), trainer.processing_class
+    shown = [row for name in parts for row in first_rows(corpora[name], parts[name].recipe, cut, tokenizer, show)]
     rehearsal = rehearsal_of(job, trainer, corpora, world)
     options, measured = rehearsal.options, rehearsal.measured
     kinds = sum((each.kinds for each in measured.values()), Counter[str]())
-    evaluated = _evaluated(job, held_out, options)
+    evaluated = _evaluated(job, held_out, options, cut)
+    for name, each in [*measured.items(), *evaluated.items()]:
+        for warning in each.remarks.untold(f"the {each.read:,} rows{f' of {name}' * bool(name)}"):
+            logger.warning("%s", warning)
     for name in (name for name, each in measured.items() if not each.any_loss):
         view.show_rows(shown)
+        if bad := measured[name].bad:
+            raise InputError(str(bad[0]))
         rows = f"{corpora[name].files.rows:,} rows{f' of {name}' * bool(name)}"
         raise InputError(f"No token has loss in the {rows}. {NO_LOSS_FIX}")
     stats, updates, useful_share = rehearsal.outcome()
@@ -117,8 +133,12 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
             *(_bad_row(note) for each in measured.values() for note in each.bad),
             *({**_bad_row(note), "eval_set": name} for name, each in evaluated.items() for note in each.bad),
         ],
-        "dropped_rows": stats.dropped + sum(each.dropped for each in measured.values()) - kinds[EMPTY_TEXT],
+        "dropped_rows": stats.dropped + sum(each.stats.dropped for each in measured.values()) - kinds[EMPTY_TEXT],
         "rows_over_max_length": int((lengths > (args.max_length or math.inf)).sum()),
+        "no_loss_rows": kinds[NO_LOSS],
+        "too_long_rows": kinds[TOO_LONG],
+        "equal_pairs": kinds[SAME_SIDES],
+        "left_out": _left_out(measured),
         "split_rows": stats.split,
         "truncated_tokens": stats.truncated,
         "trained_tokens": stats.tokens,
@@ -143,19 +163,34 @@ def rehearsal_of(job: Job, trainer: Any, corpora: dict[str, Corpus], world: int)
     options = replace(stream.options, cost_model=CostModel(hidden_size(job.loader.config())))
     if job.parallelism.sequence > 1:
         check_ulysses(options)
+    cut = Cut.of(trainer.args, options.packing)
     measured = {
-        name: measure(corpora[name], part.recipe, options, Matcher(part.source.screening.exclusion.lines_for(name)))
+        name: measure(
+            corpora[name], part.recipe, options, cut, Matcher(part.source.screening.exclusion.lines_for(name))
+        )
         for name, part in trainer.train_dataset.parts.items()
     }
     return Rehearsal(stream, corpora, measured, options, job.parallelism.data_parallel_size(world))
 
 
-def _evaluated(job: Job, held_out: Mapping[str, Corpus], options: Options) -> dict[str, Measured]:
+def _evaluated(job: Job, held_out: Mapping[str, Corpus], options: Options, cut: Cut) -> dict[str, Measured]:
     """A bad row would stop the run at its first evaluation, so these are read through too."""
     found = {}
     for name, corpus in held_out.items():
         recipe = weightless_trainer(job, {"": corpus}).train_dataset.recipe
-        found[name or "eval"] = measure(corpus, recipe, options, Matcher(()))
+        found[name or "eval"] = measure(corpus, recipe, options, cut, Matcher(()))
+    return found
+
+
+def _left_out(measured: Mapping[str, Measured]) -> dict[str, Any]:
+    """By column, or key of a turn. The place is that of the first row with prose there, if any has."""
+    found: dict[str, Any] = {}
+    for kind in (PROSE_MISSING, VALUE_MISSING):
+        for each in measured.values():
+            for (own, key), remark in each.remarks.found.items():
+                if own == kind:
+                    entry = found.setdefault(key, {"rows": 0, "place": remark.first, "prose": kind == PROSE_MISSING})
+                    entry["rows"] += remark.rows
     return found
 
 
@@ -169,7 +204,7 @@ def _sources(job: Job, measured: Mapping[str, Measured], epoch: Stats, epochs: f
         passes = own.rows / max(1, len(measured[name].items))
         found[name] = {
             "rows": len(measured[name].lengths),
-            "tokens": int(measured[name].lengths.sum()),
+            "tokens": sum(measured[name].lengths),
             "trained_rows": own.rows,
             "trained_tokens": own.tokens,
             "share": getattr(own, by) / sum(getattr(each, by) for each in epoch.sources.values()),

@@ -1,8 +1,7 @@
-"""Tokenising every row once, and keeping only its length."""
+"""Tokenising every row once, and keeping only its length and the notes on it."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +12,10 @@ from raysplit.arrow.columns import KEY
 from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.cli.data.corpus import Corpus
-from raysplit.cli.plan.showing import TOKEN_COLUMNS, sequences
+from raysplit.cli.plan.showing import TOKEN_COLUMNS
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
+from raysplit.hf.trl.accounting import Cut, sides_of
 from raysplit.plan.items import ITEM, NO_ITEMS, joined
 from raysplit.record.exclusion import Matcher
 from raysplit.record.notes import BAD, EXCLUDED, Note
@@ -27,19 +27,20 @@ from raysplit.stream.stats import Stats
 from raysplit.stream.transform import Made, Transform
 
 
-@dataclass(frozen=True)
+@dataclass
 class Measured(Transform):
     """What the rows of one data set come to. As a transform it gives each row as many tokens as the real one would."""
 
-    lengths: np.ndarray  # in the order of the first pass, before any cut
-    loss_tokens: int  # before any cut
-    any_loss: bool  # after the cut
-    dropped: int  # rows
-    items: np.ndarray  # of the rows that are left, by key
-    kinds: Counter[str]  # of the notes on its rows
-    bad: list[Note]  # in the order of the files
-    remarks: Remarks
-    read: int  # rows
+    cut: Cut
+    read: int = 0  # rows
+    lengths: list[int] = field(default_factory=list)  # in the order of the first pass, before any cut
+    loss_tokens: int = 0  # after the cut
+    any_loss: bool = False
+    stats: Stats = field(default_factory=Stats)
+    items: np.ndarray = field(default_factory=lambda: NO_ITEMS)  # of the rows that are left, by key
+    kinds: Counter[str] = field(default_factory=Counter)  # of the notes on its rows
+    bad: list[Note] = field(default_factory=list)  # in the order of the files
+    remarks: Remarks = field(default_factory=Remarks)
 
     takes_records = is_row_wise = True
 
@@ -51,59 +52,37 @@ class Measured(Transform):
         tokens = pa.LargeListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int8))
         return Made(pa.table({"input_ids": tokens}), kept, items.compress(~is_kept))
 
-
-def measure(corpus: Corpus, recipe: Recipe, options: Options, excluded: Matcher) -> Measured:
-    lengths, loss_tokens, any_loss, parts, stats = [], 0, False, [NO_ITEMS], Stats()
-    kinds, bad, remarks, read = Counter[str](), [], Remarks(), 0
-
-    def look(row: Row) -> Row:
-        nonlocal loss_tokens
-        sides = sequences(row)
-        lengths.append(max(map(len, sides)))
-        loss_tokens += sum(has_loss for side in sides for _, has_loss in side)
+    def before_the_cut(self, row: Row) -> Row:
+        self.lengths.append(max(len(side.ids) for side in sides_of(row)))
         return row
 
-    transform = RecipeTransform(_before_any_cut(recipe, look), TOKEN_COLUMNS)
+    def after_the_cut(self, row: Row) -> Row:
+        for side in map(self.cut.kept, sides_of(row)):
+            self.loss_tokens += side.loss_tokens
+            # A document's first token is never predicted.
+            self.any_loss = self.any_loss or any(label != IGNORE_INDEX for label in side.labels[1:])
+        return row
+
+
+def measure(corpus: Corpus, recipe: Recipe, options: Options, cut: Cut, excluded: Matcher) -> Measured:
+    found, parts, at = Measured(cut), [NO_ITEMS], recipe.first_cut
+    before, after = (Call("convert", {"function": each}) for each in (found.before_the_cut, found.after_the_cut))
+    watched = replace(recipe, calls=(*recipe.calls[:at], before, *recipe.calls[at:], after))
+    transform = RecipeTransform(watched, TOKEN_COLUMNS, cut, is_thorough=True)
     with tqdm(total=corpus.files.rows, unit=" rows", desc="Tokenising", delay=2, leave=False) as bar:
         for block in corpus.shard():
-            items = np.zeros(len(block), ITEM)
-            items["key"] = Accounts(None, {}).with_keys(block, open_ledger(None))[KEY].to_numpy().view(np.int64)
-            is_in = ~excluded.matches(block.append_column(KEY, pa.array(items["key"].view(np.uint64))))
-            table, made, _, notes = transform.apply(block.filter(is_in), items[is_in], stats, flush=True)
-            kinds.update([*(note.kind for note in notes), *[EXCLUDED] * int((~is_in).sum())])
-            bad += [note._replace(trace="") for note in notes if note.kind == BAD]
-            remarks.add(remarks.summary(notes))
-            read += len(block)
+            items, keyed = np.zeros(len(block), ITEM), Accounts(None, {}).with_keys(block, open_ledger(None))
+            items["key"], is_in = keyed[KEY].to_numpy().view(np.int64), ~excluded.matches(keyed)
+            table, made, _, notes = transform.apply(block.filter(is_in), items[is_in], found.stats, flush=True)
             if table.num_rows:
-                made["length"], any_loss = options.lengths(table), any_loss or _has_loss(table, options)
+                made["length"] = options.lengths(table)
                 parts.append(made)
-            bar.total = max(bar.total, bar.n + len(block))
+            found.kinds.update([*(note.kind for note in notes), *[EXCLUDED] * int((~is_in).sum())])
+            found.bad += [note._replace(trace="") for note in notes if note.kind == BAD]
+            found.remarks.add(found.remarks.summary(notes))
+            found.read += len(block)
+            bar.total = max(bar.total, found.read)
             bar.update(len(block))
-    items = joined(parts)
-    bad.sort(key=lambda note: (note.origin.file or "", note.origin.at or 0))
-    return Measured(
-        np.array(lengths, np.int64),
-        loss_tokens,
-        any_loss,
-        stats.dropped,
-        items.take(items["key"].argsort()),
-        kinds,
-        bad,
-        remarks,
-        read,
-    )
-
-
-def _has_loss(table: pa.Table, options: Options) -> bool:
-    """A document's first token is never predicted."""
-    if "labels" not in table.column_names:
-        return True
-    end = options.packing.max_length if options.packing and options.packing.overflow == "truncate" else None
-    return any(label != IGNORE_INDEX for row in table["labels"].to_pylist() for label in row[1:end])
-
-
-def _before_any_cut(recipe: Recipe, look: Callable[[Row], Row]) -> Recipe:
-    calls = list(recipe.calls)
-    cuts = (index for index, call in enumerate(calls) if call.trl_function == "truncate" or call.method == "filter")
-    calls.insert(next(cuts, len(calls)), Call("convert", {"function": look}))
-    return replace(recipe, calls=tuple(calls))
+    found.items = (items := joined(parts)).take(items["key"].argsort())
+    found.bad.sort(key=lambda note: (note.origin.file or "", note.origin.at or 0))
+    return found

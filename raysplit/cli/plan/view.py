@@ -17,7 +17,11 @@ def show_rows(rows: list[dict[str, Any]]) -> None:
             Text(f"\n{tables.printable(row['place'])}: {row['tokens']:,} tokens, with loss on those in [[ ]]", "bold")
         )
         spans = [(tables.printable(span["text"]), span["loss"]) for span in row["spans"]]
-        console.print(Text.assemble(*((f"[[{text}]]", "green") if loss else text for text, loss in spans)))
+        parts: list[Any] = [(f"[[{text}]]", "green") if loss else text for text, loss in spans]
+        if "cut_tokens" in row:
+            mark = f"<<cut here: {row['cut_tokens']:,} tokens are not trained>>", "red"
+            parts.insert(0 if row["cut_at"] == "start" else len(parts), mark)
+        console.print(Text.assemble(*parts))
 
 
 def bad_row(found: dict[str, Any]) -> str:
@@ -35,7 +39,7 @@ def show(report: dict[str, Any]) -> None:
         sizes["gradient_accumulation_steps"],
         report["data_parallel_size"],
     )
-    rows = [
+    rows: list[Any] = [
         ["rows", report["rows"]],
         ["tokens", report["tokens"]],
         ["tokens with loss", report["loss_tokens"]],
@@ -45,6 +49,8 @@ def show(report: dict[str, Any]) -> None:
         ["rows excluded", report["excluded_rows"]],
         ["rows dropped", report["dropped_rows"]],
         [limit, report["rows_over_max_length"]],
+        ["rows with no loss, or too long", report["no_loss_rows"] + report["too_long_rows"]],
+        *[["pairs whose sides are equal", report["equal_pairs"]]] * bool(report["equal_pairs"]),
         ["rows split", report["split_rows"]],
         ["tokens truncated", report["truncated_tokens"]],
         [f"pack fill ({report['packing'] or 'no packing'})", tables.percent(report["fill"])],
@@ -56,6 +62,12 @@ def show(report: dict[str, Any]) -> None:
     ]
     rows += [[f"rows to evaluate on ({name})", count] for name, count in report["eval_rows"].items()]
     tables.show([f"With raysplit on {report['workers']} workers", ""], rows)
+    if left_out := report["left_out"]:
+        rows = [
+            [tables.printable(key), each["rows"], "yes" if each["prose"] else "no", each["place"]]
+            for key, each in left_out.items()
+        ]
+        tables.show(["not in the tokens", "rows", "prose", "first at"], rows)
     if report["sources"]:
         rows = [
             [

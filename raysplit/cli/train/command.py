@@ -14,6 +14,7 @@ from raysplit.cli.train import access, signals, view
 from raysplit.cluster import storage
 from raysplit.errors import InputError
 from raysplit.files.published import hub_name
+from raysplit.health.logs import logger
 from raysplit.zero.comm import require_deepspeed
 
 
@@ -24,6 +25,7 @@ def run(flags: argparse.Namespace) -> int:
 
 def train(job: Job) -> int:
     print("Checking the data and the settings.", flush=True)
+    job = _with_its_first_split(job)
     corpora = dict(zip(("train", "eval"), job.corpora(), strict=True))
     job = _checked(_with_full_paths(job), corpora)
     print("Connecting to Ray." if job.address else "Starting Ray.", flush=True)
@@ -66,6 +68,22 @@ def train(job: Job) -> int:
     merged = f", and the merged model to {storage.join(output, 'merged')}" if job.merge_adapter else ""
     print(f"Saved the {'adapter' if job.loader.has_adapter else 'model'} to {output}{merged}")
     return 0
+
+
+def _with_its_first_split(job: Job) -> Job:
+    """With another split, a resumed run would train on rows that it has been evaluated on."""
+    from raysplit.hf.checkpoint.resume import latest_checkpoint
+
+    if not (job.resume and job.split):
+        return job
+    place = _checkpoint_to_resume(whole := _with_full_paths(job))
+    if place is True and not (place := str(latest_checkpoint(whole.training["output_dir"]) or "")):
+        return job  # only the workers can see it, and they check
+    found = storage.latest_stored(str(place)) if storage.is_uri(place) else None
+    first = job.split.of_checkpoint(found[1] if found else str(place))
+    if first.fraction != job.eval_fraction or first.by != (job.eval_split_by or first.by):
+        logger.warning("The run keeps the split that it began with: eval_fraction %g, by %s.", first.fraction, first.by)
+    return replace(job, eval_fraction=first.fraction, eval_split_by=first.by)
 
 
 def _datasets(job: Job, corpora: dict[str, dict[str, Corpus]]) -> dict[str, Any]:

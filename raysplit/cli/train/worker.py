@@ -15,6 +15,7 @@ import transformers
 from raysplit.cli.config.job import Job
 from raysplit.cli.config.reading import as_config
 from raysplit.cli.data.corpus import Examples
+from raysplit.cli.data.split import SPLIT_NAME, Split
 from raysplit.cli.train.reporter import ProgressReporter
 from raysplit.cluster import storage
 from raysplit.cluster.remote import reaching
@@ -27,6 +28,27 @@ from raysplit.hf.train.trainer import prepare_trainer
 from raysplit.record.folder import FOLDER as RECORD_FOLDER
 
 RESULTS_NAME, MERGED = "raysplit_results.json", "merged"
+
+
+class _SameSplit(transformers.TrainerCallback):
+    """For a checkpoint that the driver could not see."""
+
+    def __init__(self, split: Split, context: TrainerContext, has_pairs: bool) -> None:
+        self._split, self._context, self._has_pairs = split, context, has_pairs
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        resume, split = self._context.run.resume, self._split
+        with self._context.at("checking the split").fail_together():
+            first = (
+                split.of_checkpoint(str(resume.original.absolute()))
+                if resume and self._context.comm.rank == 0
+                else split
+            )
+            if first.fraction != split.fraction or (self._has_pairs and first.by != split.by):
+                raise InputError(
+                    "The run began with another split, and would now train on rows that were held out. "
+                    f"Pass --eval_fraction {first.fraction:g} --eval_split_by {first.by}."
+                )
 
 
 @contextlib.contextmanager
@@ -96,6 +118,9 @@ def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, d
     trainer = prepare_trainer(trainer, timeout=timeout)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.raysplit.order_is_meant = not job.shuffle_dataset
+    if job.split:
+        trainer.raysplit.own_files[SPLIT_NAME] = job.split.as_text()
+        trainer.add_callback(_SameSplit(job.split, trainer.raysplit, job.method != "sft"))
     if trainer.is_world_process_zero():
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
         Path(args.output_dir, CONFIG_NAME).write_text(as_config(job), encoding="utf-8")

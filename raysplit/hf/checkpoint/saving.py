@@ -64,6 +64,8 @@ class Saving:
                 folder.mkdir(parents=True, exist_ok=True)
                 if args.should_save:
                     torch.save(state, folder / STATE_NAME)
+                    for name, text in self._context.own_files.items():
+                        (folder / name).write_text(text)
                 if run:
                     run.recorder.copy_into(folder)
             if reference.is_synced(trainer):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raysplit.arrow import columns
 from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import column_lengths, token_counts
 from raysplit.errors import InputError
@@ -54,11 +55,9 @@ class RowLengths:
         return (lengths + (column_lengths("prompt_ids", table) if "prompt_ids" in names else 0)).clip(max=self.most)
 
     def tokens(self, table: pa.Table) -> np.ndarray:
-        """Those that the model reads of each row. A pair has its prompt on both sides."""
-        if not all(name in table.column_names for name in _PAIR):
-            return token_counts(table)
-        prompt = column_lengths("prompt_ids", table) if "prompt_ids" in table.column_names else 0
-        return np.sum([(prompt + column_lengths(name, table)).clip(max=self.most) for name in _PAIR], axis=0)
+        """A pair counts by its longer side, with its prompt."""
+        is_pair = all(name in table.column_names for name in _PAIR)
+        return self(columns.without(table, [self.column])) if is_pair else token_counts(table)
 
 
 def cost_model(trainer: Any) -> CostModel:

@@ -26,6 +26,7 @@ from raysplit.hf.data.source import BEFORE_THE_GROUP
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.parallel.ulysses import check_ulysses
 from raysplit.hf.train.overrides import is_sentence_transformers
+from raysplit.hf.trl import accounting
 from raysplit.plan.pack import Packing, Wrapping
 from raysplit.stream.collate import Collator, Cut
 from raysplit.stream.device import Placement
@@ -149,13 +150,15 @@ def _with_recipe(trainer: Trainer, options: Options, data: StreamDataset, traini
     removes = args.remove_unused_columns and not (recipe.on_access or is_sentence_transformers(trainer))
     trainer._set_signature_columns_if_needed()
     keep = [*trainer._signature_columns, source.id_column, args.length_column_name]
+    recipe = replace(recipe, silenced=(*recipe.silenced, source.id_column or ""))
+    cut = accounting.Cut.of(args, recipe.packing)
     return replace(
         options,
         local_shuffle_buffer_size=recipe.shuffle_buffer if training else None,
         # TRL passes `seed` to shuffle(), where Trainer's own sampler would prefer `data_seed`.
         local_shuffle_seed=data_seed(args) if recipe.shuffle_seed in (None, args.seed) else recipe.shuffle_seed,
         # In a mix, rows are decoded before they meet those of other sources.
-        transform=RecipeTransform(recipe, keep if removes else None) if recipe.calls or is_mixed else None,
+        transform=RecipeTransform(recipe, keep if removes else None, cut) if recipe.calls or is_mixed else None,
         id_column=source.id_column if training or source.screening.exclusion.lines else None,
         screening=source.screening,
         expected_rows=source.num_rows,
@@ -231,7 +234,7 @@ def batch_tokens(batch: Any, step: Step) -> tuple[int, int]:
     ids, mask = (batch.get(name) if isinstance(batch, Mapping) else None for name in ("input_ids", "attention_mask"))
     if not isinstance(ids, torch.Tensor):
         return 0, 0
-    if step.tokens or step.is_filler:
+    if step.is_filler or (step.tokens and len(ids) <= step.size):
         return min(step.tokens, ids.numel()), ids.numel()
     # The collator has tokenised the rows, or joined a pair.
     has_mask = isinstance(mask, torch.Tensor) and mask.shape == ids.shape

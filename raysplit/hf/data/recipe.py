@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import datasets
@@ -14,13 +15,18 @@ from raysplit.arrow.convert import Row
 from raysplit.errors import InputError, JobError, RaysplitError, missing_column
 from raysplit.files.features import Decoder
 from raysplit.health.logs import logger
-from raysplit.hf.trl import guards
+from raysplit.hf.trl import accounting, guards, pairs
 from raysplit.hf.trl.chats import plain_chats
 from raysplit.plan.pack import Packing, Wrapping
 from raysplit.record.notes import BAD, DROPPED, NO_LOSS, TOO_LONG, Note, is_of_the_job, reason_and_trace, sift
 from raysplit.record.origins import glimpse, origins_of
 
-_GUARDS: dict[str | None, Any] = {"tokenize_fn": guards.Tokenizing, "build_labels": guards.Labelling}
+_GUARDS: dict[str | None, Any] = {
+    "tokenize_fn": guards.Tokenizing,
+    "build_labels": guards.Labelling,
+    "extract_prompt": pairs.Extracting,
+}
+_NO_LOSS = NO_LOSS, "No token has loss, once it is cut to max_length."
 _READ_CHATS = ("extract_prompt", "tokenize_fn")  # the first of TRL's functions that need chats in their plain form
 
 
@@ -39,6 +45,7 @@ class Call:
     trl_function: str | None = None  # the name of the function that is mapped, if it is one of TRL's
     instead: Row | None = None  # what a peek sees if "convert" makes nothing of the first row
     drops: tuple[str, str] = (DROPPED, "A filter or a map took it out.")  # the note on a row that it makes nothing of
+    reads_layout: bool = False  # it is raysplit's own, and takes the row as the user has it
 
     @staticmethod
     def of(method: str, **keywords: Any) -> "Call":
@@ -46,9 +53,10 @@ class Call:
         if not (module := getattr(function, "__module__", None) or "").startswith("trl."):
             return Call(method, keywords)
         name = getattr(function, "__name__", None)
-        drops = (NO_LOSS, "No token has loss.") if "sft" in module else (TOO_LONG, "It does not fit max_length.")
+        drops = _NO_LOSS if "sft" in module else (TOO_LONG, "It does not fit max_length.")
         guarded = {"function": _GUARDS[name](function)} if name in _GUARDS else {}
-        return Call(method, keywords | guarded, name, drops=drops)
+        call = Call(method, keywords | guarded, name)
+        return replace(call, drops=drops) if method == "filter" else call
 
     @property
     def batch_size(self) -> int:
@@ -131,6 +139,7 @@ class Recipe:
     shuffle_seed: int | None = None
     on_access: Callable[[list[Row]], list[Row]] | None = None  # from `with_transform`; it gets a batch's rows
     version_1_rows: Callable[[pa.Table], pa.Table] | None = None  # see `Transform.version_1_rows`
+    silenced: tuple[str, ...] = ()  # columns, and keys of turns, that are meant to be left out
 
     def settled(self) -> "Recipe":
         """The recipe with `on_access` as a call on each row, for what needs its results before batches are made."""
@@ -144,11 +153,17 @@ class Recipe:
             return self.settled().then(call)
         if call.keywords.get("with_indices"):
             raise InputError("A stream's rows have no indices. Add an id column in Ray Data, and use that.")
+        if call.trl_function == "add_eos":  # `guards.Tokenizing` does that, by what each row is
+            return self
         if call.trl_function in ("_pack_bfd", "_pack_wrapped"):
             settings = call.keywords["fn_kwargs"]
             kind = Wrapping if call.trl_function == "_pack_wrapped" else Packing
             overflow = settings.get("on_seq_length_overflow", "split")
-            return replace(self, packing=kind(settings["seq_length"], overflow=overflow))
+            packing = kind(settings["seq_length"], overflow=overflow)
+            # Without packing, TRL drops such rows itself. Wrapped rows are context for those after them.
+            with_loss = partial(accounting.with_loss, accounting.Cut.of(None, packing))
+            dropping = [Call("convert", {"function": with_loss}, drops=_NO_LOSS)] * (kind is Packing)
+            return replace(self, calls=(*self.calls, *dropping), packing=packing)
         if call.keywords.get("batched") and not call.batch_size:
             logger.warning(
                 "%s() asks for the whole data set as one batch, and on a stream it gets up to 128 rows at a time. "
@@ -162,9 +177,19 @@ class Recipe:
 
     def for_trl(self) -> "Recipe":
         """The recipe with chats in their plain form. The user's own functions get them earlier, as written."""
-        if any(call.trl_function in (*_READ_CHATS, "_func", "add_eos") for call in self.calls):
+        if any(call.trl_function in (*_READ_CHATS, "_func") for call in self.calls):
             return self
-        return self.settled().then(Call("convert", {"function": plain_chats}))
+        return self.settled().then(Call("convert", {"function": plain_chats}, reads_layout=True))
+
+    @property
+    def first_cut(self) -> int:
+        """The index of the first call that shortens or drops rows once they have their tokens."""
+        cuts = (
+            n
+            for n, call in enumerate(self.calls)
+            if call.trl_function == "truncate" or call.drops[0] in (NO_LOSS, TOO_LONG)
+        )
+        return next(cuts, len(self.calls))
 
     def find(self, trl_function: str) -> Call | None:
         return next((call for call in self.calls if call.trl_function == trl_function), None)

@@ -12,8 +12,9 @@ from raysplit.arrow import columns, convert, join, objects
 from raysplit.arrow.convert import Row
 from raysplit.errors import InputError, JobError
 from raysplit.hf.data.recipe import Call, Recipe
+from raysplit.hf.trl.accounting import NO_CUT, Accountant, Cut, sides_of
 from raysplit.plan.items import ITEM, LOOSE
-from raysplit.record.notes import Note
+from raysplit.record.notes import SAME_SIDES, Note
 from raysplit.record.origins import Origin, as_table, origins_of
 from raysplit.stream.stats import Stats
 from raysplit.stream.transform import HELD_BY_ANOTHER, Made, Transform, loosened, note_on, products_of
@@ -29,9 +30,10 @@ class _Traced(NamedTuple):
     origin: Origin
     item: tuple[int, ...]
     cut: int = 0  # tokens
+    given: Row | None = None  # as the user's own calls left it
 
     def note(self, why: Any) -> Note:
-        return note_on(self.origin, self.item, why, lambda: self.row)
+        return note_on(self.origin, self.item, why, lambda: self.given or self.row)
 
 
 class _Outcome(NamedTuple):
@@ -47,9 +49,19 @@ class RecipeTransform(Transform):
 
     takes_records = True
 
-    def __init__(self, recipe: Recipe, keep: Container[str | None] | None, begun: Container[int] = ()) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        keep: Container[str | None] | None,
+        cut: Cut = NO_CUT,
+        begun: Container[int] = (),
+        is_thorough: bool = False,
+    ) -> None:
         """Columns outside `keep` are left behind, so that they are not moved between ranks."""
-        self._recipe, self._keep = recipe, keep
+        self._recipe, self._keep, self._cut = recipe, keep, cut
+        tokenizing = recipe.find("tokenize_fn")
+        tokenizer = tokenizing and tokenizing.keywords["fn_kwargs"]["processing_class"]
+        self._accountant = Accountant(tokenizer, recipe.silenced, is_thorough)
         self.batch_rows = max((call.batch_size for call in recipe.calls), default=0)
         self.is_row_wise = not any(call.keywords.get("batched") for call in recipe.calls)
         self._waiting: dict[int, list[_Traced]] = {i: [] for i, call in enumerate(recipe.calls) if call.batch_size}
@@ -60,7 +72,7 @@ class RecipeTransform(Transform):
         self._begun = begun
 
     def start(self, held: pa.Table, of_pass: int, begun: Container[int]) -> Transform:
-        started, items = RecipeTransform(self._recipe, self._keep, begun), np.zeros(len(held), ITEM)
+        started, items = RecipeTransform(self._recipe, self._keep, self._cut, begun), np.zeros(len(held), ITEM)
         items["pass"] = of_pass
         for row, item in zip(convert.to_rows(held), loosened(items).tolist(), strict=True):
             if (index := row.pop(_CALL)) not in started._waiting:
@@ -92,15 +104,28 @@ class RecipeTransform(Transform):
         spent: list[_Traced] = []
         notes: list[Note] = []
         for index, call in enumerate(self._recipe.calls):
+            if call.reads_layout or call.trl_function:
+                traced = [each if each.given else each._replace(given=each.row) for each in traced]
             batches, traced = self._batches(index, call, traced, stats, flush), []
             for own_call, batch in batches:
                 outcome = self._through(index, own_call, batch, stats)
                 traced, spent, notes = traced + outcome.made, spent + outcome.spent, notes + outcome.notes
+            for each in traced if call.trl_function == "tokenize_fn" else ():
+                notes += map(each.note, self._accountant.left_out(each.given or {}, each.row))
+        if traced and "chosen_ids" in traced[0].row:
+            traced = [self._cut_pair(each, notes) for each in traced]
         found = _columns(traced)
         kept = {name: values for name, values in found.items() if self._keep is None or name in self._keep}
         table = convert.to_table(kept or found, as_lists=True)
         table = columns.with_origins_of(table, as_table([each.origin for each in traced]))
         return good.then(Made(table, _items(traced), _items(spent), notes))
+
+    def _cut_pair(self, pair: _Traced, notes: list[Note]) -> _Traced:
+        """Counts what the collator will cut, and notes a pair that has no difference left."""
+        whole = sides_of(pair.row)
+        kept = list(map(self._cut.kept, whole))
+        notes += [pair.note((SAME_SIDES, "Its sides are equal."))] * (kept[0].ids == kept[-1].ids)
+        return pair._replace(cut=max(len(a.ids) - len(b.ids) for a, b in zip(whole, kept, strict=True)))
 
     def _batches(
         self, index: int, call: Call, rows: list[_Traced], stats: Stats, flush: bool
@@ -191,4 +216,5 @@ def _columns(rows: list[_Traced]) -> dict[str, list[Any]]:
 
 
 def _tokens(row: Row) -> int:
-    return len(ids) if isinstance(ids := row.get("input_ids"), list) else 0
+    is_tokenised = any(isinstance(row.get(name), list) for name in ("input_ids", "chosen_ids", "prompt_ids"))
+    return max(len(side.ids) for side in sides_of(row)) if is_tokenised else 0

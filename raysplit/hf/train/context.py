@@ -1,6 +1,6 @@
 """What the parts of a prepared trainer share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from transformers import Trainer
@@ -35,6 +35,7 @@ class TrainerContext:
     row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions
     run: Any = None  # the `Run` of the latest train(), if it was on a stream
     saving: Any = None  # a `Saving`, while train() is running
+    own_files: dict[str, str] = field(default_factory=dict)  # texts that go into each checkpoint, by name
     in_checkpoint: bool = False  # all ranks are saving one
     evaluating: bool = False
     order_is_meant: bool = False  # the user has asked for no shuffle

@@ -9,9 +9,23 @@ from raysplit.arrow.convert import Row
 from raysplit.errors import InputError
 from raysplit.files.features import CHAT_COLUMNS
 from raysplit.files.rows import is_turn
+from raysplit.hf.trl import parts
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+TOOL_ROLES = ("tool", "function", "ipython")
+ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
 _ALIASES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "observation": "tool"}
+
+# The columns that go with a chat, under TRL's names and under those of others.
+EXTRAS = (
+    "tools",
+    "functions",
+    "toolConfig",
+    "chat_template_kwargs",
+    "system",
+    "systemInstruction",
+    "system_instruction",
+)
+OPENAI_PAIR = ("input", "preferred_output", "non_preferred_output")
 
 
 def is_chat(value: Any) -> bool:
@@ -24,65 +38,123 @@ def turns_of(row: Row) -> list[Row]:
 
 def plain_chats(row: Row) -> Row:
     """The row with `role` and `content` turns, under TRL's names. A row with no chat comes back as it is."""
-    chats = {name: [row[name]] if is_turn(row[name]) else row[name] for name in CHAT_COLUMNS if name in row}
-    if not (chats := {name: list(map(_turn, turns)) for name, turns in chats.items() if is_chat(turns)}):
+    row = with_usual_names(row)
+    given = {name: [row[name]] if is_turn(row[name]) else row[name] for name in CHAT_COLUMNS if name in row}
+    if not (chats := {name: _turns(turns) for name, turns in given.items() if is_chat(turns)}):
         return row
     row = {**row, **chats}
     if "conversations" in chats:
-        turns = with_system(row.pop("conversations"), row.get("system"))
         # ShareGPT's preference files keep the prompt here, and the two answers in columns of their own.
-        row.setdefault("prompt" if "chosen" in chats else "messages", turns)
+        row.setdefault("prompt" if "chosen" in chats else "messages", row.pop("conversations"))
     if "chosen" in chats and isinstance(row.get("prompt"), str):
         # Some files repeat the prompt, as text, beside whole chats.
         prompt = row.pop("prompt")
         if row["chosen"][0]["role"] == "assistant":
             row["prompt"] = [{"role": "user", "content": prompt}]
-    for name in ("tools", "chat_template_kwargs"):
-        if name in row:
-            row[name] = _from_json(row[name], name) if isinstance(row[name], str) and row[name].strip() else row[name]
-            row[name] = _copied(row[name] or ([] if name == "tools" else {}))
-    if tools := row.get("tools"):
-        row["tools"] = [_from_json(tool, "tools") if isinstance(tool, str) else tool for tool in tools]
+    # A pair with no prompt of its own starts both of its sides with one.
+    starts = [name for name in ("messages", "prompt") if is_chat(row.get(name))]
+    for name in starts + [name for name in ("chosen", "rejected") if name in chats and "prompt" not in starts]:
+        row[name] = with_system(row[name], row.get("system"))
+    if "chat_template_kwargs" in row:
+        row["chat_template_kwargs"] = _stored(row["chat_template_kwargs"], "chat_template_kwargs") or {}
+    return _with_tools(row)
+
+
+def with_usual_names(row: Row) -> Row:
+    """Gemini's rows and OpenAI's pairs, under TRL's names."""
+    row = dict(row)
+    if isinstance(contents := row.get("contents"), list) and contents and isinstance(contents[0], Mapping):
+        row.setdefault("messages", [{**turn, "role": turn.get("role") or "user"} for turn in row.pop("contents")])
+    if isinstance(row.get("input"), Mapping) and all(row.get(name) for name in OPENAI_PAIR):
+        asked, chosen, rejected = map(row.pop, OPENAI_PAIR)
+        row |= {"prompt": asked.get("messages"), "chosen": chosen, "rejected": rejected}
+        row |= {"tools": asked["tools"]} if asked.get("tools") else {}
+    for name in ("systemInstruction", "system_instruction"):
+        if system := row.get(name):
+            row["system"] = system.get("parts", system) if isinstance(system, Mapping) else system
     return row
 
 
 def with_system(turns: list[Row], system: Any) -> list[Row]:
-    if not isinstance(system, str) or not system.strip() or turns[0]["role"] == "system":
+    if not system or system != system or turns[0]["role"] in ("system", "developer"):
         return turns
-    return [{"role": "system", "content": system}, *turns]
+    text = "\n".join(parts.Content.of(system).texts)
+    return [{"role": "system", "content": text}, *turns] if text.strip() else turns
 
 
-def _turn(given: Any) -> Row:
+def _with_tools(row: Row) -> Row:
+    tools = _listed(_stored(row.get("tools"), "tools") or [])
+    tools = [_from_json(tool, "tools") if isinstance(tool, str) else tool for tool in tools]
+    tools += (_stored(row.get("toolConfig"), "toolConfig") or {}).get("tools") or []
+    tools += [{"functionDeclarations": _listed(_stored(row.get("functions"), "functions") or [])}]
+    found = [each for tool in tools for each in _tools(tool)]
+    return {**row, "tools": found} if found or "tools" in row else row
+
+
+def _tools(tool: Any) -> list[Any]:
+    """Those of Gemini, Bedrock and Anthropic, as OpenAI has them."""
+    if not isinstance(tool, dict):
+        return [tool]
+    if (functions := tool.get("functionDeclarations", tool.get("function_declarations"))) is not None:
+        return [each if "function" in each else {"type": "function", "function": each} for each in functions]
+    function = tool.get("toolSpec", tool)
+    if (schema := function.pop("input_schema", None) or function.pop("inputSchema", None)) is None:
+        return [tool]
+    return [{"type": "function", "function": {**function, "parameters": schema.get("json", schema)}}]
+
+
+def _turns(given: list[Any]) -> list[Row]:
+    return [turn for each in given for turn in _as_turns(each)]
+
+
+def _as_turns(given: Any) -> list[Row]:
+    """One turn, but for the results of tools in it, which become turns of their own."""
     if not is_turn(given):
         raise InputError(f'A turn of the chat has no role: {str(given)[:80]}. Write {{"role": ..., "content": ...}}.')
     turn = _copied(given)
-    role, content = turn.pop("from", None), turn.pop("value", None)
-    role, content = turn.get("role") or role, content if turn.get("content") is None else turn["content"]
+    roles, contents = (
+        [turn.pop(key, None) for key in keys] for keys in (("role", "from"), ("content", "value", "parts"))
+    )
+    role, content = parts.text_of(roles[0] or roles[1]), next((each for each in contents if each is not None), None)
     name = str(role).strip().lower()
     role = _ALIASES.get(name, name if name in (*ROLES, "function_call") else role)
+    calls = _listed(_stored(turn.pop("tool_calls", None), "tool_calls") or [])
     if role == "function_call":
-        calls = _from_json(content, "a function_call turn") if isinstance(content, str) else content
-        turn["tool_calls"] = [{"type": "function", "function": call} for call in _listed(calls)]
+        calls = [{"type": "function", "function": call} for call in _listed(_stored(content, "a function_call turn"))]
         role, content = "assistant", ""
     elif call := turn.pop("function_call", None):  # OpenAI's earlier form
-        turn["tool_calls"] = [{"type": "function", "function": call}]
-    if calls := turn.pop("tool_calls", None):
-        turn["tool_calls"] = list(
-            map(_call, _listed(_from_json(calls, "tool_calls") if isinstance(calls, str) else calls))
-        )
-    if isinstance(content, list) and all(isinstance(part, str) or _is_text_part(part) for part in content):
-        content = "".join(part if isinstance(part, str) else part["text"] for part in content)
+        calls = [{"type": "function", "function": call}]
     if content is None and not calls:
         raise InputError(f"A turn of the chat has no content. Its keys are {list(given)}. Put its text under content.")
+    if turn.get("weight") is None and turn.get("loss_weight") is not None:
+        turn["weight"] = turn.pop("loss_weight")
     if turn.get("weight") not in (None, 0, 1):
         raise InputError(f"A turn has weight {turn['weight']!r}. A turn has loss or has none, so use 1 or 0.")
-    return {"role": role, "content": "" if content is None else content} | {
-        key: value for key, value in turn.items() if key not in ("role", "content")
-    }
+    read = _content(role, "" if content is None else content)
+    if not isinstance(read, parts.Content):
+        return [{"role": role, "content": read, **turn}]
+    if read.thoughts:  # templates look for them under one of these
+        turn |= dict.fromkeys(("reasoning_content", "thinking"), "\n".join(read.thoughts))
+    turn |= {"tool_calls": list(map(_call, calls + read.calls))} if calls or read.calls else {}
+    own = {"role": role, "content": "".join(read.texts), **turn}
+    return [*read.results, own] if own["content"] or "tool_calls" in own or not read.results else read.results
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str) and "text" in part.get("type", "text")
+def _content(role: str | None, given: Any) -> Any:
+    """Parts with media are left for a processor to read."""
+    if parts.media_in(given):
+        return given
+    if role not in TOOL_ROLES:
+        return parts.Content.of(given)
+    with contextlib.suppress(InputError):
+        if (content := parts.Content.of(given)).results:
+            return content
+    return parts.tool_result(given)
+
+
+def _stored(value: Any, what: str) -> Any:
+    """A copy of a value that may be saved as JSON text."""
+    return (_from_json(value, what) if value.strip() else None) if isinstance(value, str) else _copied(value)
 
 
 def _call(call: Any) -> Any:
@@ -100,6 +172,14 @@ def with_arguments_as_text(row: Row) -> Row:
     for function in functions_called(turns_of(row)):
         if not isinstance(function.get("arguments", ""), str):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return row
+
+
+def with_results_as_text(row: Row) -> Row:
+    """For the templates that cannot render a tool's result as an object."""
+    row = _copied(row)
+    for turn in (turn for turn in turns_of(row) if not isinstance(turn["content"], str)):
+        turn["content"] = json.dumps(turn["content"], ensure_ascii=False, default=str)
     return row
 
 

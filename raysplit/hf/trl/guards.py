@@ -1,7 +1,7 @@
 """Checks around TRL's tokenising, for rows that it would otherwise train on as something that they are not."""
 
+import json
 import os
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,10 +9,12 @@ from typing import Any
 from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.errors import InputError, JobError
+from raysplit.files.limits import MAX_TOKENISED
 from raysplit.health.logs import warn_once
-from raysplit.hf.trl import chats
+from raysplit.hf.trl import chats, pairs, parts
+from raysplit.hf.trl.accounting import letters
+from raysplit.hf.trl.parts import MEDIA
 
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 MASKS = ("completion_mask", "assistant_masks")
 
 _NO_LOSS = "__raysplit_no_loss"  # the spans of tokens that belong to turns with `weight: 0`
@@ -33,14 +35,43 @@ class Tokenizing:
     def __init__(self, tokenize: Callable[..., Row]) -> None:
         self._tokenize, self._is_sft = tokenize, "sft" in tokenize.__module__
         self._checks: dict[Any, int] = {}
+        self._renders_objects: bool | None = None  # the template, as a tool's result
 
     def __call__(self, row: Row, **settings: Any) -> Row:
-        turns = chats.turns_of(row)
-        self._check_columns(row, turns)
+        row = row if self._is_sft else pairs.with_the_prompt_once(row)
+        self._check_columns(row, turns := chats.turns_of(row))
+        return self._of_chat(row, turns, settings) if turns else self._of_text(row, settings)
+
+    def _of_text(self, row: Row, settings: dict[str, Any]) -> Row:
+        """TRL goes by the first row to add the EOS. Text that was rendered beforehand has that and the BOS already."""
+        tokenizer = getattr(settings["processing_class"], "tokenizer", settings["processing_class"])
+        has_prompt = "prompt" in row
+        ends = _answers(row, self._is_sft, settings.get("dataset_text_field", "text"))
+        texts = {
+            name: parts.decoded(row[name]) if isinstance(row[name], bytes) else row[name]
+            for name in [*["prompt"] * has_prompt, *ends]
+        }
+        _check_size(sum(map(len, texts.values())))
+        eos, bos = tokenizer.eos_token, tokenizer.bos_token
+        is_ended = [name for name in ends if texts[name].rstrip().endswith(eos)]
+        made = self._tokenize(
+            {**row, **texts, **{name: texts[name] + eos for name in ends if name not in is_ended}}, **settings
+        )
+        start = texts.get("prompt") or texts[ends[0]]
+        has_own_bos = bos and start.startswith(bos) and not start.startswith(bos * 2)
+        for name in ["prompt_ids"] if "prompt_ids" in made else [name for name in made if name.endswith("_ids")]:
+            if has_own_bos and made[name][:2] == [tokenizer.bos_token_id] * 2:
+                made |= {key: made[key][1:] for key in (name, *MASKS) if key in made}
+        return made
+
+    def _of_chat(self, row: Row, turns: list[Row], settings: dict[str, Any]) -> Row:
         processor = settings["processing_class"]
+        _check_size(sum(len(str(turn["content"])) for turn in turns))
         template = settings.get("chat_template") or processor.chat_template
         for turn in turns:
             _check_turn(turn, str(template))
+        if any(not isinstance(turn["content"], str) for turn in turns) and not self._takes_objects(row, settings):
+            turns = chats.turns_of(row := chats.with_results_as_text(row))
         try:
             made = self._tokenize(dict(row), **settings)
         except TypeError:
@@ -48,7 +79,7 @@ class Tokenizing:
                 raise
             made = self._tokenize(dict(row := chats.with_arguments_as_text(row)), **settings)
         shape = frozenset((turn["role"], bool(turn["content"]), "tool_calls" in turn) for turn in turns)
-        if turns and self._checks.setdefault(shape, 0) < _CHECKS_OF_A_SHAPE:
+        if self._checks.setdefault(shape, 0) < _CHECKS_OF_A_SHAPE:
             for chat in _whole_chats(row, self._is_sft):
                 _check_rendering(chat, partial(_render, processor, row, settings))
             self._checks[shape] += 1
@@ -60,6 +91,20 @@ class Tokenizing:
                 return made
             return {**made, _NO_LOSS: list(self._unweighted_spans(row, made, settings))}
         return made
+
+    def _takes_objects(self, row: Row, settings: dict[str, Any]) -> bool:
+        """Some templates write a tool's result as JSON whatever it is, and would quote JSON text a second time."""
+        if self._renders_objects is None:
+            probe = {"probe": ["a", 1]}
+            chat = [
+                turn if isinstance(turn["content"], str) else {**turn, "content": probe}
+                for turn in _whole_chats(row, self._is_sft)[0]
+            ]
+            try:
+                self._renders_objects = json.dumps(probe) in _render(settings["processing_class"], row, settings, chat)
+            except Exception:
+                return False
+        return self._renders_objects
 
     def _check_columns(self, row: Row, turns: list[Row]) -> None:
         if name := next((name for name in MEDIA if is_given(row.get(name))), None):
@@ -100,6 +145,13 @@ class Tokenizing:
                 yield [start, stop]
 
 
+def _check_size(characters: int) -> None:
+    if characters > MAX_TOKENISED:
+        raise InputError(
+            f"has {characters:,} characters of text, over the limit of {MAX_TOKENISED:,} for a row. Split it."
+        )
+
+
 def _check_turn(turn: Row, template: str) -> None:
     role = turn["role"]
     if role not in chats.ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
@@ -107,18 +159,20 @@ def _check_turn(turn: Row, template: str) -> None:
     if role == "assistant" and turn.get("weight") != 0:
         for key in (key for key, value in _NO_LOSS_ELSEWHERE.items() if turn.get(key) == value):
             warn_once(f"{key!r} on a turn has no effect. To take a turn's loss away, give it `weight: 0`.")
-    if isinstance(turn["content"], list) and turn["role"] != "tool":
-        kinds = sorted({str(part.get("type")) for part in turn["content"] if isinstance(part, dict)} - {"text"})
-        if any(media in kind for kind in kinds for media in MEDIA):
-            raise InputError(
-                f"A turn has parts of type {kinds}, and the row is being trained as text alone. Remove them."
-            )
+    if kinds := parts.media_in(turn["content"]):
+        raise InputError(f"A turn has parts of type {kinds}, and the row is being trained as text alone. Remove them.")
+
+
+def _answers(row: Row, is_sft: bool, whole: str) -> list[str]:
+    """The columns that end the row's sequences. An SFT row with no prompt is all in the column `whole`."""
+    if is_sft:
+        return ["completion" if "prompt" in row else whole]
+    return ["completion"] if "completion" in row and "chosen" not in row else list(pairs.SIDES)
 
 
 def _whole_chats(row: Row, is_sft: bool) -> list[list[Row]]:
-    endings = ["completion" if "prompt" in row else "messages"] if is_sft else ["chosen", "rejected"]
     start = row["prompt"] if chats.is_chat(row.get("prompt")) else []
-    return [start + row[name] for name in endings if chats.is_chat(row.get(name))]
+    return [start + row[name] for name in _answers(row, is_sft, "messages") if chats.is_chat(row.get(name))]
 
 
 def _render(processor: Any, row: Row, settings: dict[str, Any], chat: list[Row]) -> str:
@@ -132,19 +186,18 @@ def _render(processor: Any, row: Row, settings: dict[str, Any], chat: list[Row])
 
 def _check_rendering(chat: list[Row], render: Callable[[list[Row]], str]) -> None:
     """Templates trim, escape and drop earlier reasoning, so a turn counts as shown if its start or its end is."""
-    shown = _letters(rendered := render(chat))
+    shown = letters(rendered := render(chat))
     by_role: dict[str, bool] = {}
     for turn in chat:
-        if isinstance(turn["content"], str) and (text := _letters(turn["content"])):
-            answer = _letters(turn["content"].rpartition("</think>")[2])
+        if isinstance(turn["content"], str) and (text := letters(turn["content"])):
+            answer = letters(turn["content"].rpartition("</think>")[2])
             is_shown = text[:_PROBE] in shown or answer[-_PROBE:] in shown
             by_role[turn["role"]] = by_role.get(turn["role"], False) or is_shown
     if by_role and not any(by_role.values()):
         raise JobError(f"The chat template's rendering holds none of this chat's text. {_TEMPLATE_FIX}")
     for role in (role for role, is_shown in by_role.items() if not is_shown):
-        if role not in ("system", "developer"):
+        if role not in ("system", "developer"):  # the accounting warns of those
             raise JobError(f"The chat template leaves out the text of the {role!r} turns. {_TEMPLATE_FIX}")
-        warn_once(f"The chat template leaves out the text of {role!r} turns, so the model never sees it.")
     if called := chats.functions_called(chat):
         try:
             without = render([{key: value for key, value in turn.items() if key != "tool_calls"} for turn in chat])
@@ -152,10 +205,6 @@ def _check_rendering(chat: list[Row], render: Callable[[list[Row]], str]) -> Non
             return
         if without == rendered:
             raise JobError(f"The chat template cannot render the call of {called[0].get('name')!r}. {_TEMPLATE_FIX}")
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"\\+[nrt]|[\W_]", "", text)
 
 
 class Labelling:
