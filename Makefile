@@ -7,7 +7,9 @@ RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
 demo: .venv/ready
 	$(RUN) raysplit demo
 
+# A test that timed out while it compiled DeepSpeed's optimizer would leave a lock, and later ones would wait for it.
 test: lint
+	$(RUN) python -c "from deepspeed.ops.op_builder import CPUAdamBuilder; CPUAdamBuilder().load()"
 	$(RUN) pytest -n 2 --dist loadgroup --durations=15
 
 quick: .venv/ready

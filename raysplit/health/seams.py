@@ -84,6 +84,25 @@ SEAMS = (
         uses="chosen_ids extract_prompt prompt_ids tokenize_fn",
     ),
     Seam("trl.trainer.reward_trainer:RewardTrainer", calls="_prepare_dataset", uses="chosen_ids tokenize_fn"),
+    Seam(
+        "trl.trainer.kto_trainer:KTOTrainer",
+        calls="_prepare_dataset",
+        uses="add_eos add_kl_completion_ids calculate_KL completion_ids tokenize_fn",
+    ),
+    Seam("trl.data_utils:unpair_preference_dataset", uses="_unpair_row"),
+    *(
+        Seam(
+            f"trl.trainer.{name.lower()}_trainer:{name}Trainer",
+            calls="_calculate_rewards _generate _generate_and_score_completions _get_per_token_logps_and_entropies",
+            uses="_buffered_inputs _logs _metrics _pending_extra_logs _step frac_reward_zero_std step_time",
+        )
+        for name in ("GRPO", "RLOO")
+    ),
+    Seam(
+        "trl.trainer.distillation_trainer:DistillationTrainer",
+        calls="_generate _generate_and_score_completions",
+        uses="_buffered_inputs _logs _metrics _step num_items_in_batch",
+    ),
     Seam("trl.data_utils:pack_dataset", uses="_pack_bfd _pack_wrapped on_seq_length_overflow seq_length"),
     Seam("accelerate.accelerator:Accelerator", calls="prepare_data_loader"),
     Seam("accelerate.state:GradientState", has="_add_dataloader _remove_dataloader"),

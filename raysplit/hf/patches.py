@@ -14,7 +14,7 @@ import wrapt
 from raysplit.cluster import compat
 from raysplit.cluster.storage import find_relative
 from raysplit.cluster.worker import is_cpu_worker
-from raysplit.hf.trl.trainers import TRL_TRAINERS, check_kind, is_sharded
+from raysplit.hf.trl.trainers import KINDS, check_kind, is_sharded
 
 # What is changed, and the module that does it. docs/architecture.md says why, and a test keeps the two alike.
 PATCHES = {
@@ -135,8 +135,5 @@ def _prepare_each_source(module: Any, name: str) -> None:
     kind._prepare_dataset = prepare_dataset
 
 
-for _name in TRL_TRAINERS:
-    wrapt.register_post_import_hook(
-        functools.partial(_prepare_each_source, name=_name),
-        f"trl.trainer.{_name.removesuffix('Trainer').lower()}_trainer",
-    )
+for _kind in (each for each in KINDS if not each.generates):
+    wrapt.register_post_import_hook(functools.partial(_prepare_each_source, name=_kind.name), _kind.module)

@@ -45,6 +45,7 @@ class Options:
     cost_model: CostModel = CostModel()
     padding_free: bool = False  # the collator joins a batch's rows end to end
     accumulation: int | None = None  # a trainer's steps in an update
+    updates_at_once: int = 0  # if not 0, a batch holds the prompts that all ranks share, and its "update" lasts so many
     leader: int | None = None  # the first of the ranks that get the same batches as this one
     is_evaluation: bool = False  # each row comes once, also of a mix, and in whatever order is quickest
     is_mixed: bool = False
@@ -133,8 +134,8 @@ class Options:
         """The planner's rules. With `for_any_ranks`, only the global batch shows in them."""
         return Rules(
             mixing=mixing,
-            shape=self.batching(width).shape(self.drop_last, for_any_ranks),
-            counts_per_update=1 if self.accumulation else self.steps_multiple_of,
+            shape=self.batching(width).shape(self.drop_last, for_any_ranks and not self.updates_at_once),
+            counts_per_update=self.updates_at_once or (1 if self.accumulation else self.steps_multiple_of),
             packing=self.packing,
             max_tokens=self.max_tokens,
             max_rows=self.batch_size if self.max_tokens else None,

@@ -131,7 +131,10 @@ class Screen:
         counts = sum((Counter(dict(each["bad"])) for each in everyone), self.bad)
         first = sorted(entry for each in everyone for entry in each["first"])
         if bad_in_all := self._over_the_limit(counts):
-            named = meeting.gather_json([[note.position, str(note), note.trace] for note in bad[:1]])
+            where = f"On rank {meeting.rank}: " * (meeting.world > 1)  # for a fault in the user's own code
+            named = meeting.gather_json(
+                [[note.position, where * bool(note.trace) + str(note), note.trace] for note in bad[:1]]
+            )
             raise self._error(bad_in_all, *min((entry for each in named for entry in each), default=[0, "", ""])[1:])
         # Of a mix's passes over a small source, only the worst and the latest count.
         self.bad = Counter({**dict(counts.most_common(1)), **dict(sorted(counts.items())[-2:])})

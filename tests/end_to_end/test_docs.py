@@ -49,7 +49,9 @@ def test_links_lead_to_pages_and_headings_that_exist():
 
 def test_the_commands_parse_and_every_page_with_code_is_run():
     lines = [line for page in PAGES for code in blocks(page, "sh") for line in code.replace("\\\n", "").splitlines()]
-    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("raysplit ")]
+    commands = [
+        shlex.split(line.partition(" > ")[0], comments=True)[1:] for line in lines if line.startswith("raysplit ")
+    ]
     rests = [_parser().parse_known_args(words)[1] for words in commands]
     assert len(rests) > 5 and not any(rests)
     assert {page.stem for page in PAGES if blocks(page)} == {*OUTCOMES, "README", "cluster"}

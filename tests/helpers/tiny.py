@@ -40,6 +40,7 @@ def save_models(folder):
         "gpt2": hf.GPT2LMHeadModel(hf.GPT2Config(**ids, **gpt2, bos_token_id=EOS)),
         "t5": hf.T5ForConditionalGeneration(hf.T5Config(**ids, **t5, decoder_start_token_id=PAD)),
         "bloom": hf.BloomForCausalLM(hf.BloomConfig(**ids, hidden_size=32, n_layer=1, n_head=2)),
+        "teacher": hf.LlamaForCausalLM(hf.LlamaConfig(**llama)),
     }
     for name, model in made.items():
         model.save_pretrained(folder / name)

@@ -119,8 +119,8 @@ def test_a_constant_schedule_needs_no_row_count(models, tmp_path):
 def test_other_trl_trainers_are_refused(models, tmp_path):
     kit = Kit(models, tmp_path, True)
     trainer = trl.DPOTrainer(kit.path("llama"), args=kit.args(trl.DPOConfig), **kit.sets(pair))
-    trainer.__class__ = trl.GRPOTrainer
-    with pytest.raises(raysplit.RaysplitError, match="GRPOTrainer cannot run on a stream"):
+    trainer.__class__ = type("ORPOTrainer", (trl.DPOTrainer,), {"__module__": "trl.experimental.orpo.orpo_trainer"})
+    with pytest.raises(raysplit.RaysplitError, match="ORPOTrainer cannot run on a stream: .*nearest.*DPOTrainer"):
         raysplit.prepare_trainer(trainer)
 
 

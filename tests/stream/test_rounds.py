@@ -172,7 +172,12 @@ def test_one_ranks_exception_reaches_all(argument):
     shards = [[pa.table({"id": range(start, start + 50)})] for start in (0, 50, 100)]
     for error in outcomes(shards, list, batch_size=5, **{argument: fragile}):
         assert isinstance(error, RaysplitError)
-        assert "The row {'id': 77}" in str(error) and "no such token" in str(error) and "in fragile" in str(error)
+        assert (
+            "On rank 1" in str(error)
+            and "The row {'id': 77}" in str(error)
+            and "no such token" in str(error)
+            and "in fragile" in str(error)
+        )
 
 
 @pytest.mark.parametrize(

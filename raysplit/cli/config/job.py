@@ -1,5 +1,6 @@
 """What `train` and `plan` are asked to do, checked before anything loads."""
 
+import math
 import os
 import sys
 import tempfile
@@ -8,6 +9,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from raysplit.cli.config import rewards
 from raysplit.cli.config.model import Model
 from raysplit.cli.config.settings import Settings
 from raysplit.cli.data.corpus import Corpus, Reading
@@ -19,12 +21,13 @@ from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError
 from raysplit.files.delimited import Dialect
 from raysplit.hf.parallel.parallelism import Parallelism
+from raysplit.hf.trl.trainers import BY_METHOD, Kind
 from raysplit.stream.mix import mix
 from raysplit.stream.screening import Screening
 from raysplit.zero.config import batch_sizes
 
-METHODS = {"sft": "SFT", "dpo": "DPO", "reward": "Reward"}  # how TRL's trainers and configs are named
-
+_COPIES = ("num_generations", "num_generations_eval")
+_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
 _OF_TABLES = ("separator", "quoting", "header_line")
 
 
@@ -32,6 +35,7 @@ _OF_TABLES = ("separator", "quoting", "header_line")
 class Job(Settings):
     training: dict[str, Any] = field(default_factory=dict)  # the fields of the method's config that were given
     loading: dict[str, Any] = field(default_factory=dict)  # those of TRL's `ModelConfig`
+    packed_rewards: bytes | None = None  # `reward_funcs`, for workers that may not have their files
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,8 +47,31 @@ class Job(Settings):
             raise InputError("eval_split_by is for eval_fraction. Give that too, or take it out.")
         if not self.is_mixed and (self.mix_by or self.mix_stop):
             raise InputError("mix_by and mix_stop are for a mix. In the config, give data as entries with weights.")
+        if (self.method in ("grpo", "rloo")) != bool(self.reward_funcs or self.reward_model_name_or_path):
+            raise InputError(
+                "--method grpo and rloo need --reward_funcs or --reward_model_name_or_path, and no other does."
+            )
+        if self.method == "distill" and not self.training.get("teacher_model_name_or_path"):
+            raise InputError("--method distill needs a teacher. Pass --teacher_model_name_or_path.")
         read_entries("eval_data", self.eval_data)
         self.mixed({each.name: [] for each in self.sources})  # bad weights are refused before any row is read
+
+    @property
+    def kind(self) -> Kind:
+        return BY_METHOD[self.method]
+
+    def judges(self, args: Any) -> dict[str, Any]:
+        """The trainer's keywords for what scores its completions."""
+        if self.method == "distill":
+            found = self.loader.teacher_kwargs(args.teacher_model_revision)
+            given, teacher = args.teacher_model_init_kwargs or {}, args.teacher_model_name_or_path
+            by_name = isinstance(teacher, dict) and {name: found | given.get(name, {}) for name in teacher}
+            args.teacher_model_init_kwargs = by_name or found | given
+            return {"teacher_model": teacher}
+        if not self.kind.generates:
+            return {}
+        own = rewards.unpacked(self.packed_rewards) if self.packed_rewards else rewards.load(self.reward_funcs or ())
+        return {"reward_funcs": [*filter(None, [self.reward_model_name_or_path]), *own]}
 
     @property
     def sources(self) -> list[Entry]:
@@ -103,7 +130,7 @@ class Job(Settings):
 
     def batch_sizes(self, workers: int) -> dict[str, Any]:
         """DeepSpeed's three, for the data-parallel size that this many workers have."""
-        args, width = self.driver_config(), self.parallelism.data_parallel_size(workers)
+        args, width = replace(self, workers=workers).driver_config(), self.parallelism.data_parallel_size(workers)
         sharded = self.distributed_config or {"fsdp_size": workers}
         if (
             not isinstance(sharded, dict)
@@ -113,7 +140,7 @@ class Job(Settings):
         return batch_sizes(
             self.training.get("deepspeed") or {},
             width,
-            args.per_device_train_batch_size,
+            args.per_device_train_batch_size // (workers if self.kind.generates else 1),
             args.gradient_accumulation_steps,
         )
 
@@ -163,25 +190,31 @@ class Job(Settings):
         """The method's "Trainer" or "Config"."""
         import trl
 
-        return getattr(trl, METHODS[self.method] + kind)
+        return getattr(trl, self.kind.prefix + kind)
 
     def config(self, **overrides: Any) -> Any:
         from accelerate import ParallelismConfig
 
         given = {**self.training, "output_dir": self.workers_folder, **overrides}
-        given |= {"dataset_text_field": "text", "shuffle_dataset": self.shuffle_dataset} if self.method == "sft" else {}
+        given |= {"dataset_text_field": "text"} if self.method == "sft" else {}
+        given |= {"shuffle_dataset": self.shuffle_dataset} if self.method == "sft" or self.kind.generates else {}
         try:
             if isinstance(given.get("parallelism_config"), dict):
                 given["parallelism_config"] = ParallelismConfig(**given["parallelism_config"])
             return self.trl_class("Config")(**given)
         except (ValueError, TypeError) as error:
-            raise InputError(f"{METHODS[self.method]}Config refuses these settings: {error}") from error
+            raise InputError(f"{self.kind.prefix}Config refuses these settings: {error}") from error
 
     def driver_config(self, **overrides: Any) -> Any:
-        """The settings without what needs the workers' devices."""
+        """The settings without what needs the workers' devices. If the method generates, batches are those of all."""
         off = ["bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "enable_jit_checkpoint"]
         off += ["activation_offloading"] * ("activation_offloading" in self.training)
         unset = ("deepspeed", "tf32", "ddp_backend", "parallelism_config", "fsdp", "model_init_kwargs")
+        if self.kind.generates:  # its config checks the sizes of all workers together
+            usual = self.trl_class("Config")
+            copies = (self.training.get(name) or getattr(usual, name, None) or 1 for name in _COPIES)
+            workers = self.workers or (1 if self.training.get("generation_batch_size") else math.lcm(*copies))
+            overrides = {name: workers * self.training.get(name, getattr(usual, name)) for name in _SIZES} | overrides
         return self.config(
             use_cpu=True, report_to="none", **dict.fromkeys(off, False), **dict.fromkeys(unset), **overrides
         )

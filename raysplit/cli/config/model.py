@@ -101,6 +101,13 @@ class Model:
             found["distributed_config"] = self.distributed_config and DistributedConfig(**self.distributed_config)
         return {name: value for name, value in found.items() if value is not None} | (given or {})
 
+    def teacher_kwargs(self, revision: str | None) -> dict[str, Any]:
+        """A teacher is loaded as its student is, but whole and not quantised."""
+        shared = {
+            name: each for name, each in self.init_kwargs(None).items() if name in ("dtype", "attn_implementation")
+        }
+        return {**shared, "revision": revision, "trust_remote_code": self.trust_remote_code}
+
     def for_trainer(self, args: Any) -> dict[str, Any]:
         """The trainer's keywords. TRL loads the model itself, unless there is an adapter to go on from."""
         import trl

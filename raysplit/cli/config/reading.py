@@ -11,14 +11,13 @@ from typing import Any
 
 import yaml
 
-from raysplit.cli.config.job import METHODS, Job
+from raysplit.cli.config.job import Job
 from raysplit.cli.config.settings import NAMES, OTHER_NAMES
 from raysplit.cli.data.entries import listed
 from raysplit.errors import InputError
-from raysplit.hf.trl.trainers import other_trainer
+from raysplit.hf.trl.trainers import BY_METHOD, REFUSED, refusal
 from raysplit.zero.config import read_config
 
-_OTHER_METHODS = ("bco", "cpo", "gkd", "grpo", "kto", "online_dpo", "orpo", "ppo", "prm", "rloo")
 _NOT_ROW_MEANS = ("aot", "aot_unpaired", "sft")  # DPO losses that depend on how rows fall into batches
 
 
@@ -37,28 +36,28 @@ def read_job(flags: argparse.Namespace) -> Job:
     # TRL's parser also takes these, written with hyphens.
     own |= {"shuffle_dataset": training.pop("shuffle_dataset")} if "shuffle_dataset" in training else {}
     own |= {"model": loading.pop("model_name_or_path")} if "model_name_or_path" in loading else {}
-    own.setdefault("shuffle_dataset", training.get("train_sampling_strategy") != "sequential")
+    own.setdefault("shuffle_dataset", training.get("train_sampling_strategy") != "sequential" or method == "kto")
     for key in ("data", "model"):
         if not own.get(key):
             raise InputError(f"No {key} was given. Pass --{key}, or put `{key}:` in the config.")
-    if "drop_columns" in own:
-        own["drop_columns"] = listed(own["drop_columns"])
+    own |= {name: listed(own[name]) for name in ("drop_columns", "reward_funcs") if name in own}
     return Job(**own, training=_with_defaults(training, method), loading=loading)
 
 
 def _method(given: Any) -> str:
-    if (method := str(given).lower()) in _OTHER_METHODS:
-        raise InputError(f"{other_trainer(method.upper())} That is --method {', '.join(METHODS)}.")
-    if method not in METHODS:
-        raise InputError(f"method must be one of {', '.join(METHODS)}, not {given!r}.")
+    if (method := str(given).lower()) in REFUSED:
+        raise refusal(method.upper(), method)
+    if method not in BY_METHOD:
+        raise InputError(f"method must be one of {', '.join(BY_METHOD)}, not {given!r}.")
     return method
 
 
 def _with_defaults(given: dict[str, Any], method: str) -> dict[str, Any]:
+    kind = BY_METHOD[method]
     slices = (given.get("parallelism_config") or {}).get("sp_size", 1) > 1  # Ulysses can neither pack nor rebalance
     training = {"output_dir": "raysplit-output", **({"packing": not slices} if method == "sft" else {}), **given}
     by_batch = method == "dpo" and any(each in _NOT_ROW_MEANS for each in listed(training.get("loss_type")))
-    if not (training.get("packing") or slices or by_batch):
+    if not (training.get("packing") or slices or by_batch or kind.generates or kind.keeps_batches):
         training.setdefault("train_sampling_strategy", "batch_rebalance")
     return training
 
@@ -108,7 +107,7 @@ def _parser(method: str) -> Any:
     with contextlib.redirect_stdout(sys.stderr):
         import trl
 
-        kinds = getattr(trl, f"{METHODS[method]}Config"), trl.ModelConfig
+        kinds = getattr(trl, f"{BY_METHOD[method].prefix}Config"), trl.ModelConfig
         parser = trl.TrlParser(kinds, add_help=False, allow_abbrev=False, exit_on_error=False)
     for action in parser._actions:
         action.default = argparse.SUPPRESS
@@ -139,11 +138,17 @@ def _typed(action: argparse.Action, value: Any) -> Any:
 
 
 def _unknown(where: str, prefix: str, name: str, method: str, known: list[str]) -> InputError:
-    owners = [other for other in METHODS if any(action.dest == name for action in _parser(other)._actions)]
+    if name.startswith("packing") and BY_METHOD[method].generates:
+        from raysplit.hf.trl.prompts import EQUAL_SLICES
+
+        return InputError(f"{name} cannot work with --method {method}: {EQUAL_SLICES}")
+    owners = [other for other in BY_METHOD if any(action.dest == name for action in _parser(other)._actions)]
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
     advice = f"Did you mean {prefix}{nearest[0]}?" if nearest else "See `raysplit train --help`."
     advice = f"It belongs to --method {owners[0]}." if owners else advice
-    return InputError(f"{where} {prefix}{name}, which neither raysplit nor {METHODS[method]}Config has. {advice}")
+    return InputError(
+        f"{where} {prefix}{name}, which neither raysplit nor {BY_METHOD[method].prefix}Config has. {advice}"
+    )
 
 
 def as_config(job: Job) -> str:

@@ -67,7 +67,9 @@ class Settings:
         _TEXT, "a name on the Hugging Face Hub, or the folder of a model or an adapter", MISSING, "model_name_or_path"
     )
     data: Any = _setting(_PLACES, "files, folders, globs, URIs, or a data set on the Hub", MISSING, "dataset_name")
-    method: str = _setting(_TEXT, "sft, dpo or reward", "sft")
+    method: str = _setting(_TEXT, "sft, dpo, reward, kto, grpo, rloo or distill", "sft")
+    reward_funcs: list[str] | None = _setting(_TEXTS, "for grpo and rloo: names of TRL's rewards, or import paths")
+    reward_model_name_or_path: str | None = _setting(_TEXT, "for grpo and rloo: a model that gives a reward")
     eval_data: Any = _setting(_PLACES, "like --data, to evaluate on")
     eval_fraction: float | None = _setting(_SHARE, "holds out this share of --data to evaluate on")
     eval_split_by: str | None = _setting(

@@ -246,9 +246,14 @@ def _choose_layout(dialect: Dialect, tried: Sequence[Layout], file: File) -> tup
         return None
     in_pairs = "chosen" in tried[0].columns or any(name == "chosen" for name, _ in tried[0].templates)
     needed = tried[-1].columns if len(tried) == 1 or in_pairs else ["text"]
+    needed = tried[0].columns if tried[0].is_labelled else needed
     name = next(name for name in needed if not Layout((name,)).fits(found))
     fix = 'Name the columns with --text, as in --text "{question}\\n{answer}".'
-    if in_pairs:
+    if tried[0].keeps_rest:
+        fix = 'Name the columns with --prompt, as in --prompt "{question}".'
+    elif tried[0].is_labelled:
+        fix = "KTO needs prompt, completion and label, or pairs. --prompt and --completion name the first two."
+    elif in_pairs:
         fix = 'Name the columns with --prompt, --chosen and --rejected, as in --chosen "{better}".'
     elif Layout(("chosen", "rejected")).fits(found):
         fix = _USE_DPO + fix

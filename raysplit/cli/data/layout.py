@@ -12,6 +12,7 @@ from raysplit.errors import InputError
 from raysplit.files.features import CHAT_COLUMNS
 from raysplit.files.rows import is_turn, with_numbers
 from raysplit.hf.trl import chats, guards, parts
+from raysplit.hf.trl.trainers import BY_METHOD
 
 _CHAT_EXTRAS = chats.EXTRAS
 _TOKEN_EXTRAS = ("labels", *guards.MASKS, "attention_mask")
@@ -50,6 +51,7 @@ class Layout:
     extras: tuple[str, ...] = ()
     templates: tuple[tuple[str, Template], ...] = ()  # by the column that each makes
     is_chosen: bool = False  # by the user, and not found by trying
+    keeps_rest: bool = False  # all other columns go along, for reward functions
 
     @staticmethod
     def of_templates(**given: str) -> "Layout":
@@ -57,17 +59,31 @@ class Layout:
         names = dict.fromkeys(name for template in templates.values() for _, name in template.parts if name)
         return Layout(tuple(names), templates=tuple(templates.items()), is_chosen=True)
 
+    @property
+    def is_labelled(self) -> bool:
+        return self.columns[-1] == "label" and "label" in self.extras
+
     def fits(self, found: Iterable[str]) -> bool:
         return set(map(plain, self.columns)) <= set(map(plain, found))
 
     def unused(self, found: Iterable[str]) -> list[str]:
-        return [name for name in found if plain(name) not in map(plain, (*self.columns, *self.extras))]
+        return [
+            name
+            for name in found
+            if not self.keeps_rest and plain(name) not in map(plain, (*self.columns, *self.extras))
+        ]
 
     def example(self, record: Row, as_chat: bool) -> Row | None:
         """None if the record has no text. With `as_chat`, an instruction becomes a turn for the chat template."""
         values = {name: look_up(record, name) for name in self.columns}
-        if not any(map(has_text, values.values())):
+        if not any(has_text(value) for name, value in values.items() if name != "label" or not self.is_labelled):
             return None
+        if self.keeps_rest:
+            prompt = self.templates[0][1].fill(values) if self.templates else values["prompt"]
+            return {**with_numbers(record), "prompt": prompt if isinstance(prompt, list) else as_text(prompt, "prompt")}
+        if self.is_labelled:
+            label = _as_label(values.pop("label"))
+            return {**self._example(record, values, as_chat), "label": label}
         example = self._example(record, values, as_chat)
         if "margin" in self.extras:  # TRL goes by a batch's first row, so all rows must have one
             return {**example, "margin": _as_number(margin) if has_text(margin := look_up(record, "margin")) else 0.0}
@@ -81,7 +97,7 @@ class Layout:
             extras = {name: with_numbers(record[name]) for name in _CHAT_EXTRAS if guards.is_given(record.get(name))}
             return _from_chats({"messages" if name == "text" else name: value for name, value in made.items()} | extras)
         extras = {name: value for name in self.extras if guards.is_given(value := look_up(record, name))}
-        extras.pop("margin", None)
+        extras = {name: value for name, value in extras.items() if name not in ("margin", "label")}
         if "instruction" in values:
             return _from_alpaca(values | extras, as_chat)
         if "input_ids" in values:
@@ -114,7 +130,17 @@ FOR_PAIRS = (
 
 
 def candidates(templates: Mapping[str, str], text_column: str | None, method: str) -> Sequence[Layout]:
-    if method != "sft":
+    row = BY_METHOD[method].row
+    if row == "prompt":
+        if templates.keys() - {"prompt"}:
+            raise InputError(f"--method {method} makes its own completions. Name the columns with --prompt alone.")
+        return [replace(Layout.of_templates(**templates) if templates else Layout(("prompt",)), keeps_rest=True)]
+    if row == "labelled" and not templates:
+        return (Layout(("prompt", "completion", "label"), (*_CHAT_EXTRAS, "label")), *FOR_PAIRS)
+    if row == "labelled" and not templates.keys() & {"text", "chosen", "rejected"}:
+        named = Layout.of_templates(**{"prompt": "{prompt}", "completion": "{completion}", **templates})
+        return [replace(named, columns=(*named.columns, "label"), extras=("label",))]
+    if row != "text":
         if templates.keys() & {"text", "completion"}:
             raise InputError(
                 f"--text and --completion are for SFT. With {method}, use --prompt, --chosen and --rejected."
@@ -175,6 +201,12 @@ def _from_tokens(values: Row) -> Row:
         if len(value) != len(values["input_ids"]):
             raise InputError(f"The row's {name} does not have one entry for each of its input_ids. Give it one.")
     return values
+
+
+def _as_label(value: Any) -> Any:
+    """A table has it as text. TRL's side checks what is left."""
+    words = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+    return words.get(plain(value), value) if isinstance(value, str) else value
 
 
 def _as_number(value: Any) -> float:

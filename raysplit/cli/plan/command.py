@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from raysplit.cli.config import rewards
 from raysplit.cli.config.job import Job
 from raysplit.cli.config.reading import read_job
 from raysplit.cli.data.corpus import Corpus
@@ -25,10 +26,11 @@ from raysplit.cli.plan.showing import first_rows
 from raysplit.cli.plan.weightless import weightless_trainer
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
-from raysplit.hf.data.loader import open_stream
+from raysplit.hf.data.loader import for_the_trainer, open_stream
 from raysplit.hf.parallel.ulysses import check_ulysses
 from raysplit.hf.train.run import NO_LOSS_FIX
 from raysplit.hf.trl.accounting import Cut
+from raysplit.hf.trl.prompts import Generations
 from raysplit.plan.balance import CostModel
 from raysplit.plan.items import ITEM
 from raysplit.plan.pack import Packing, cut_to_fit, pack
@@ -86,10 +88,12 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     world = job.workers or (job.distributed_config or {}).get("fsdp_size") or torch.cuda.device_count() or 2
     if world > MAX_WORKERS:
         raise InputError(f"plan follows up to {MAX_WORKERS:,} workers. Ask for fewer than {world:,}.")
-    deepspeed = job.batch_sizes(world)
+    job, deepspeed = replace(job, workers=world), job.batch_sizes(world)
+    rewards.load(job.reward_funcs or ())
     job.loader.check(job.merge_adapter, installed_here=False)
     trainer = weightless_trainer(job, corpora)
-    args, parts = trainer.args, trainer.train_dataset.parts
+    args, parts = trainer.args, for_the_trainer(trainer, trainer.train_dataset).parts
+    max_length = getattr(args, "max_length", None)
     cut, tokenizer = Cut.of(args, trainer.train_dataset.recipe.packing), trainer.processing_class
     shown = [row for name in parts for row in first_rows(corpora[name], parts[name].recipe, cut, tokenizer, show)]
     rehearsal = rehearsal_of(job, trainer, corpora, world)
@@ -99,7 +103,9 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     for name, each in [*measured.items(), *evaluated.items()]:
         for warning in each.remarks.untold(f"the {each.read:,} rows{f' of {name}' * bool(name)}"):
             logger.warning("%s", warning)
-    for name in (name for name, each in measured.items() if not each.any_loss):
+    for name in (
+        name for name, each in measured.items() if not (each.lengths if job.kind.generates else each.any_loss)
+    ):
         view.show_rows(shown)
         if bad := measured[name].bad:
             raise InputError(str(bad[0]))
@@ -108,6 +114,12 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     stats, updates, useful_share = rehearsal.outcome()
     if not stats.steps:
         raise InputError("There are no batches: dataloader_drop_last drops every row. Use smaller batches.")
+    of_generations = {}
+    if job.kind.generates:
+        sizes = Generations.of(args, 1)
+        of_generations = {"prompts": stats.rows, "generations": stats.steps, "prompts_per_generation": sizes.prompts}
+        stats.steps, stats.filler = stats.steps * sizes.steps, 0
+        updates = math.ceil(stats.steps / sizes.accumulation)
     lengths = np.concatenate([each.lengths for each in measured.values()])
     total_updates = args.max_steps if args.max_steps > 0 else math.ceil(updates * args.num_train_epochs)
     shares = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
@@ -119,10 +131,11 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
         "steps": stats.steps,
         "updates": updates,
         "total_updates": total_updates,
+        **of_generations,
         "method": job.method,
         "workers": world,
-        "data_parallel_size": rehearsal.width,
-        "max_length": args.max_length,
+        "data_parallel_size": job.parallelism.data_parallel_size(world),
+        "max_length": max_length,
         "packing": args.packing_strategy if options.packing else None,
         "strategy": args.train_sampling_strategy,
         "lengths": {name: round(np.percentile(lengths, share)) for name, share in shares.items()},
@@ -134,7 +147,7 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
             *({**_bad_row(note), "eval_set": name} for name, each in evaluated.items() for note in each.bad),
         ],
         "dropped_rows": stats.dropped + sum(each.stats.dropped for each in measured.values()) - kinds[EMPTY_TEXT],
-        "rows_over_max_length": int((lengths > (args.max_length or math.inf)).sum()),
+        "rows_over_max_length": int((lengths > (max_length or math.inf)).sum()),
         "no_loss_rows": kinds[NO_LOSS],
         "too_long_rows": kinds[TOO_LONG],
         "equal_pairs": kinds[SAME_SIDES],
@@ -151,7 +164,7 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
         "per_worker": per_worker(
             [lengths[turns == rank].tolist() for rank in range(world)],
             options.packing,
-            args.per_device_train_batch_size,
+            deepspeed["train_micro_batch_size_per_gpu"],
         ),
         "shown": shown,
     }
@@ -168,16 +181,18 @@ def rehearsal_of(job: Job, trainer: Any, corpora: dict[str, Corpus], world: int)
         name: measure(
             corpora[name], part.recipe, options, cut, Matcher(part.source.screening.exclusion.lines_for(name))
         )
-        for name, part in trainer.train_dataset.parts.items()
+        for name, part in for_the_trainer(trainer, trainer.train_dataset).parts.items()
     }
-    return Rehearsal(stream, corpora, measured, options, job.parallelism.data_parallel_size(world))
+    return Rehearsal(
+        stream, corpora, measured, options, 1 if job.kind.generates else job.parallelism.data_parallel_size(world)
+    )
 
 
 def _evaluated(job: Job, held_out: Mapping[str, Corpus], options: Options, cut: Cut) -> dict[str, Measured]:
     """A bad row would stop the run at its first evaluation, so these are read through too."""
     found = {}
     for name, corpus in held_out.items():
-        recipe = weightless_trainer(job, {"": corpus}).train_dataset.recipe
+        recipe = for_the_trainer(trainer := weightless_trainer(job, {"": corpus}), trainer.train_dataset).recipe
         found[name or "eval"] = measure(corpus, recipe, options, cut, Matcher(()))
     return found
 

@@ -10,6 +10,7 @@ from raysplit.cli.data.corpus import Corpus
 from raysplit.cli.plan.measure import Measured
 from raysplit.dist.comm import Comm
 from raysplit.plan import deal
+from raysplit.plan.items import are_firsts
 from raysplit.plan.schedule import Schedule
 from raysplit.stream import counting
 from raysplit.stream.inputs import Inputs, Part, ShardInput
@@ -83,6 +84,7 @@ class Rehearsal:
         everything, pools = np.ones(len(items), bool), [each.pool for each in rounds.sources]
         own = Stats(
             steps=len(schedule.sizes),
+            rows=int(are_firsts(items).sum()),
             tokens=int(items["length"].sum()),
             filler=int((schedule.sizes == 0).sum()),
             capacity=int(schedule.sizes.sum()) * options.packing.max_length if options.packing else 0,

@@ -15,8 +15,9 @@ from raysplit.cli.data.corpus import Corpus
 from raysplit.cli.plan.showing import TOKEN_COLUMNS
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
+from raysplit.hf.trl import pairs
 from raysplit.hf.trl.accounting import Cut, sides_of
-from raysplit.plan.items import ITEM, NO_ITEMS, joined
+from raysplit.plan.items import ITEM, LOOSE, NO_ITEMS, joined
 from raysplit.record.exclusion import Matcher
 from raysplit.record.notes import BAD, EXCLUDED, Note
 from raysplit.record.remarks import Remarks
@@ -24,7 +25,7 @@ from raysplit.stream.accounts import Accounts
 from raysplit.stream.ledger import open_ledger
 from raysplit.stream.options import Options
 from raysplit.stream.stats import Stats
-from raysplit.stream.transform import Made, Transform
+from raysplit.stream.transform import Made, Transform, products_of
 
 
 @dataclass
@@ -45,15 +46,17 @@ class Measured(Transform):
     takes_records = is_row_wise = True
 
     def apply(self, rows: pa.Table, items: np.ndarray, stats: Stats, flush: bool) -> Made:
-        known = self.items.take(np.searchsorted(self.items["key"], items["key"]), mode="clip")
-        is_kept = known["key"] == items["key"]
-        kept, offsets = items.compress(is_kept), columns.offsets_of(known["length"][is_kept])
-        kept["cut"] = known["cut"][is_kept]
+        first, stop = (np.searchsorted(self.items["key"], items["key"], side) for side in ("left", "right"))
+        known, is_one = self.items.take(columns.ranges(first, stop - first)), stop - first == 1
+        is_traced = is_one.sum() == len(known)  # unless a pair has become two rows
+        kept = items.compress(is_one) if is_traced else products_of(items, len(known))
+        kept["cut"], offsets = known["cut"], columns.offsets_of(known["length"])
         tokens = pa.LargeListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int8))
-        return Made(pa.table({"input_ids": tokens}), kept, items.compress(~is_kept))
+        return Made(pa.table({"input_ids": tokens}), kept, items.compress(~is_one) if is_traced else items)
 
     def before_the_cut(self, row: Row) -> Row:
-        self.lengths.append(max(len(side.ids) for side in sides_of(row)))
+        lengths = [len(side.ids) for side in sides_of(row)]
+        self.lengths += lengths if pairs.is_to_be_unpaired(row) else [max(lengths)]
         return row
 
     def after_the_cut(self, row: Row) -> Row:
@@ -67,15 +70,15 @@ class Measured(Transform):
 def measure(corpus: Corpus, recipe: Recipe, options: Options, cut: Cut, excluded: Matcher) -> Measured:
     found, parts, at = Measured(cut), [NO_ITEMS], recipe.first_cut
     before, after = (Call("convert", {"function": each}) for each in (found.before_the_cut, found.after_the_cut))
-    watched = replace(recipe, calls=(*recipe.calls[:at], before, *recipe.calls[at:], after))
+    watched = replace(recipe, calls=(*recipe.calls[:at], before, *recipe.calls[at:], after), keeps_rows_whole=False)
     transform = RecipeTransform(watched, TOKEN_COLUMNS, cut, is_thorough=True)
     with tqdm(total=corpus.files.rows, unit=" rows", desc="Tokenising", delay=2, leave=False) as bar:
         for block in corpus.shard():
             items, keyed = np.zeros(len(block), ITEM), Accounts(None, {}).with_keys(block, open_ledger(None))
             items["key"], is_in = keyed[KEY].to_numpy().view(np.int64), ~excluded.matches(keyed)
-            table, made, _, notes = transform.apply(block.filter(is_in), items[is_in], found.stats, flush=True)
+            table, made, _, notes = transform.apply(keyed.filter(is_in), items[is_in], found.stats, flush=True)
             if table.num_rows:
-                made["length"] = options.lengths(table)
+                made["length"], made["key"] = options.lengths(table), table[KEY].to_numpy().view(np.int64)
                 parts.append(made)
             found.kinds.update([*(note.kind for note in notes), *[EXCLUDED] * int((~is_in).sum())])
             found.bad += [note._replace(trace="") for note in notes if note.kind == BAD]
@@ -83,6 +86,10 @@ def measure(corpus: Corpus, recipe: Recipe, options: Options, cut: Cut, excluded
             found.read += len(block)
             bar.total = max(bar.total, found.read)
             bar.update(len(block))
-    found.items = (items := joined(parts)).take(items["key"].argsort())
+    # Equal rows have one key, and are kept once. The two rows of a pair stay.
+    order = np.argsort((items := joined(parts))["key"], kind="stable")
+    keys = items["key"][order]
+    nth = np.arange(len(keys)) - np.searchsorted(keys, keys)
+    found.items = items.take(order[nth < 1 + (items["flags"][order] & LOOSE > 0)])
     found.bad.sort(key=lambda note: (note.origin.file or "", note.origin.at or 0))
     return found

@@ -23,7 +23,9 @@ TOKEN_COLUMNS = ("input_ids", "labels", "prompt_ids", "chosen_ids", "rejected_id
 def first_rows(corpus: Corpus, recipe: Recipe, cut: Cut, tokenizer: Any, count: int) -> list[dict[str, Any]]:
     """The first rows of the files, each in spans of text that have loss or have none, with what is cut off."""
     shown: list[dict[str, Any]] = []
-    transform = RecipeTransform(replace(recipe, calls=recipe.calls[: recipe.first_cut]), TOKEN_COLUMNS, cut)
+    transform = RecipeTransform(
+        replace(recipe, calls=recipe.calls[: recipe.first_cut], keeps_rows_whole=False), TOKEN_COLUMNS, cut
+    )
     for table in corpus.files.from_the_start() if count else ():
         for start in range(0, table.num_rows, count):
             rows = canonical(table.slice(start, count))

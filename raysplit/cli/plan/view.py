@@ -9,6 +9,8 @@ from rich.text import Text
 from raysplit.cli import tables
 from raysplit.record.notes import about_a_row
 
+_OF_GENERATIONS = ("prompts", "prompts_per_generation", "generations")
+
 
 def show_rows(rows: list[dict[str, Any]]) -> None:
     console = Console(soft_wrap=True)
@@ -54,6 +56,7 @@ def show(report: dict[str, Any]) -> None:
         ["rows split", report["split_rows"]],
         ["tokens truncated", report["truncated_tokens"]],
         [f"pack fill ({report['packing'] or 'no packing'})", tables.percent(report["fill"])],
+        *([f"{name.replace('_', ' ')}", report[name]] for name in _OF_GENERATIONS if name in report),
         ["steps an epoch, on every rank", report["steps"]],
         ["updates an epoch", report["updates"]],
         ["updates in all", report["total_updates"]],
@@ -81,6 +84,8 @@ def show(report: dict[str, Any]) -> None:
             for name, each in report["sources"].items()
         ]
         tables.show(["source", "rows", "tokens", "share", "passes an epoch", "in all"], rows)
+    if "generations" in report:  # steps are as long as their completions
+        return
     rows = [
         [name + " (this run)" * (name == _in_use(report)), tables.percent(share)]
         for name, share in report["useful_share"].items()

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from raysplit.cli.config.job import METHODS, Job
+from raysplit.cli.config.job import Job
 from raysplit.cli.data.corpus import Corpus
 from raysplit.errors import InputError
 from raysplit.hf.train.learning_rate import check_schedule
@@ -21,11 +21,25 @@ def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> Any:
     kind = transformers.LlamaForSequenceClassification if job.method == "reward" else transformers.LlamaForCausalLM
     model, reference = (kind(transformers.LlamaConfig(vocab_size=len(tokenizer), **_SIZES)) for _ in range(2))
     with tempfile.TemporaryDirectory() as folder:
-        off = {"eval_strategy": "no", "push_to_hub": False, "load_best_model_at_end": False, "save_strategy": "no"}
+        off: dict[str, Any] = {
+            "eval_strategy": "no",
+            "push_to_hub": False,
+            "load_best_model_at_end": False,
+            "save_strategy": "no",
+        }
+        others: dict[str, Any] = {"ref_model": reference} if job.kind.has_reference else {}
+        if job.method == "distill":
+            others, off = {"teacher_model": reference}, off | {"use_vllm": False, "teacher_model_init_kwargs": None}
+        elif job.kind.generates:  # with a KL term, TRL would load a reference
+            others, off = (
+                {"reward_funcs": len},
+                off | {"use_vllm": False, "beta": 0, "reward_weights": None, "sync_ref_model": False},
+            )
+        off |= {"log_completions": False, "log_completions_hub_repo": None} if job.method == "grpo" else {}
         try:
             trainer = job.trl_class("Trainer")(
                 model,
-                **({"ref_model": reference} if job.method == "dpo" else {}),
+                **others,
                 args=job.driver_config(output_dir=folder, **off),
                 train_dataset=parts.get("") or job.mixed(parts),
                 processing_class=tokenizer,
@@ -34,7 +48,7 @@ def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> Any:
         except InputError:
             raise
         except (ValueError, RuntimeError) as error:
-            raise InputError(f"{METHODS[job.method]}Trainer cannot use these rows with {job.model}: {error}") from error
+            raise InputError(f"{job.kind.prefix}Trainer cannot use these rows with {job.model}: {error}") from error
     if trainer.args.max_steps <= 0 and "scheduler" not in (job.training.get("deepspeed") or {}):
         check_schedule(trainer, rows_known=True, steps_known=False)
     return trainer

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raysplit.cli import launch
+from raysplit.cli.config import rewards
 from raysplit.cli.config.job import Job
 from raysplit.cli.config.reading import read_job
 from raysplit.cli.data.corpus import Corpus
@@ -25,7 +26,9 @@ def run(flags: argparse.Namespace) -> int:
 
 def train(job: Job) -> int:
     print("Checking the data and the settings.", flush=True)
-    job = _with_its_first_split(job)
+    job = _with_its_first_split(
+        replace(job, packed_rewards=rewards.packed(job.reward_funcs)) if job.reward_funcs else job
+    )
     corpora = dict(zip(("train", "eval"), job.corpora(), strict=True))
     job = _checked(_with_full_paths(job), corpora)
     print("Connecting to Ray." if job.address else "Starting Ray.", flush=True)
@@ -146,20 +149,26 @@ def _with_full_paths(job: Job) -> Job:
             return list(map(places, value))
         return value if value is None or hub_name(value) else full(value)
 
-    output, template = full(job.training["output_dir"]), job.training.get("chat_template_path")
+    def full_if_here(name: Any) -> Any:
+        if isinstance(name, dict):
+            return {key: full_if_here(each) for key, each in name.items()}
+        return full(name) if name and Path(name).exists() else name
+
+    named = job.training.keys() & {"chat_template_path", "teacher_model_name_or_path"}
     return replace(
         job,
-        model=full(job.model) if Path(job.model).exists() else job.model,
+        model=full_if_here(job.model),
         address=launch.cluster_address(job.address),
         resume=full(job.resume),
         exclude=full(job.exclude),
+        reward_model_name_or_path=full_if_here(job.reward_model_name_or_path),
         storage_path=full(job.storage_path),
         data=places(job.data),
         eval_data=places(job.eval_data),
         training={
             **job.training,
-            "output_dir": output,
-            **({"chat_template_path": full(template)} if template and Path(template).exists() else {}),
+            "output_dir": full(job.training["output_dir"]),
+            **{name: full_if_here(job.training[name]) for name in named},
         },
     )
 

@@ -30,7 +30,12 @@ class ProgressReporter(transformers.TrainerCallback):
         self._first = self._latest = self._now(state)
 
     def _now(self, state: Any) -> tuple[float, int, int]:
-        return time.monotonic(), state.global_step, sum(each.tokens for each in self._context.run.stats)
+        read = sum(each.tokens for each in self._context.run.stats)
+        return (
+            time.monotonic(),
+            state.global_step,
+            state.num_input_tokens_seen if self._context.kind.generates else read,
+        )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         run = self._context.run
@@ -41,7 +46,7 @@ class ProgressReporter(transformers.TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         logs, run = {_SHORTER.get(name, name): value for name, value in logs.items()}, self._context.run
         self._progress.tell.remote({name: logs[name] for name in ("loss", "eval_loss") if name in logs})
-        shown = [name for name in _SHOWN if name in logs]
+        shown = [name for name in _SHOWN if logs.get(name) is not None]
         shown = [name for name in logs if name.startswith("eval_") and name.endswith("_loss")] + shown
         if self._in_lines and any(name.endswith("loss") for name in shown):
             values = [f"{name} {logs[name]:.4g}" for name in shown] + (self._speeds(state) if "loss" in logs else [])

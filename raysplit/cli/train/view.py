@@ -87,6 +87,8 @@ def print_summary(results: dict[str, Any]) -> None:
     )
     epochs = f"({results['epochs']:.2f} epochs)"
     print(f"The loss {course} in {updates - first} updates{'' if first else ' ' + epochs}.")
+    if rewards := [entry["reward"] for entry in results["log_history"] if entry.get("reward") is not None]:
+        print(f"The reward went from {rewards[0]:.3f} to {rewards[-1]:.3f}.")
     if first:
         print(
             f"With those before the resume, that makes {metrics['stream/rows']:,} rows in {updates} updates {epochs}."

@@ -111,6 +111,7 @@ def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, d
     with reaching(job.model):
         trainer = job.trl_class("Trainer")(
             **job.loader.for_trainer(args),
+            **job.judges(args),
             args=args,
             train_dataset=job.mixed(trained),
             eval_dataset=evaluated.get("", evaluated or None),

@@ -80,6 +80,10 @@ class StreamDataset(datasets.IterableDataset):
         """The sources of a mix, or this data set alone."""
         return self.mix.sources if self.mix else {"": self}
 
+    def each(self, function: Callable[["StreamDataset"], "StreamDataset"]) -> "StreamDataset":
+        """With `function` applied to each of its parts."""
+        return function(self)
+
     @staticmethod
     def mixed_as(mix: Mix) -> "StreamDataset":
         return MixedDataset(mix)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raysplit.arrow import columns
 from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import column_lengths, token_counts
 from raysplit.errors import InputError
@@ -16,14 +15,15 @@ from raysplit.stream.options import Balance
 from raysplit.zero.config import hidden_size
 
 STRATEGIES: dict[str, Balance] = {"batch_rebalance": "update", "group_by_length": "window"}
-_PAIR = ("chosen_ids", "rejected_ids")
+_ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
+_OF_TRL = ("prompt_ids", *_ANSWERS)
 
 
 @dataclass(frozen=True)
 class RowLengths:
     column: str  # `length_column_name`, which comes first if the rows have it
     main_input: str
-    most: int | None  # DPO's collator cuts rows to this
+    most: int | None  # the collators of DPO and KTO cut rows to this
 
     @staticmethod
     def of(trainer: Any) -> "RowLengths":
@@ -31,13 +31,13 @@ class RowLengths:
         return RowLengths(trainer.args.length_column_name, names[0], getattr(trainer.data_collator, "max_length", None))
 
     def are_in(self, names: Container[str]) -> bool:
-        return self.column in names or self.main_input in names or all(name in names for name in _PAIR)
+        return any(name in names for name in (self.column, self.main_input, *_OF_TRL))
 
     def fit(self, row: Row) -> bool:
         """Whether this row has tokens or a length, and not, say, a picture under its model's main input."""
         if self.column in row:
             return type(row[self.column]) is int
-        return self.are_in(row) and all(isinstance(row.get(name, []), list) for name in (self.main_input, *_PAIR))
+        return self.are_in(row) and all(isinstance(row.get(name, []), list) for name in (self.main_input, *_OF_TRL))
 
     def __call__(self, table: pa.Table) -> np.ndarray:
         names = table.column_names
@@ -48,16 +48,18 @@ class RowLengths:
             )
         if self.column in names:
             return column_lengths(self.column, table)
-        if not all(name in names for name in _PAIR):
-            return column_lengths(self.main_input, table)
-        # Both of a pair's rows are padded to the batch's longest.
-        lengths = np.maximum(*(column_lengths(name, table) for name in _PAIR))
-        return (lengths + (column_lengths("prompt_ids", table) if "prompt_ids" in names else 0)).clip(max=self.most)
+        return self.tokens(table) if self._are_in_parts(names) else column_lengths(self.main_input, table)
+
+    def _are_in_parts(self, names: Container[str]) -> bool:
+        return "chosen_ids" in names or ("prompt_ids" in names and self.main_input not in names)
 
     def tokens(self, table: pa.Table) -> np.ndarray:
-        """A pair counts by its longer side, with its prompt."""
-        is_pair = all(name in table.column_names for name in _PAIR)
-        return self(columns.without(table, [self.column])) if is_pair else token_counts(table)
+        """A pair counts by its longer side, to which both are padded."""
+        if not self._are_in_parts(table.column_names):
+            return token_counts(table)
+        none = np.zeros(len(table), np.int64)
+        prompt, *answers = (column_lengths(name, table) if name in table.column_names else none for name in _OF_TRL)
+        return (prompt + np.max(answers, axis=0)).clip(max=self.most)
 
 
 def cost_model(trainer: Any) -> CostModel:

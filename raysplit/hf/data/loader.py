@@ -21,12 +21,15 @@ from raysplit.errors import InputError
 from raysplit.files.features import Decoder
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.lengths import STRATEGIES, RowLengths, cost_model
+from raysplit.hf.data.recipe import Call
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.hf.data.source import BEFORE_THE_GROUP
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.parallel.ulysses import check_ulysses
 from raysplit.hf.train.overrides import is_sentence_transformers
-from raysplit.hf.trl import accounting
+from raysplit.hf.trl import accounting, chats, pairs
+from raysplit.hf.trl.prompts import Generations, Prompting, Slicer
+from raysplit.hf.trl.trainers import kind_of
 from raysplit.plan.pack import Packing, Wrapping
 from raysplit.stream.collate import Collator, Cut
 from raysplit.stream.device import Placement
@@ -35,6 +38,8 @@ from raysplit.stream.options import Options
 from raysplit.stream.step import Step
 from raysplit.stream.stream import Stream
 
+_UNPAIRED_AT_ONCE = 64
+
 
 def is_streamed(data: Any) -> bool:
     return isinstance(data, StreamDataset | Stream)
@@ -42,6 +47,37 @@ def is_streamed(data: Any) -> bool:
 
 def data_seed(args: Any) -> int:
     return args.seed if args.data_seed is None else args.data_seed
+
+
+def for_the_trainer(trainer: Any, data: StreamDataset) -> StreamDataset:
+    """The data set with what raysplit does in place of the trainer's own loader, or of calls that it left out."""
+    kind = kind_of(type(trainer))
+    if kind.generates:
+        prompting = Prompting(trainer, chats.is_chat(data.first_row_for_trl().get("prompt")))
+        keywords = {"function": prompting, "fn_kwargs": {"processing_class": prompting.tokenizer}}
+        call = Call("convert", keywords, "tokenize_fn")
+        # Reward functions may read any column.
+        accounted = ("prompt", "system") if hasattr(trainer, "reward_funcs") else None
+        changes: dict[str, Any] = {"accounted": accounted, "keeps_rows_whole": True}
+    elif kind.row == "labelled" and data.recipe.find("tokenize_fn"):
+        call, changes = (
+            Call("spread", {"function": pairs.unpaired, "batched": True, "batch_size": _UNPAIRED_AT_ONCE}),
+            {},
+        )
+    else:
+        return data
+
+    def finished(part: StreamDataset) -> StreamDataset:
+        recipe = part.recipe.settled()
+        if (
+            kind.generates
+            and trainer.args.shuffle_dataset
+            and not (recipe.shuffle_buffer or part.source.facts.shuffled)
+        ):
+            recipe = part.shuffle().recipe.settled()
+        return StreamDataset(part.source, replace(recipe, calls=(*recipe.calls, call), **changes))
+
+    return data.each(finished)
 
 
 def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool, any_order: bool = False) -> Stream:
@@ -57,8 +93,10 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool, 
             data.join_group(groups.leader(args.process_index, training))
         options = data.options
     else:
+        data = for_the_trainer(trainer, data)
+        options = stream_options(trainer, data, training, any_order)
         options = replace(
-            stream_options(trainer, data, training, any_order), leader=groups.leader(data.source.comm.rank, training)
+            options, leader=0 if options.updates_at_once else groups.leader(data.source.comm.rank, training)
         )
     if groups.sequence > 1:
         check_ulysses(options)
@@ -72,7 +110,7 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool, 
     first = next(iter(own.values()))
     placement = Placement(pin_memory=args.dataloader_pin_memory and args.device.type == "cuda")
     decoder = Decoder() if first.transform else data.recipe.decoder  # the calls get decoded rows, and so give them
-    collate = _collate_function(trainer, data, name)
+    collate = _collate_function(trainer, data, name, training)
     collator = RowCollator(collate, decoder, options.packing, args.dataloader_num_workers, data.mix is not None)
     parts = {}
     for key, part in data.parts.items():
@@ -92,7 +130,11 @@ def _trial(
     return decoder.rows if decoder.features else None
 
 
-def _collate_function(trainer: Trainer, data: StreamDataset, name: str) -> Callable[[list[Row]], Any]:
+def _collate_function(trainer: Trainer, data: StreamDataset, name: str, training: bool) -> Callable[[list[Row]], Any]:
+    kind, comm = kind_of(type(trainer)), data.source.comm
+    if kind.generates:
+        names = [name for part in data.parts.values() for name in part.head() if name != "prompt_ids"]
+        return Slicer(Generations.of(trainer.args, comm.world, training), comm.rank, comm.world, names)
     if is_sentence_transformers(trainer):
         # Its collator goes by the first row's keys, and rows of JSON may have theirs in any order.
         texts = [column for column in data.head() if column != data.source.id_column]
@@ -103,6 +145,8 @@ def _collate_function(trainer: Trainer, data: StreamDataset, name: str) -> Calla
             return trainer.data_collator([{column: row[column] for column in texts} for row in rows])
     else:
         collate = trainer._get_collator_with_removed_columns(trainer.data_collator, name)
+    if getattr(trainer, "calculate_KL", False) and data.recipe.find("tokenize_fn"):
+        collate = partial(pairs.with_kl_partners, collate)
     transform = None if data.mix else data.recipe.on_access
     return collate if transform is None else lambda rows: collate(transform(rows))
 
@@ -127,9 +171,14 @@ def stream_options(trainer: Trainer, data: StreamDataset, training: bool, any_or
     if len({part.recipe.packing for part in data.parts.values()}) > 1:
         raise InputError("The sources of the mix are packed in different ways. Pack the mix, and not its sources.")
     balance = STRATEGIES.get(args.train_sampling_strategy) if training else None
-    if any_order and all(lengths.fit(part.head()) for part in data.parts.values()):
+    kind = kind_of(type(trainer))
+    if (
+        any_order
+        and not (kind.generates or kind.keeps_batches)
+        and all(lengths.fit(part.head()) for part in data.parts.values())
+    ):
         balance = "window"
-    return Options(
+    options = Options(
         batch_size=args.per_device_train_batch_size if training else args.per_device_eval_batch_size,
         drop_last=training and args.dataloader_drop_last,
         packing=data.recipe.packing,
@@ -143,6 +192,11 @@ def stream_options(trainer: Trainer, data: StreamDataset, training: bool, any_or
         padding_free=getattr(trainer, "padding_free", False),
         accumulation=args.gradient_accumulation_steps if training else None,
     )
+    if not kind.generates:
+        return options
+    sizes = Generations.of(args, data.source.comm.world, training)
+    accumulation = sizes.in_a_cycle if training else None
+    return replace(options, batch_size=sizes.prompts, accumulation=accumulation, updates_at_once=sizes.cycle_updates)
 
 
 def _with_recipe(trainer: Trainer, options: Options, data: StreamDataset, training: bool, is_mixed: bool) -> Options:

@@ -26,6 +26,8 @@ _GUARDS: dict[str | None, Any] = {
     "build_labels": guards.Labelling,
     "extract_prompt": pairs.Extracting,
 }
+# These go by the first row, or by neighbours that may be moved apart. `guards` and `pairs` do their work.
+_DONE_OTHERWISE = ("add_eos", "_unpair_row", "add_kl_completion_ids")
 _NO_LOSS = NO_LOSS, "No token has loss, once it is cut to max_length."
 _READ_CHATS = ("extract_prompt", "tokenize_fn")  # the first of TRL's functions that need chats in their plain form
 
@@ -40,7 +42,8 @@ class Trace(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    method: str  # of `datasets.IterableDataset`; or "convert", whose function gives a whole new row, or None for none
+    method: str  # of `datasets.IterableDataset`; or "convert", whose function gives a whole new row, or None for none;
+    # or "spread", whose function takes all the rows of a batch, and gives rows and their parents' indices
     keywords: Mapping[str, Any]
     trl_function: str | None = None  # the name of the function that is mapped, if it is one of TRL's
     instead: Row | None = None  # what a peek sees if "convert" makes nothing of the first row
@@ -66,6 +69,9 @@ class Call:
 
     def trace(self, rows: Sequence[Row]) -> Trace:
         """It goes on past the rows that fail. An error that says nothing of a row is raised."""
+        if self.method == "spread":
+            spread, parents = self.keywords["function"](rows)
+            return Trace(spread, parents, {})
         is_batched = self.keywords.get("batched") and self.batch_size != 1
         if is_batched or inspect.iscoroutinefunction(self.keywords.get("function")):
             made, failures = sift(len(rows), lambda own: list(self._made(rows[index] for index in own)))
@@ -140,6 +146,8 @@ class Recipe:
     on_access: Callable[[list[Row]], list[Row]] | None = None  # from `with_transform`; it gets a batch's rows
     version_1_rows: Callable[[pa.Table], pa.Table] | None = None  # see `Transform.version_1_rows`
     silenced: tuple[str, ...] = ()  # columns, and keys of turns, that are meant to be left out
+    accounted: tuple[str, ...] | None = None  # the only columns whose text belongs in the tokens, if not all
+    keeps_rows_whole: bool = False  # a row travels as one value, so that it gains no column and no type of another's
 
     def settled(self) -> "Recipe":
         """The recipe with `on_access` as a call on each row, for what needs its results before batches are made."""
@@ -153,7 +161,7 @@ class Recipe:
             return self.settled().then(call)
         if call.keywords.get("with_indices"):
             raise InputError("A stream's rows have no indices. Add an id column in Ray Data, and use that.")
-        if call.trl_function == "add_eos":  # `guards.Tokenizing` does that, by what each row is
+        if call.trl_function in _DONE_OTHERWISE:
             return self
         if call.trl_function in ("_pack_bfd", "_pack_wrapped"):
             settings = call.keywords["fn_kwargs"]
@@ -183,11 +191,11 @@ class Recipe:
 
     @property
     def first_cut(self) -> int:
-        """The index of the first call that shortens or drops rows once they have their tokens."""
+        """The index of the first call that shortens, drops or splits rows once they have their tokens."""
         cuts = (
             n
             for n, call in enumerate(self.calls)
-            if call.trl_function == "truncate" or call.drops[0] in (NO_LOSS, TOO_LONG)
+            if call.trl_function == "truncate" or call.method == "spread" or call.drops[0] in (NO_LOSS, TOO_LONG)
         )
         return next(cuts, len(self.calls))
 

@@ -61,7 +61,7 @@ class RecipeTransform(Transform):
         self._recipe, self._keep, self._cut = recipe, keep, cut
         tokenizing = recipe.find("tokenize_fn")
         tokenizer = tokenizing and tokenizing.keywords["fn_kwargs"]["processing_class"]
-        self._accountant = Accountant(tokenizer, recipe.silenced, is_thorough)
+        self._accountant = Accountant(tokenizer, recipe.silenced, recipe.accounted, is_thorough)
         self.batch_rows = max((call.batch_size for call in recipe.calls), default=0)
         self.is_row_wise = not any(call.keywords.get("batched") for call in recipe.calls)
         self._waiting: dict[int, list[_Traced]] = {i: [] for i, call in enumerate(recipe.calls) if call.batch_size}
@@ -112,19 +112,23 @@ class RecipeTransform(Transform):
                 traced, spent, notes = traced + outcome.made, spent + outcome.spent, notes + outcome.notes
             for each in traced if call.trl_function == "tokenize_fn" else ():
                 notes += map(each.note, self._accountant.left_out(each.given or {}, each.row))
-        if traced and "chosen_ids" in traced[0].row:
+        if traced and not traced[0].row.keys().isdisjoint(("chosen_ids", "completion_ids")):
             traced = [self._cut_pair(each, notes) for each in traced]
         found = _columns(traced)
         kept = {name: values for name, values in found.items() if self._keep is None or name in self._keep}
-        table = convert.to_table(kept or found, as_lists=True)
+        table = (
+            _whole(traced)
+            if traced and self._recipe.keeps_rows_whole
+            else convert.to_table(kept or found, as_lists=True)
+        )
         table = columns.with_origins_of(table, as_table([each.origin for each in traced]))
         return good.then(Made(table, _items(traced), _items(spent), notes))
 
     def _cut_pair(self, pair: _Traced, notes: list[Note]) -> _Traced:
-        """Counts what the collator will cut, and notes a pair that has no difference left."""
+        """Counts what the collator will cut of a row, and notes a pair that has no difference left."""
         whole = sides_of(pair.row)
         kept = list(map(self._cut.kept, whole))
-        notes += [pair.note((SAME_SIDES, "Its sides are equal."))] * (kept[0].ids == kept[-1].ids)
+        notes += [pair.note((SAME_SIDES, "Its sides are equal."))] * (len(kept) == 2 and kept[0].ids == kept[1].ids)
         return pair._replace(cut=max(len(a.ids) - len(b.ids) for a, b in zip(whole, kept, strict=True)))
 
     def _batches(
@@ -153,15 +157,17 @@ class RecipeTransform(Transform):
             raise JobError(str(given[n].note(failures[n]))) from failures[n]
         notes = [given[n].note(error) for n, error in failures.items()]
         good = [n for n in range(len(given)) if n not in failures]
-        if parents is None or call.keywords.get("batched"):
+        if call.method != "spread" and (parents is None or call.keywords.get("batched")):
             among_good = self._parents(index, call, [given[n] for n in good], rows)
             parents = among_good and [good[n] for n in among_good]
         if call.method in ("filter", "convert") and len(rows) < len(good):
             stats.dropped += len(good) - len(rows)
             stats.dropped_tokens += sum(_tokens(given[n].row) for n in good) - sum(map(_tokens, rows))
-        if parents is None:
-            items = products_of(_items(given), len(rows)).tolist()
-            return _Outcome([_Traced(row, Origin(), item) for row, item in zip(rows, items, strict=True)], given, notes)
+        if parents is None or len(rows) > len(given):
+            origins = [Origin()] * len(rows) if parents is None else [given[n].origin for n in parents]
+            return _Outcome(
+                list(map(_Traced, rows, origins, products_of(_items(given), len(rows)).tolist())), given, notes
+            )
         made, cuts = [], call.trl_function == "truncate"
         for row, before in zip(rows, map(given.__getitem__, parents), strict=True):
             made.append(before._replace(row=row, cut=before.cut + cuts * (_tokens(before.row) - _tokens(row))))
@@ -208,6 +214,12 @@ def _items(rows: list[_Traced]) -> np.ndarray:
     items = np.array([each.item for each in rows], np.int64).reshape(-1).view(ITEM)
     items["cut"] = [each.cut for each in rows]
     return items
+
+
+def _whole(rows: list[_Traced]) -> pa.Table:
+    values = [{name: value for name, value in each.row.items() if name != "prompt_ids"} for each in rows]
+    ids = convert.to_table({"prompt_ids": [each.row["prompt_ids"] for each in rows]}, as_lists=True)
+    return ids.append_column(columns.RECORD, objects.from_values(values))
 
 
 def _columns(rows: list[_Traced]) -> dict[str, list[Any]]:

@@ -38,8 +38,8 @@ class Slicing(TrainerMixin):
 def fit_ulysses(trainer: Any) -> None:
     """Fills in what accelerate needs and can be known, and leaves the slicing to `sequence_slice`."""
     handler = trainer.accelerator.parallelism_config.sp_handler
-    if trainer.is_trl("DPOTrainer") or trainer.is_trl("RewardTrainer"):
-        raise InputError("DPO and reward losses need whole sequences, and Ulysses slices them. Use ZeRO-3.")
+    if trainer.raysplit.kind.row != "text":
+        raise InputError("DPO, KTO and reward losses need whole sequences, and Ulysses slices them. Use ZeRO-3.")
     if changed := _changes_to_the_loss(trainer):
         raise InputError(f"Ulysses trains on the model's own loss, and would ignore {changed}. Use ZeRO-3 or FSDP2.")
     if not handler.sp_seq_length_is_variable or not handler.sp_disable_in_eval:

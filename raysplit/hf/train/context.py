@@ -8,6 +8,7 @@ from transformers import Trainer
 from raysplit.dist.comm import Comm
 from raysplit.dist.meeting import Meeting
 from raysplit.hf.parallel.parallelism import Parallelism
+from raysplit.hf.trl.trainers import Kind
 
 LossWeight = Literal["auto", "tokens", "rows"]
 
@@ -30,6 +31,7 @@ class TrainerContext:
     watchdog: bool
     loss_weight: LossWeight
     parallelism: Parallelism
+    kind: Kind
     batch: BatchWeight | None = None  # of the batch that the model is working on
     probed: bool = False  # packed documents are known to stay apart
     row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions
@@ -49,6 +51,3 @@ class TrainerMixin(Trainer):
     """The base of the classes that `prepare_trainer` puts in front of the trainer's own."""
 
     raysplit: TrainerContext
-
-    def is_trl(self, name: str) -> bool:
-        return any(kind.__name__ == name and kind.__module__.startswith("trl.") for kind in type(self).__mro__)

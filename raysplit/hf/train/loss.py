@@ -37,7 +37,7 @@ class Weighting(TrainerMixin):
 
     @property
     def _is_sft(self) -> bool:
-        return self.is_trl("SFTTrainer")
+        return self.raysplit.kind.mean_over == "labels"
 
     @contextlib.contextmanager
     def weighing(self, share: BatchWeight | None) -> Iterator[None]:
@@ -87,7 +87,7 @@ class Weighting(TrainerMixin):
         context = self.raysplit
         if tensor.ndim == 0:
             # RewardTrainer averages each rank's mean, which is right only if every row has one entry.
-            is_mean = tensor.is_floating_point() and self.is_trl("RewardTrainer")
+            is_mean = tensor.is_floating_point() and context.kind.gathers_means
             tensor = tensor.repeat(sizes[context.comm.rank] if is_mean else 1)
         lengths = context.at("gathering a metric").gather([len(tensor)])[:, 0].tolist()
         padded = torch.cat([tensor, tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])])

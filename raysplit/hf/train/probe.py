@@ -83,7 +83,7 @@ def _second_outputs(trainer: TrainerMixin, stream: Stream, first: int, length: i
     inputs = trainer._prepare_inputs(model_inputs(trainer, stream, batch))
     start = inputs["input_ids"][0].tolist().index(_SECOND)
     with torch.no_grad():
-        if trainer.is_trl("SFTTrainer"):
+        if trainer.raysplit.kind.mean_over == "labels":
             # As in training. ZeRO-3 would remember a call of the head itself, and release its weight at the wrong time.
             return trainer.model_wrapped(**inputs, fused_lm_head=True).log_probs[0, start : start + length - 1].float()
         outputs = trainer.model_wrapped(**{name: value for name, value in inputs.items() if name != "labels"})

@@ -43,26 +43,22 @@ class Run:
         args, data = trainer.args, trainer.train_dataset
         self._trainer, self._context, self._comm = trainer, trainer.raysplit, trainer.raysplit.comm
         self.resume, self.stream = resume, open_stream(trainer, data, training=True)
-        options, has_one_order = self.stream.options, self.stream.has_one_order
+        options = self.stream.options
         if (
             self._comm.rank == 0
             and not trainer.raysplit.order_is_meant
-            and (warning := order_warning(args, self.stream))
+            and (warning := order_warning(trainer, self.stream))
         ):
             logger.warning("%s", warning)
         self._size = Size.of(data, self.stream, self._context.at("reading the files' row counts"), args.max_steps <= 0)
         self._wrongly_sized: set[str] = set()  # the sources that the user has been told of
         self.rows = self._size.rows
         self._groups = trainer.raysplit.parallelism
-        self.geometry = BatchGeometry(
-            self._groups.data_parallel_size(self._comm.world),
-            args.per_device_train_batch_size,
-            args.gradient_accumulation_steps,
-            options.update_steps if has_one_order and options.drop_last else options.steps_multiple_of,
-            options.drop_last,
-        )
+        self.geometry = self._geometry()
         # Until rows have been packed or filtered, each is taken for one unit.
-        estimate = math.ceil(args.num_train_epochs * self.geometry.updates(self.geometry.batches(self.rows or 1)))
+        estimate = math.ceil(
+            args.num_train_epochs * self.geometry.updates(self.geometry.batches(self._units(self.rows or 1)))
+        )
         exact, by_steps = (
             self._size.is_counted and not (options.transform or options.packing or options.max_tokens),
             args.max_steps > 0,
@@ -81,7 +77,8 @@ class Run:
         self.weights: deque[BatchWeight] = deque()  # of the update's batches that are still to run
         self.last_weight: BatchWeight | None = None
         self._steps: deque[Step] = deque()  # of the same batches
-        self.recorder = Recorder(Path(args.output_dir), self.stream.findings, self._comm.rank, self._groups.group_size)
+        sharing = self._comm.world if options.updates_at_once else self._groups.group_size
+        self.recorder = Recorder(Path(args.output_dir), self.stream.findings, self._comm.rank, sharing)
         self.record_is_due = False  # by rank 0's clock
         self.can_be_saved = True  # the stream stands at the end of an update
         self._logged = time.monotonic(), waiting.causes(Stats())  # when, and what had been waited for by then
@@ -91,6 +88,29 @@ class Run:
         self._had_loss = resume is not None
         if self.stream.current is not None:  # an earlier train() has read from it
             self.stream.seek(Position())
+
+    def _geometry(self) -> BatchGeometry:
+        args, options = self._trainer.args, self.stream.options
+        return BatchGeometry(
+            self._groups.data_parallel_size(self._comm.world),
+            args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
+            options.update_steps if self.stream.has_one_order and options.drop_last else options.steps_multiple_of,
+            options.drop_last,
+        )
+
+    def _units(self, rows: float) -> float:
+        """What the geometry counts of so many of the stream's rows or packs."""
+        return rows
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether all that the stream has given has been trained, so that its state is the run's."""
+        return True
+
+    @property
+    def epoch_is_over(self) -> bool:
+        return self.stream.step is not None and self.stream.step.is_last and self.is_settled
 
     def restore(self) -> None:
         """Once `Trainer` has loaded its own state."""
@@ -170,7 +190,25 @@ class Run:
         """Collective. The batches of one update, which never reaches into the next epoch."""
         trainer, stream, progress = self._trainer, self.stream, self.progress
         check_packing(trainer, stream)
-        batches, steps = [], []
+        batches, steps = self._pull(epoch, most)
+        if not batches:
+            return []
+        self._steps = deque(steps)
+        batches, weight = self._weigh(batches, steps)
+        geometry, units = self.geometry, sum(step.total for step in steps)
+        if stream.options.max_tokens:  # the forecast counts batches
+            geometry, units = replace(geometry, batch_size=1), len(steps) * geometry.world
+        self._advance(geometry, len(steps), units)
+        self._had_loss |= weight > 0
+        if self.epoch_is_over or progress.finished or progress.updates in (_PATIENCE, trainer.args.max_steps):
+            stream.findings.check_some_differ()
+            if not self._had_loss:
+                raise InputError(f"No token has had loss in {progress.updates} updates. {NO_LOSS_FIX}")
+        return batches
+
+    def _pull(self, epoch: Iterator[Any], most: int) -> tuple[list[Any], list[Step]]:
+        """Collective. The batches of what the stream takes for an update."""
+        stream, batches, steps = self.stream, [], []
         try:
             for batch in epoch:
                 step = stream.step
@@ -183,64 +221,49 @@ class Run:
             self.can_be_saved = stream.current is None or stream.current.take_back(len(batches))
             raise
         self.recorder.take_notes(stream.epoch if steps else stream.epoch - 1)
-        if not batches:
-            return []
-        self._steps = deque(steps)
-        progress.begin_epoch(stream.epoch)
-        batches, weight = self._weigh(batches, steps)
-        self._advance(steps)
+        if steps:
+            self.progress.begin_epoch(stream.epoch)
+        return batches, steps
+
+    def _advance(self, geometry: BatchGeometry, steps: int, units: int, waiting: int = 0) -> None:
+        """Moves the progress on by an update. So many units are `waiting` that the stream has given already."""
+        stream, progress = self.stream, self.progress
+        assert stream.current is not None
+        later_epochs = math.ceil(progress.epochs - progress.epoch - 1) if stream.inputs.mix else 0
+        ahead = list(map(self._units, stream.current.forecast(self._size.by_source, later_epochs) or []))
+        progress.advance(geometry, steps, units, self.epoch_is_over, ahead[0] + waiting if ahead else None, ahead[1:])
         if self._deepspeed_pacing:
             self._deepspeed_pacing.pace(progress)
-        self._had_loss |= weight > 0
-        ends = steps[-1].is_last or progress.finished or progress.updates in (_PATIENCE, trainer.args.max_steps)
-        if ends:
-            stream.findings.check_some_differ()
-        if ends and not self._had_loss:
-            raise InputError(f"No token has had loss in {progress.updates} updates. {NO_LOSS_FIX}")
-        return batches
-
-    def _advance(self, steps: list[Step]) -> None:
-        """Moves the progress on by an update of these steps."""
-        stream, progress, geometry = self.stream, self.progress, self.geometry
-        assert stream.current is not None
-        units = sum(step.total for step in steps)
-        if stream.options.max_tokens:  # the forecast counts batches
-            geometry, units = replace(geometry, batch_size=1), len(steps) * geometry.world
-        later_epochs = math.ceil(progress.epochs - progress.epoch - 1) if stream.inputs.mix else 0
-        ahead = stream.current.forecast(self._size.by_source, later_epochs) or []
-        progress.advance(geometry, len(steps), units, steps[-1].is_last, ahead[0] if ahead else None, ahead[1:])
         is_told = self._comm.rank == 0 and self._trainer.args.max_steps <= 0
         for name, warning in self._size.warnings(stream.current.rounds.sources) if is_told else ():
             if name not in self._wrongly_sized:
                 self._wrongly_sized.add(name)
                 logger.warning("%s", warning)
 
+    def _meet(self, mine: Any) -> list[Any]:
+        """Collective. Gathers `mine`. The same message carries the stats, and whatever else an update must agree on."""
+        own = [mine, self._count().state(), self._reason_to_stop(), self.recorder.has_paused]
+        everyone = self._context.at(f"update {self.progress.updates + 1}").gather_json(own)
+        given, stats, reasons, paused = zip(*everyone, strict=True)
+        self.stats = [Stats.of_state(each) for each in stats]
+        self.stopping, self.record_is_due = next(filter(None, reasons), None), paused[0]
+        return list(given)
+
     def _weigh(self, batches: list[Any], steps: list[Step]) -> tuple[list[Any], int]:
-        """Collective. The batches as the model takes them, and the update's weight. One message carries all counts."""
-        trainer, stream, progress = self._trainer, self.stream, self.progress
-        label = f"update {progress.updates + 1}"
-        with self._context.at(label).fail_together():
+        """Collective. The batches as the model takes them, and the update's weight."""
+        trainer, stream = self._trainer, self.stream
+        with self._context.at(f"update {self.progress.updates + 1}").fail_together():
             batches = [model_inputs(trainer, stream, batch) for batch in batches]
             weights = [trainer.batch_weight(batch, step.size) for batch, step in zip(batches, steps, strict=True)]
             tokens = [batch_tokens(batch, step) for batch, step in zip(batches, steps, strict=True)]
             own, shares = zip(*map(self._own_part, batches), strict=True)
         # Under tensor parallelism a group's ranks all see the whole batch, and only the first counts it.
         own_sizes = [step.size * (self._comm.rank % self._groups.tensor == 0) for step in steps]
-        mine = [
-            sum(weights),
-            own_sizes,
-            tokens,
-            self._count().state(),
-            self._reason_to_stop(),
-            self.recorder.has_paused,
-        ]
-        totals, sizes, counts, stats, reasons, paused = zip(*self._context.at(label).gather_json(mine), strict=True)
+        totals, sizes, counts = zip(*self._meet([sum(weights), own_sizes, tokens]), strict=True)
         totals, counts = totals[:: self._groups.group_size], counts[:: self._groups.group_size]
         real, padded = np.array(counts).T
-        self.stats = [Stats.of_state(each) for each in stats]
         self._real += int(real.sum())
         self._paid += int(padded.max(axis=1).sum()) * len(counts)
-        self.stopping, self.record_is_due = next(filter(None, reasons), None), paused[0]
         each = self.geometry.world / max(1, sum(totals))
         by_batch = zip(weights, zip(*sizes, strict=True), shares, strict=True)
         self.weights = deque(

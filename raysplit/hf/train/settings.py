@@ -72,7 +72,11 @@ def warnings(trainer: Trainer) -> Iterator[str]:
 
 
 def _is_seeded(args: Any, data: StreamDataset) -> bool:
-    return data.recipe.shuffle_buffer is not None or args.train_sampling_strategy == "group_by_length"
+    return (
+        data.recipe.shuffle_buffer is not None
+        or getattr(args, "shuffle_dataset", False)
+        or args.train_sampling_strategy == "group_by_length"
+    )
 
 
 def _overruled(args: Any, stream: Stream) -> dict[str, str]:
@@ -86,15 +90,19 @@ def _overruled(args: Any, stream: Stream) -> dict[str, str]:
     return {name: f"pass {own} to iter_torch_batches" for name, (is_set, own) in given.items() if is_set}
 
 
-def order_warning(args: Any, stream: Stream) -> str | None:
+def order_warning(trainer: Any, stream: Stream) -> str | None:
     """`Trainer` shuffles data in memory without being asked, so a script that is ported has no line for it."""
     is_shuffled = all(each.shuffled for each in stream.facts) or stream.options.local_shuffle_buffer_size is not None
-    if args.train_sampling_strategy == "sequential":
+    args, kind = trainer.args, trainer.raysplit.kind
+    if kind.generates:  # shuffle_dataset says what is meant
+        return None
+    if args.train_sampling_strategy == "sequential" and not kind.keeps_batches:  # KTO needs that setting
         return 'train_sampling_strategy is "sequential", but the training set is shuffled.' if is_shuffled else None
     if is_shuffled:
         return None
     return (
         "The training set is not shuffled, so rows are trained in the order in which they are stored. Use "
-        "raysplit.read_files(shuffle=True) or Ray Data's random_shuffle(). If the order is random already, or is "
-        'meant, set train_sampling_strategy="sequential".'
+        "raysplit.read_files(shuffle=True) or Ray Data's random_shuffle()."
+    ) + ' If the order is random already, or is meant, set train_sampling_strategy="sequential".' * (
+        not kind.keeps_batches
     )

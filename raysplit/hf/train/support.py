@@ -9,12 +9,13 @@ from raysplit.cluster.shard import is_ray
 from raysplit.errors import InputError
 from raysplit.health.logs import current_rank, logger
 from raysplit.hf.data.dataset import StreamDataset
-from raysplit.hf.data.loader import is_streamed
+from raysplit.hf.data.loader import for_the_trainer, is_streamed
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.train.arguments import check_batch_sizes, check_output_dir
 from raysplit.hf.train.overrides import check_batch_sampler
 from raysplit.hf.train.settings import warnings
-from raysplit.hf.trl.trainers import check_kind, unknown_trainer
+from raysplit.hf.trl.prompts import check_settings
+from raysplit.hf.trl.trainers import check_kind, is_unknown, kind_of
 from raysplit.zero.config import read_config
 
 _MUST_MATCH = (
@@ -33,6 +34,9 @@ _MUST_MATCH = (
     "packing",
     "packing_strategy",
     "max_length",
+    "generation_batch_size",
+    "num_generations",
+    "num_iterations",
     "train_sampling_strategy",
 )
 
@@ -60,13 +64,13 @@ def can_weigh_batches(trainer: Trainer) -> bool:
     if has_streams(trainer):
         return True
     alone = trainer.get_tp_size() * trainer.get_sp_size() * trainer.get_cp_size() == 1 and trainer.args.n_gpu <= 1
-    return alone and unknown_trainer(type(trainer)) is None
+    return alone and not is_unknown(type(trainer)) and not kind_of(type(trainer)).generates
 
 
 def check_trainer(trainer: Trainer) -> None:
     check_output_dir(trainer.args)
     for data in _sets(trainer):
-        _check_data(data)
+        _check_data(trainer, data)
     if has_streams(trainer):
         _check_kind(trainer)
     if is_streamed(trainer.train_dataset):
@@ -84,10 +88,12 @@ def check_trainer(trainer: Trainer) -> None:
         )
 
 
-def _check_data(data: Any) -> None:
+def _check_data(trainer: Trainer, data: Any) -> None:
     if isinstance(data, StreamDataset):
-        for part in data.parts.values():
+        for part in for_the_trainer(trainer, data).parts.values():
             part.head()
+    elif is_streamed(data) and kind_of(type(trainer)).generates:
+        raise InputError(f"{type(trainer).__name__} needs rows, and no batches. Pass raysplit.as_dataset(shard).")
     elif is_ray(data) or type(data).__module__.startswith("ray."):
         raise InputError(
             "The trainer was given Ray's own shard or iterator, whose ranks do not keep in step. "
@@ -107,6 +113,8 @@ def _check_completions(args: Any, data: StreamDataset) -> None:
 
 def _check_kind(trainer: Trainer) -> None:
     check_kind(type(trainer))
+    if kind_of(type(trainer)).generates:
+        check_settings(trainer)
     Parallelism.of_trainer(trainer).data_parallel_size(trainer.args.world_size)
     if trainer.args.n_gpu > 1:
         raise InputError(f"This process would use {trainer.args.n_gpu} GPUs. Start one worker for each GPU instead.")

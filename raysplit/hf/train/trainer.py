@@ -28,9 +28,10 @@ from raysplit.hf.parallel.ulysses import Slicing, fit_ulysses
 from raysplit.hf.train import support
 from raysplit.hf.train.context import LossWeight, TrainerContext
 from raysplit.hf.train.evaluate import Evaluation
+from raysplit.hf.train.generating import Generating, GenerationRun
 from raysplit.hf.train.run import Run
 from raysplit.hf.train.training import Pacing, Recording, Stopping, Training
-from raysplit.hf.trl.trainers import is_sharded
+from raysplit.hf.trl.trainers import NOT_TRLS, is_sharded, kind_of
 from raysplit.zero import universal
 from raysplit.zero.comm import start_deepspeed
 
@@ -43,7 +44,7 @@ def prepare_trainer(
     """Replaces Ray's `prepare_trainer`. Call it on every rank. It changes `trainer` in place, and returns it.
 
     Args:
-        trainer: A `Trainer`, `Seq2SeqTrainer`, `SFTTrainer`, `DPOTrainer` or `RewardTrainer`, or a subclass.
+        trainer: A `Trainer`, `Seq2SeqTrainer` or one of TRL's that docs/trainer.md lists; or a subclass.
         watchdog: False turns the watchdog off. For other limits, train inside `with raysplit.watchdog(...)`.
         loss_weight: What the loss is a mean over: label "tokens" or "rows". By default it is tokens wherever a
             batch has whole-number labels.
@@ -67,9 +68,11 @@ def prepare_trainer(
     streams = is_streamed(trainer.train_dataset)
     groups = Parallelism.of_trainer(trainer) if support.has_streams(trainer) else Parallelism()
     slices = streams and groups.sequence > 1
-    prepared.__class__ = _subclass(prepared.__class__, streams, is_sharded(trainer.model), slices)
-    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups)
-    if groups.tensor > 1 and prepared.is_trl("_BaseTrainer"):
+    kind = kind_of(type(trainer))
+    generates = kind.generates and support.has_streams(trainer)
+    prepared.__class__ = _subclass(prepared.__class__, streams, is_sharded(trainer.model), slices, generates)
+    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups, kind)
+    if groups.tensor > 1 and kind is not NOT_TRLS:
         keep_head_whole(prepared)
     if slices:
         fit_ulysses(prepared)
@@ -87,9 +90,16 @@ def prepare_trainer(
 
 
 @functools.cache
-def _subclass(own: type, streams_training: bool, sharded: bool, slices: bool) -> type:
+def _subclass(own: type, streams_training: bool, sharded: bool, slices: bool, generates: bool) -> type:
     theirs = [own] * (own is not Trainer)
-    bases = (Prepared, *[Training] * streams_training, *[Sharded] * sharded, *theirs, *[Slicing] * slices)
+    bases = (
+        *[Generating] * generates,
+        Prepared,
+        *[Training] * streams_training,
+        *[Sharded] * sharded,
+        *theirs,
+        *[Slicing] * slices,
+    )
     return type(own.__name__, bases, {"__module__": __name__})
 
 
@@ -128,7 +138,7 @@ class Prepared(Evaluation, Pushing):
             call, rays = reporting.begin_call()
             saving, resume = Saving(self, call), find_resume(self, asked, call, rays, stack)
             if isinstance(self, Training):
-                context.run = Run(self, resume)
+                context.run = (GenerationRun if context.kind.generates else Run)(self, resume)
                 stack.callback(context.run.stream.close)
                 stack.callback(context.run.recorder.close)
                 stack.enter_context(self._stopping_on_sigterm())
@@ -148,7 +158,7 @@ class Prepared(Evaluation, Pushing):
     def _save_after_a_bad_row(self, saving: Saving) -> str:
         """Collective. Saves the last finished update, and says how to go on from it."""
         run, step = self.raysplit.run, self.state.global_step
-        if not (run and step and run.can_be_saved and run.stream.options.resumable):
+        if not (run and step and run.can_be_saved and run.is_settled and run.stream.options.resumable):
             return ""
         folder = Path(self.args.output_dir, f"checkpoint-{step}")
         if folder != saving.latest and not (run.resume and run.resume.step == step):
@@ -178,7 +188,7 @@ class Prepared(Evaluation, Pushing):
                 reference.load(self, Path(checkpoint))
         if self.is_deepspeed_enabled:
             universal.finish_loading(self.model_wrapped, self.accelerator.state.deepspeed_plugin.deepspeed_config)
-        if self.raysplit.parallelism.tensor > 1 and self.is_trl("_BaseTrainer"):
+        if self.raysplit.parallelism.tensor > 1 and self.raysplit.kind is not NOT_TRLS:
             check_head_is_whole(self)
         # The other ranks may still be reading a copy that this one would delete.
         self.raysplit.at("the start of training").gather()

@@ -103,9 +103,9 @@ class Pacing(TrainerCallback):
         self._trainer = trainer
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        stream, progress = self._trainer._run.stream, self._trainer._run.progress
+        progress = self._trainer._run.progress
         state.epoch = progress.epoch + progress.fraction
-        if stream.step is not None and stream.step.is_last:
+        if self._trainer._run.epoch_is_over:
             control.should_epoch_stop = True
         if args.max_steps > 0:
             state.num_train_epochs = progress.epoch + 1
@@ -139,12 +139,17 @@ class Stopping(TrainerCallback):
     """Saves and stops at the end of the update that the ranks have agreed on. It goes after the other callbacks."""
 
     def __init__(self, trainer: Training) -> None:
-        self._trainer = trainer
+        self._trainer, self._owes_a_save = trainer, False
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         run = self._trainer._run
+        control.should_save, self._owes_a_save = control.should_save or self._owes_a_save, False
         if control.should_training_stop:
             run.stopping = None  # the run is over anyway
+            if not run.is_settled and state.is_world_process_zero:
+                logger.warning("The run ends inside a generation. A resume from here would go on with the next one.")
+        elif not run.is_settled:  # a checkpoint does not hold what has been generated
+            control.should_save, self._owes_a_save, run.stopping = False, control.should_save, None
         elif run.stopping:
             control.should_save = control.should_training_stop = True
             control.should_evaluate = False  # there may be only seconds left

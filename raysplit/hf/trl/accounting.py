@@ -96,16 +96,20 @@ def letters(text: str) -> str:
 class Accountant:
     """Looks for the texts of rows in their tokens."""
 
-    def __init__(self, tokenizer: Any, silenced: Container[Any], is_thorough: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, silenced: Container[str], only: Container[str] | None, is_thorough: bool
+    ) -> None:
         """If it `is_thorough`, it checks every row, and also names the values that are no prose."""
         self._tokenizer, self._silenced = getattr(tokenizer, "tokenizer", tokenizer), silenced
-        self._is_thorough = is_thorough
+        self._only, self._is_thorough = only, is_thorough
         self._seen: Counter[Any] = Counter()
         self._verdicts: dict[Any, list[tuple[str, str]]] = {}
 
     def left_out(self, given: Row, made: Row) -> list[tuple[str, str]]:
         """The kind of note and the key, for each key of `given` that has something which the tokens of `made` lack."""
-        row = {name: value for name, value in given.items() if name not in self._silenced}
+        row = {
+            name: value for name, value in given.items() if name not in self._silenced and name in (self._only or given)
+        }
         texts = [
             each for each in texts_of(row) if each.key not in self._silenced and (each.is_prose or self._is_thorough)
         ]

@@ -34,11 +34,20 @@ class Tokenizing:
 
     def __init__(self, tokenize: Callable[..., Row]) -> None:
         self._tokenize, self._is_sft = tokenize, "sft" in tokenize.__module__
+        self._is_kto = "kto" in tokenize.__module__
         self._checks: dict[Any, int] = {}
         self._renders_objects: bool | None = None  # the template, as a tool's result
 
     def __call__(self, row: Row, **settings: Any) -> Row:
         row = row if self._is_sft else pairs.with_the_prompt_once(row)
+        if not self._is_kto:
+            return self._tokens(row, settings)
+        if "completion" in row or "chosen" not in row:
+            return {**self._tokens(row, settings), "label": pairs.label_of(row)}
+        rest = {name: value for name, value in row.items() if name not in pairs.SIDES}
+        return pairs.as_a_pair(*(self._tokens({**rest, "completion": row[name]}, settings) for name in pairs.SIDES))
+
+    def _tokens(self, row: Row, settings: dict[str, Any]) -> Row:
         self._check_columns(row, turns := chats.turns_of(row))
         return self._of_chat(row, turns, settings) if turns else self._of_text(row, settings)
 
@@ -51,7 +60,7 @@ class Tokenizing:
             name: parts.decoded(row[name]) if isinstance(row[name], bytes) else row[name]
             for name in [*["prompt"] * has_prompt, *ends]
         }
-        _check_size(sum(map(len, texts.values())))
+        check_size(sum(map(len, texts.values())))
         eos, bos = tokenizer.eos_token, tokenizer.bos_token
         is_ended = [name for name in ends if texts[name].rstrip().endswith(eos)]
         made = self._tokenize(
@@ -66,10 +75,10 @@ class Tokenizing:
 
     def _of_chat(self, row: Row, turns: list[Row], settings: dict[str, Any]) -> Row:
         processor = settings["processing_class"]
-        _check_size(sum(len(str(turn["content"])) for turn in turns))
+        check_size(sum(len(str(turn["content"])) for turn in turns))
         template = settings.get("chat_template") or processor.chat_template
         for turn in turns:
-            _check_turn(turn, str(template))
+            check_turn(turn, str(template))
         if any(not isinstance(turn["content"], str) for turn in turns) and not self._takes_objects(row, settings):
             turns = chats.turns_of(row := chats.with_results_as_text(row))
         try:
@@ -145,14 +154,14 @@ class Tokenizing:
                 yield [start, stop]
 
 
-def _check_size(characters: int) -> None:
+def check_size(characters: int) -> None:
     if characters > MAX_TOKENISED:
         raise InputError(
             f"has {characters:,} characters of text, over the limit of {MAX_TOKENISED:,} for a row. Split it."
         )
 
 
-def _check_turn(turn: Row, template: str) -> None:
+def check_turn(turn: Row, template: str) -> None:
     role = turn["role"]
     if role not in chats.ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
         raise InputError(f"A turn has the unknown role {role!r}. Rename it to system, user, assistant or tool.")

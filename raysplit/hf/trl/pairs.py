@@ -1,12 +1,14 @@
-"""Where the prompt of a preference pair ends."""
+"""Preference pairs: where their prompt ends, and how KTO takes them apart."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from raysplit.arrow.convert import Row
+from raysplit.errors import InputError
 
 SIDES = ("chosen", "rejected")
+_OTHER_PROMPT = "rejected_prompt_ids"
 
 
 class Extracting:
@@ -62,3 +64,43 @@ def question_of(row: Row) -> Any:
     shared_text = os.path.commonprefix([chosen, rejected])
     end = max(map(shared_text.rfind, "?:？：")) + 1 or shared_text.rfind("\n") + 1
     return shared_text[:end] or shared_text or row
+
+
+def label_of(row: Row) -> bool:
+    if (label := row.get("label")) not in (True, False):
+        raise InputError(f"The row's label is {label!r}. KTO needs true or false.")
+    return bool(label)
+
+
+def as_a_pair(chosen: Row, rejected: Row) -> Row:
+    """Two tokenised rows of KTO as one. A token may merge across the end of the prompt, so each keeps its own."""
+    own = {"chosen_ids": chosen["completion_ids"], "rejected_ids": rejected["completion_ids"]}
+    return {"prompt_ids": chosen["prompt_ids"], _OTHER_PROMPT: rejected["prompt_ids"], **own}
+
+
+def is_to_be_unpaired(row: Row) -> bool:
+    return _OTHER_PROMPT in row
+
+
+def unpaired(rows: Sequence[Row]) -> tuple[list[Row], list[int]]:
+    """KTO's rows, and the index of the row that each came from.
+
+    Labels take turns, so that any batch has both. Neighbours answer other prompts, as partners for the KL term must.
+    """
+    found = []
+    for index, row in enumerate(rows):
+        found.append((_side(row, "chosen") if "chosen_ids" in row else row, index))
+        if "rejected_ids" in rows[other := (index + len(rows) // 2) % len(rows)]:
+            found.append((_side(rows[other], "rejected"), other))
+    return [row for row, _ in found], [index for _, index in found]
+
+
+def _side(pair: Row, name: str) -> Row:
+    rest = {key: value for key, value in pair.items() if key not in ("chosen_ids", "rejected_ids", _OTHER_PROMPT)}
+    prompt = pair["prompt_ids" if name == "chosen" else _OTHER_PROMPT]
+    return {**rest, "prompt_ids": prompt, "completion_ids": pair[f"{name}_ids"], "label": name == "chosen"}
+
+
+def with_kl_partners(collate: Callable[[list[Row]], Any], rows: list[Row]) -> Any:
+    """As in TRL, a row's partner is the one before it in its batch."""
+    return collate([{**row, "KL_completion_ids": rows[n - 1]["completion_ids"]} for n, row in enumerate(rows)])
