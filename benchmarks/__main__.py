@@ -7,7 +7,7 @@ import sys
 from raysplit.cli import launch
 
 SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger", "values", "files", "uploads")
-SECTIONS += ("balance", "training", "trainer_path", "mixing", "repeatable")
+SECTIONS += ("balance", "training", "trainer_path", "mixing", "repeatable", "resume", "maps")
 
 
 def main():

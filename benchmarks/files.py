@@ -35,4 +35,5 @@ def measure():
         cost = against(parquet, pq.read_table)
         yield Figure(f"time to read {len(texts):,} rows of Parquet", f"{cost:.1f}x Arrow's", "within 3x", cost <= 3)
         yield Figure("the same, shuffled", f"{against(parquet, pq.read_table, seed=0):.1f}x")
-        yield Figure("JSON Lines, not yet parsed", f"{against(lines, pyarrow.json.read_json):.1f}x")
+        cost = against(lines, pyarrow.json.read_json)
+        yield Figure("JSON Lines, not yet parsed", f"{cost:.1f}x", "within 4x", cost <= 4)

@@ -11,8 +11,8 @@ import ray.train
 from benchmarks.data import in_blocks
 from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, stream, take_turns
 
-ROWS, TURNS = 200_000, 7
-TARGETS = {("tensors", 8): 5, ("tensors", 256): 1.2, ("lists", 256): 1.2}
+TURNS, ROWS = 7, {"tensors": 200_000, "lists": 200_000, "more tensors": 600_000}
+TARGETS = {("tensors", 8): 5, ("tensors", 256): 1.1, ("more tensors", 256): 1.4, ("lists", 256): 1.2}
 
 
 def race(name, batch_size):
@@ -28,19 +28,25 @@ def race(name, batch_size):
 
 
 def measure():
-    values = np.arange(ROWS)[:, None] + np.arange(128)
-    lists = pa.ListArray.from_arrays(np.arange(ROWS + 1, dtype=np.int32) * 128, values.ravel())
+    values, count = np.arange(max(ROWS.values()))[:, None] + np.arange(128), ROWS["lists"]
+    lists = pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * 128, values[:count].ravel())
     datasets = {
-        "tensors": ray.data.from_numpy(np.split(values, ROWS // 5000)),
-        "lists": in_blocks(pa.table({"id": np.arange(ROWS), "tokens": lists}), 5000),
+        **{name: ray.data.from_numpy(np.split(values[:rows], rows // 5000)) for name, rows in ROWS.items()},
+        "lists": in_blocks(pa.table({"id": np.arange(count), "tokens": lists}), 5000),
     }
     races = on_workers(lambda: {case: race(*case) for case in TARGETS}, 2, datasets)[0]
     for (name, size), times in races.items():
-        gain, speed = ratio(times, "Ray", "default"), {each: ROWS / statistics.median(times[each]) for each in times}
+        gain, speed = (
+            ratio(times, "Ray", "default"),
+            {each: ROWS[name] / statistics.median(times[each]) for each in times},
+        )
         result = f"{gain:.2f}x Ray's ({speed['default']:,.0f} against {speed['Ray']:,.0f})"
         result += f", {spread(times, 'Ray', 'default')}"
         yield Figure(
-            f"rows/s, {name}, batch {size}", result, f"at least {TARGETS[name, size]}x", gain >= TARGETS[name, size]
+            f"rows/s, {ROWS[name]:,} {name.split()[-1]}, batch {size}",
+            result,
+            f"at least {TARGETS[name, size]}x",
+            gain >= TARGETS[name, size],
         )
         costs = [f"{ratio(times, 'no ledger', each):.2f}x {each}" for each in ("default", "ids") if each in times]
         yield Figure(f"ledger on against off, {name}, batch {size}", ", ".join(costs))

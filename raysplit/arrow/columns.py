@@ -16,10 +16,11 @@ FILE, AT = "__raysplit_file", "__raysplit_at"  # where `read_files` found it
 ID, ID_TEXT = "__raysplit_id", "__raysplit_id_text"  # its `id_column`: a whole number, or else as text
 SOURCE = "__raysplit_source"  # the number of its source in a mix
 SPOT = "__raysplit_spot"  # its pass and its position there
+MARK = "__raysplit_mark"  # its read task and its number there. The reader takes this off again
 ORDER = "__raysplit_order"  # its place among the rows that a rank is sent
 ITEM_FIELD = "__raysplit_item_"  # starts the names of a stored row's numbers
 ORIGIN = (KEY, FILE, AT, ID, ID_TEXT)  # these say which row it is, and stay with all that is made of it
-HIDDEN = (*ORIGIN, SOURCE, FIRST, RECORD, SPOT, ORDER)
+HIDDEN = (*ORIGIN, SOURCE, FIRST, RECORD, SPOT, MARK, ORDER)
 
 _LONG_RUN = 16  # rows
 EMPTY = pa.table({})
@@ -43,7 +44,7 @@ def with_origins_of(table: pa.Table, other: pa.Table) -> pa.Table:
 
 def without_places(table: pa.Table) -> pa.Table:
     """A row stays the same row when its file is moved or sorted."""
-    return table.drop_columns([FILE, AT]) if FILE in table.column_names else table
+    return without(table, (FILE, AT, MARK))
 
 
 def firsts(table: pa.Table) -> np.ndarray:

@@ -50,6 +50,7 @@ class SourceFacts(NamedTuple):
     is_counted: bool  # and not estimated
     is_shuffled: bool
     is_seeded: bool
+    signature: str | None
 
 
 class DatasetFacts(NamedTuple):
@@ -63,6 +64,10 @@ class DatasetFacts(NamedTuple):
     block_rows: int | None  # if its last step cuts it into equal blocks
     unsteady_steps: tuple[str, ...]
     is_seeded: bool
+    signature: str | None  # of its files, if its rows come straight from `read_files`
+
+
+_MARK = "raysplit_mark"  # a key in a data set's context: the row that its next read starts from
 
 
 # The steps that give their rows in one order on any cluster, if Ray is told to preserve it.
@@ -95,6 +100,7 @@ def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
             block_rows=_block_rows(top),
             unsteady_steps=tuple(dict.fromkeys(filter(None, map(_unsteady_name, _steps(top))))),
             is_seeded=all(own.is_seeded for own in map(_own_facts, _steps(top)) if own),
+            signature=_signature(top),
         )
 
     split = is_split(shard)
@@ -105,13 +111,23 @@ def reads_so_far(context: Any) -> int:
     return context._execution_idx
 
 
-def prepare_read(shard: Any, reads: int, block_rows: int | None, timeout: float) -> None:
-    """Makes the next read shuffle as it would after so many `reads`, in such blocks. No rank may be reading."""
+def next_read(context: Any) -> tuple[int, int]:
+    """How many reads there have been, and the mark of the row to start from."""
+    return reads_so_far(context), context.get_config(_MARK, 0)
+
+
+def forget_mark(shard: Any, timeout: float) -> None:
+    _where_it_runs(shard, lambda dataset, _: dataset.context.set_config(_MARK, 0), timeout)
+
+
+def prepare_read(shard: Any, reads: int, block_rows: int | None, mark: int, timeout: float) -> None:
+    """Makes the next read shuffle as after so many `reads`, in such blocks, from `mark` on. No rank may be reading."""
 
     def change(dataset: Any, executor: Any) -> None:
         if executor is not None:
             executor.shutdown(force=True)  # the read before counts itself as it ends
         dataset.context._execution_idx = reads
+        dataset.context.set_config(_MARK, mark)
         if block_rows:
             last_cut = next(each for each in _steps(dataset._logical_plan.dag) if _block_rows(each))
             object.__setattr__(last_cut, "target_num_rows_per_block", block_rows)
@@ -184,6 +200,12 @@ def known_size(dataset: Any) -> tuple[int | None, int | None]:
 
 def _own_facts(operator: Any) -> SourceFacts | None:
     return getattr(getattr(operator, "datasource", None), "raysplit_facts", None)
+
+
+def _signature(top: Any) -> str | None:
+    *cuts, source = _steps(top)
+    own = _own_facts(source)
+    return own.signature if own and all(map(_block_rows, cuts)) else None
 
 
 def _metadata(operator: Any) -> dict[bytes, bytes]:

@@ -34,6 +34,7 @@ class ShardFacts:
     block_rows: int | None = None  # if it comes in one order, in blocks of this size that the ranks get in turn
     unsteady_steps: tuple[str, ...] = ()  # of its pipeline, whose order may depend on the cluster
     is_seeded: bool = True  # False if `read_files` shuffles it with no seed
+    signature: str | None = None  # of its files, if a read can start from the mark of any of their rows
 
     @property
     def is_repeatable(self) -> bool:
@@ -54,13 +55,17 @@ class BlocksInTurn:
     facts: ShardFacts
     rank: int = 0
     world: int = 1
+    marked: Callable[[int, int], Iterable[pa.Table]] | None = None  # as `tables`, with their marks and from one on
 
     def __iter__(self) -> Iterator[pa.Table]:
-        return self.of_pass(0, None)
+        return self._dealt(self.tables(0), None)
 
-    def of_pass(self, number: int, block_rows: int | None) -> Iterator[pa.Table]:
+    def of_pass(self, number: int, block_rows: int | None, mark: int = 0) -> Iterator[pa.Table]:
+        return self._dealt(self.marked(number, mark) if self.marked else self.tables(number), block_rows)
+
+    def _dealt(self, tables: Iterable[pa.Table], block_rows: int | None) -> Iterator[pa.Table]:
         size, held, turn = block_rows or self.facts.block_rows or 1, EMPTY, 0
-        for table in itertools.chain(self.tables(number), [None]):
+        for table in itertools.chain(tables, [None]):
             held = held if table is None else join.concat([held, canonical(table)])
             while len(held) >= (1 if table is None else size):
                 yield from [held.slice(0, size)] * (turn % self.world == self.rank)
@@ -135,6 +140,7 @@ def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> S
         block_rows=found.block_rows if has_positions else None,
         unsteady_steps=found.unsteady_steps if has_positions else (),
         is_seeded=found.is_seeded,
+        signature=found.signature if has_positions else None,
     )
 
 

@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -78,7 +79,9 @@ class _Files(ray.data.Datasource):
     def __init__(self, files: FileSet, is_seeded: bool) -> None:
         super().__init__()
         self._files = files
-        self.raysplit_facts = compat.SourceFacts(files.rows, files.is_counted, files.seed is not None, is_seeded)
+        self.raysplit_facts = compat.SourceFacts(
+            files.rows, files.is_counted, files.seed is not None, is_seeded, files.signature
+        )
 
     def get_name(self) -> str:
         return "Files"
@@ -88,7 +91,10 @@ class _Files(ray.data.Datasource):
 
     def get_read_tasks(self, parallelism: int, per_task_row_limit: Any = None, data_context: Any = None) -> list[Any]:
         unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        tasks = self._files.tasks(compat.reads_so_far(data_context) if data_context else 0)
+        tasks = self._files.marked_tasks(*compat.next_read(data_context) if data_context else (0, 0))
+        tasks += [partial(iter, ())] * (
+            min(parallelism, _WINDOWS_AT_ONCE) - len(tasks)
+        )  # or Ray would warn of its pool
         return [ray.data.ReadTask(_named(task), unknown, per_task_row_limit=per_task_row_limit) for task in tasks]
 
 

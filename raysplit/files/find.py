@@ -62,6 +62,7 @@ class File:
     path: str
     size: int
     name: str  # the full path or the URI, by which any node finds it again
+    changed_ns: int | None = None  # when, if its store says
     is_table: bool = False  # though its name says text
 
     @property
@@ -149,7 +150,7 @@ def _find(place: str) -> list[File]:
         with reaching(place):
             found = (asking := retrying(filesystem)).get_file_info(path)
             if found.type == pa.fs.FileType.File:
-                file = File(filesystem, path, found.size, _name(place, path))
+                file = File(filesystem, path, found.size, _name(place, path), found.mtime_ns)
                 if file.format is None:
                     raise InputError(f"The format of {place} cannot be told from its name. End it in {_KNOWN}.")
                 return [file]
@@ -160,7 +161,7 @@ def _find(place: str) -> list[File]:
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"{place} cannot be read: {error}") from error
     files = [
-        File(filesystem, each.path, each.size, _name(place, each.path))
+        File(filesystem, each.path, each.size, _name(place, each.path), each.mtime_ns)
         for each in sorted(listed, key=lambda each: each.path)
     ]
     unknown = [os.path.basename(file.path) for file in files if not file.format and not _NOT_DATA.search(file.path)]

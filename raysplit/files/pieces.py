@@ -16,10 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_64_hexdigest
 
+import raysplit
 from raysplit.arrow import columns, join, objects
 from raysplit.arrow.canonical import canonical
-from raysplit.cluster.shard import rows_in_a_block
+from raysplit.cluster.shard import BlocksInTurn, ShardFacts, rows_in_a_block
 from raysplit.files import parquet, records
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import File
@@ -36,6 +38,7 @@ _COMPRESSION = 4  # a guess at how much a compressed file grows
 _TABLE_CHARACTERS = 1 << 20
 _SAMPLE_CHARACTERS = 8 << 20
 _WHOLE = -1
+_TASK_ROWS = 1 << 40  # a mark is a task's number times this, plus a row's number in that task
 _COUNTED_BYTES = 1 << 30  # in larger data, counting the lines would hold up the start. Rows are then placed by byte
 
 
@@ -147,13 +150,23 @@ class FileSet:
         schemas = [footer.schema for footer in footers.values()]
         alike = len(schemas) == len(files) and all(schema == schemas[0] for schema in schemas)
         self._reader = PieceReader(dialect, not alike, check)
+        # On the Hub a file's path has its commit.
+        is_dated = all(file.changed_ns or file.name.startswith("hf://") for file in files)
+        known = [(file.name, file.size, file.changed_ns) for file in files], replace(dialect, has_columns=None), window
+        self._identity = xxh3_64_hexdigest(repr([raysplit.__version__, *known]).encode()) if is_dated else None
         self.size = sum(piece.size for piece in self._pieces)
         rows, self.is_counted = _count([file for file in files if file.path not in footers], dialect)
         self.rows = rows + sum(sum(footer.rows) for footer in footers.values())  # an estimate unless `is_counted`
 
-    def part(self, select: Callable[[pa.Table], pa.Table], share: float, shuffled: bool) -> "FileSet":
-        """Only the rows that `select` keeps, which are about `share` of them."""
+    @property
+    def signature(self) -> str | None:
+        """While this stays the same, so do the rows and their order. None if that cannot be known."""
+        return self._identity and f"{self._identity} {self.seed}"
+
+    def part(self, select: Callable[[pa.Table], pa.Table], share: float, shuffled: bool, rule: str) -> "FileSet":
+        """Only the rows that `select` keeps, which are about `share` of them. `rule` tells it from other choices."""
         part = copy.copy(self)
+        part._identity = self._identity and xxh3_64_hexdigest(f"{self._identity} {rule}".encode())
         part._reader, part.seed = replace(self._reader, select=select), self.seed if shuffled else None
         part.rows, part.size, part.is_counted = max(1, round(self.rows * share)), round(self.size * share), False
         return part
@@ -177,6 +190,27 @@ class FileSet:
             return [partial(self._reader.in_order, group) for group in chosen]
         return [partial(self._reader.shuffled, group, limit, [self.seed, epoch, n]) for n, group in enumerate(chosen)]
 
+    def marked_tasks(self, epoch: int, mark: int = 0) -> list[Callable[[], Iterator[pa.Table]]]:
+        """The tasks from the row with this mark on. Each row that they give has its own."""
+        first, skipped = divmod(mark, _TASK_ROWS)
+        return [
+            partial(_marked, task, n, skipped * (n == first)) for n, task in enumerate(self.tasks(epoch)) if n >= first
+        ]
+
+    def marked_tables(self, epoch: int, mark: int) -> Iterator[pa.Table]:
+        return (table for task in self.marked_tasks(epoch, mark) for table in task())
+
+    def shard(self, rank: int = 0, world: int = 1) -> BlocksInTurn:
+        """The blocks that Ray Data would give this rank."""
+        facts = ShardFacts(
+            rows=self.rows if self.is_counted else None,
+            estimate=self.rows,
+            shuffled=self.seed is not None,
+            block_rows=self.block_rows,
+            signature=self.signature,
+        )
+        return BlocksInTurn(self.tables, facts, rank, world, self.marked_tables)
+
     def in_file_order(self) -> Iterator[pa.Table]:
         return self._reader.in_order(self._pieces)
 
@@ -193,6 +227,15 @@ class FileSet:
         """What the tasks give, one after another."""
         for task in self.tasks(epoch):
             yield from task()
+
+
+def _marked(task: Callable[[], Iterator[pa.Table]], number: int, skipped: int) -> Iterator[pa.Table]:
+    end = 0
+    for table in task():
+        start, end = end, end + len(table)
+        if end > skipped:
+            marks = number * _TASK_ROWS + np.arange(max(start, skipped), end)
+            yield table.slice(len(table) - len(marks)).append_column(columns.MARK, pa.array(marks))
 
 
 def _spread_neighbours(pieces: int, windows: int, rng: np.random.Generator) -> np.ndarray:

@@ -24,6 +24,7 @@ PATCHES = {
     "_BaseTrainer.__new__": "hf.patches",
     "_prepare_dataset": "hf.patches",
     "transformers.trainer.hf_api": "hf.checkpoint.pushing",
+    "_worker_info": "hf.data.workers",
     "TqdmSubProgressBar": "cluster.compat",
     "ENABLE_RAY_CLUSTER": "cluster.compat",
     "_execution_idx": "cluster.compat",

@@ -129,12 +129,12 @@ class Parts:
         self._number += not self._open
 
 
-def replace_record(source: Path | None, target: Path) -> None:
-    """Gives the folder `target` the record that `source` has, or an empty one. The two may be one folder."""
+def replace_folder(name: str, source: Path | None, target: Path) -> None:
+    """Gives `target` the folder of that name that `source` has, or an empty one. The two may be one."""
     target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f"{FOLDER}-", dir=target) as staging:
-        (made := Path(staging, FOLDER)).mkdir()
-        for part in (source / FOLDER).rglob("*.parquet") if source else ():
+    with tempfile.TemporaryDirectory(prefix=f"{name}-", dir=target) as staging:
+        (made := Path(staging, name)).mkdir()
+        for part in filter(Path.is_file, (source / name).rglob("[!.]*") if source else ()):
             storage.link(part, Path(staging, part.relative_to(source or "")))
-        shutil.rmtree(target / FOLDER, ignore_errors=True)
-        shutil.move(made, target / FOLDER)
+        shutil.rmtree(target / name, ignore_errors=True)
+        shutil.move(made, target / name)

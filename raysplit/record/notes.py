@@ -19,7 +19,14 @@ SAME_SIDES, PROSE_MISSING, VALUE_MISSING = "same_sides", "prose_missing", "value
 
 _OUT_OF_ROOM = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 _OF_THE_JOB = ("OutOfMemory", "Connect", "Timeout")  # in the name of an error's class. Each library has its own
-_SAID_OF_THE_JOB = ("allocate memory", "out of memory", "NETWORK_CONNECTION", "SERVICE_UNAVAILABLE", "SLOW_DOWN")
+_SAID_OF_THE_JOB = (
+    "allocate memory",
+    "out of memory",
+    "NETWORK_CONNECTION",
+    "SERVICE_UNAVAILABLE",
+    "SLOW_DOWN",
+    "re-initialize CUDA",
+)
 
 
 class Note(NamedTuple):

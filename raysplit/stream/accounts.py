@@ -1,12 +1,14 @@
 """Which of a source's rows are done, in each of its passes that is still open.
 
 The ledger of keys is the truth. Where rows have positions, those of the done rows are kept too. They show after a
-resume whether the order is still the same, and which of two equal rows was the one that was trained.
+resume whether the order is still the same, and which of two equal rows was the one that was trained. While a
+source's files are known to be unchanged, the positions alone are enough, and the ledger is not even opened.
 """
 
 import array
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,16 +19,22 @@ from raysplit.arrow import columns
 from raysplit.arrow.columns import ID, ID_TEXT, KEY, SPOT
 from raysplit.arrow.fingerprint import fingerprints
 from raysplit.dist.meeting import Meeting
+from raysplit.errors import InputError, RaysplitError
 from raysplit.files.rows import expanded
 from raysplit.legacy import row_keys
 from raysplit.plan.items import LOOSE, ROW
 from raysplit.record import origins
 from raysplit.record.notes import sift
-from raysplit.stream.ledger import IdLedger, Ledger, open_ledger
+from raysplit.stream import shelf as shelves
+from raysplit.stream.ledger import IdLedger, Ledger, joined, open_ledger
 from raysplit.stream.numbering import PASS_SPOTS
 from raysplit.stream.state import PassRecord
 
 FRESH, KNOWN, EXPECTED = range(3)  # a row that the ledger lacks; that it has; that it has, at a position that is done
+NOT_AS_BEFORE = (
+    "The files have the sizes and the dates that they had at the checkpoint, and yet their rows come in another order. "
+    "Give one of them a new date, as `touch` does, and the resume will go by the rows themselves."
+)
 _CLAIM = np.dtype([("pass", np.int64), ("status", np.int64), ("ticket", np.uint64)])
 
 
@@ -41,26 +49,60 @@ class Doubtful(NamedTuple):
         return not self.claims["status"].any()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Account:
-    ledger: Ledger
-    done_earlier: BitMap64 | None  # before the resume. None if positions say nothing of this pass
-    done: BitMap64
-    version_1_keys: bool
+    stored: PassRecord  # from before the resume, and what has been shelved since
+    ledger: Ledger  # once it `is_open` it has the stored keys. It takes the new ones in any case
+    is_open: bool
+    earlier: int  # rows that were done before the resume
+    done_earlier: BitMap64 | None  # their positions. None if positions say nothing of this pass
+    done: BitMap64 = field(default_factory=BitMap64)
+    is_trusted: bool = False  # the positions are, so the ledger stays closed
+    unshelved: int = 0  # rows that this rank has committed
 
 
 class Accounts:
     """Each rank records the rows that it has read. `look_up` may run on another thread."""
 
-    def __init__(self, id_column: str | None, records: Mapping[int, PassRecord]) -> None:
-        self._id_column, self._first_open = id_column, 0
+    def __init__(
+        self, id_column: str | None, records: Mapping[int, PassRecord], shelf: shelves.Shelf | None = None
+    ) -> None:
+        self._id_column, self._first_open, self._shelf = id_column, 0, shelf
         self._passes = {number: self._opened(record) for number, record in records.items()}
-        self._earlier = {number: each for number, each in self._passes.items() if each.ledger.earlier}
+        self._earlier = {number: each for number, each in self._passes.items() if each.earlier}
         self.has_changed = False  # the rows do not come in the order that they had before the resume
+        if shelf is None and any(each.shelved for each in records.values()):
+            raise InputError(f"This state is a trainer's, and most of it lies in its checkpoint's {shelves.FOLDER}.")
 
     def _opened(self, record: PassRecord) -> _Account:
         done = None if record.done is None else BitMap64.deserialize(bytes(record.done)) if record.done else BitMap64()
-        return _Account(open_ledger(self._id_column, record.keys), done, BitMap64(), record.version_1_keys)
+        ledger = open_ledger(self._id_column, b"" if record.rows else record.keys)
+        earlier = record.rows or ledger.earlier
+        return _Account(replace(record, rows=earlier), ledger, not record.rows, earlier, done)
+
+    def trust(self, number: int) -> None:
+        """The pass comes as it did before the resume. So the rows that are done are those at the done positions."""
+        self._passes[number].is_trusted = True
+
+    def open_ledgers(self, meeting: Meeting) -> None:
+        """Collective, before a read. Those of the passes that are not trusted are needed now."""
+        for account in self._earlier.values():
+            if self._shelf and account.stored.shelved:
+                with meeting.fail_together():
+                    self._shelf.check(meeting, account.stored.shelved)
+            if not (account.is_open or account.is_trusted):
+                keys, names = account.stored.keys, account.stored.shelved
+                if self._shelf and names:
+                    keys = joined(self._id_column, [keys, *(self._shelf.get(meeting, name) for name in names)])
+                account.ledger, account.is_open = open_ledger(self._id_column, keys), True
+
+    def without_done(self, table: pa.Table) -> pa.Table:
+        """Of rows of one pass. Only a trusted one loses any here."""
+        account = self._earlier.get(table[SPOT][0].as_py() // PASS_SPOTS) if self._earlier and len(table) else None
+        if not (account and account.is_trusted):
+            return table
+        is_done = _are_in(account.done_earlier, table[SPOT].to_numpy() % PASS_SPOTS)
+        return table.filter(~is_done) if is_done.any() else table
 
     def _of_pass(self, number: int) -> _Account:
         if number not in self._passes:
@@ -75,7 +117,7 @@ class Accounts:
 
     def earlier(self, number: int) -> int:
         """The rows of this pass that were done before the resume."""
-        return self._earlier[number].ledger.earlier if number in self._earlier else 0
+        return self._earlier[number].earlier if number in self._earlier else 0
 
     @property
     def unclaimed(self) -> int:
@@ -88,6 +130,8 @@ class Accounts:
     def note_change(self) -> None:
         self.has_changed = True
         for account in self._passes.values():
+            if account.is_trusted and account in self._earlier.values():
+                raise RaysplitError(NOT_AS_BEFORE)
             account.done_earlier = None
 
     def with_keys(self, table: pa.Table, ledger: Ledger) -> pa.Table:
@@ -122,7 +166,9 @@ class Accounts:
         claims["pass"] = passes
         for number in self._earlier.keys() & np.unique(passes).tolist():
             account, own = self._earlier[number], np.flatnonzero(passes == number)
-            if account.version_1_keys:
+            if account.is_trusted:
+                continue
+            if account.stored.version_1_keys:
                 keys = row_keys.recorded_keys(self._identities(table), keys, account.ledger, recorded_as(table))
                 table = table.set_column(table.column_names.index(KEY), KEY, pa.array(keys))
             elif account.done_earlier is None and self._id_column is None:
@@ -144,7 +190,7 @@ class Accounts:
         unread = [
             number
             for number, each in self._earlier.items()
-            if each.done_earlier and number * PASS_SPOTS + each.done_earlier.max() >= read_to
+            if each.done_earlier and not each.is_trusted and number * PASS_SPOTS + each.done_earlier.max() >= read_to
         ]
         ripe = [
             np.flatnonzero(each.claims["status"] > np.where(np.isin(each.claims["pass"], unread), KNOWN, FRESH))
@@ -179,7 +225,7 @@ class Accounts:
                 seen = ledger.seen()
             ledger.merge(meeting.gather_bytes(seen))
         self._earlier = {each: account for each, account in self._earlier.items() if each != number}
-        return ledger.earlier - ledger.claimed
+        return ledger.earlier - ledger.claimed  # 0 if it is closed
 
     def close_before(self, number: int) -> None:
         """No row of an earlier pass is left."""
@@ -198,6 +244,7 @@ class Accounts:
                 items if len(numbers) == 1 else items.compress(items["pass"] == number),
             )
             account.ledger.commit(own["key"].view(np.uint64))
+            account.unshelved += len(own)
             if account.done_earlier is not None:
                 account.done.update(_bitmap(own["place"] // ROW - 1))
 
@@ -205,23 +252,38 @@ class Accounts:
         """Collective. All ranks' accounts as one."""
         with meeting.fail_together():
             mine = {number: (each.ledger.share(), each.done.serialize()) for number, each in self._passes.items()}
-        sizes = meeting.gather_json([[number, *map(len, parts)] for number, parts in mine.items()])
-        by_pass: dict[int, list[tuple[memoryview, memoryview]]] = {}
+        sizes = meeting.gather_json([[n, self._passes[n].unshelved, *map(len, parts)] for n, parts in mine.items()])
+        by_pass: dict[int, list[tuple[int, memoryview, memoryview]]] = {}
         for listed, data in zip(sizes, meeting.gather_bytes(b"".join(sum(mine.values(), ()))), strict=True):
             rest = memoryview(data)
-            for number, keys, done in listed:
-                by_pass.setdefault(number, []).append((rest[:keys], rest[keys : keys + done]))
+            for number, rows, keys, done in listed:
+                by_pass.setdefault(number, []).append((rows, rest[:keys], rest[keys : keys + done]))
                 rest = rest[keys + done :]
-        return {number: _merged(self._of_pass(number), by_pass[number]) for number in sorted(by_pass)}
+        return {number: self._merged(meeting, self._of_pass(number), by_pass[number]) for number in sorted(by_pass)}
+
+    def _merged(
+        self, meeting: Meeting, account: _Account, shares: list[tuple[int, memoryview, memoryview]]
+    ) -> PassRecord:
+        rows, keys, positions = zip(*shares, strict=True)
+        before = account.stored
+        record = replace(before, keys=joined(self._id_column, [before.keys, *keys]), rows=sum(rows, before.rows or 0))
+        if self._shelf and len(record.keys) >= shelves.PART_BYTES:
+            account.stored = record = replace(
+                record, keys=b"", shelved=[*before.shelved, self._shelf.put(meeting, record.keys)]
+            )
+            account.ledger.forget_share()
+            account.unshelved = 0
+        if account.done_earlier is None:
+            return replace(record, done=None, jump=())
+        done = BitMap64.union(account.done_earlier, *(BitMap64.deserialize(bytes(own)) for own in positions))
+        done.run_optimize()
+        return replace(record, done=done.serialize())
 
 
-def _merged(account: _Account, shares: list[tuple[memoryview, memoryview]]) -> PassRecord:
-    keys = account.ledger.merge([own for own, _ in shares])
-    if account.done_earlier is None:
-        return PassRecord(keys, None, account.version_1_keys)
-    done = BitMap64.union(account.done_earlier, *(BitMap64.deserialize(bytes(own)) for _, own in shares))
-    done.run_optimize()
-    return PassRecord(keys, done.serialize(), account.version_1_keys)
+def done_at_the_start(record: PassRecord) -> int:
+    """The first position that is not done."""
+    done = BitMap64.deserialize(bytes(record.done)) if record.done else BitMap64()
+    return bisect_left(range(len(done)), True, key=lambda index: done[index] != index)
 
 
 def _bitmap(positions: np.ndarray) -> BitMap64:

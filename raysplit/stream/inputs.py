@@ -33,6 +33,7 @@ class ShardInput:
         self.shard, self._reader, self._is_described = shard, reader, facts is not None
         self.facts = facts or ShardFacts()
         self._block_rows: int | None = None  # if they have been changed
+        self._is_marked = False  # Ray's next read would start in the middle
         self._moved = False  # to a stored position, since the last read began
 
     def describe(self, meeting: Meeting) -> ShardFacts:
@@ -43,28 +44,37 @@ class ShardInput:
             self._is_described = True
         return self.facts
 
+    def forget_mark(self, timeout: float) -> None:
+        """Once Ray has made its tasks, or the read is given up."""
+        if self._is_marked:
+            self._is_marked = False
+            compat.forget_mark(self.shard, timeout)
+
     def seek(self) -> None:
         """The next read may be of any pass."""
         self._moved = True
 
-    def read(self, meeting: Meeting, number: int, first_read: int | None, block_rows: int | None) -> tuple[Reader, int]:
-        """Collective. Starts pass `number`. Also gives `first_read`, which is found out if it is not known yet."""
+    def read(
+        self, meeting: Meeting, number: int, first_read: int | None, block_rows: int | None, mark: int = 0
+    ) -> tuple[Reader, int]:
+        """Collective. Starts pass `number`, at `mark`. Also gives `first_read`, found out if it is None."""
         facts, reader, self._reader = self.facts, self._reader, None
         moved, self._moved = self._moved and first_read is not None, False
         first_read = facts.reads - number if first_read is None else first_read
         if isinstance(self.shard, BlocksInTurn):
             if reader:
                 reader.close()
-            return Reader(self.shard.of_pass(number, block_rows)), first_read
+            return Reader(self.shard.of_pass(number, block_rows, mark)), first_read
         # Ray seeds its shuffles by counting reads. A restarted job would get its first epoch's order again.
         is_another_pass = moved and facts.shuffled and not (reader and first_read + number == facts.reads)
-        if is_another_pass or block_rows not in (None, self._block_rows or facts.block_rows):
+        if mark or is_another_pass or block_rows not in (None, self._block_rows or facts.block_rows):
             if reader:
                 reader.close()
             meeting.gather()
             with meeting.fail_together():
                 if meeting.rank == 0:
-                    compat.prepare_read(self.shard, first_read + number, block_rows, meeting.timeout)
+                    compat.prepare_read(self.shard, first_read + number, block_rows, mark, meeting.timeout)
+                    self._is_marked = bool(mark)
             self._block_rows = block_rows
         return (reader if reader and not reader.closed else Reader(self.shard)), first_read
 
@@ -137,7 +147,7 @@ class Inputs:
             now = self.parts.get(name or next(iter(self.parts)))
             if (
                 now
-                and any(len(record.keys) for record in each.records.values())
+                and any(len(record.keys) or record.shelved for record in each.records.values())
                 and each.id_column != now.options.id_column
             ):
                 raise InputError(

@@ -48,6 +48,10 @@ class Ledger(ABC):
         """What this rank has committed."""
 
     @abstractmethod
+    def forget_share(self) -> None:
+        """It is kept elsewhere from now on."""
+
+    @abstractmethod
     def merge(self, shares: Sequence[Buffer]) -> Buffer:
         """The earlier record and every rank's share, as the next resume's earlier record."""
 
@@ -104,6 +108,9 @@ class FingerprintLedger(Ledger):
 
     def share(self) -> bytes:
         return bytes(self._committed)
+
+    def forget_share(self) -> None:
+        self._committed = bytearray()
 
     def merge(self, shares: Sequence[Buffer]) -> Buffer:
         merged = np.concatenate([self._record, *(np.frombuffer(share, "<u8") for share in shares)])
@@ -186,6 +193,9 @@ class IdLedger(Ledger):
     def share(self) -> bytes:
         return self._committed.bitmap().serialize()
 
+    def forget_share(self) -> None:
+        self._committed = IdSet(self._repeated, strict=False)
+
     def seen(self) -> bytes:
         """The ids that this rank has read and not skipped. `merge` finds those that two ranks have in common."""
         self._claims.bitmap()
@@ -210,6 +220,10 @@ class IdLedger(Ledger):
 
 def open_ledger(id_column: str | None, record: Buffer = b"") -> Ledger:
     return FingerprintLedger(record) if id_column is None else IdLedger(id_column, record)
+
+
+def joined(id_column: str | None, records: Sequence[Buffer]) -> Buffer:
+    return open_ledger(id_column).merge([each for each in records if len(each)])
 
 
 def _bitmap(keys: np.ndarray) -> BitMap64:

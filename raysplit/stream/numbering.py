@@ -19,8 +19,11 @@ class NumberedRows:
     Without it all rows have position 0.
     """
 
-    def __init__(self, cursor: Cursor, of_pass: int, block_rows: int | None, rank: int, world: int) -> None:
-        self.block_rows, self.pulled, self.is_irregular = block_rows, 0, False
+    def __init__(
+        self, cursor: Cursor, of_pass: int, block_rows: int | None, rank: int, world: int, first: int = 0
+    ) -> None:
+        """The read starts at the position `first`."""
+        self.block_rows, self.pulled, self.is_irregular, self._first = block_rows, 0, False, first
         self._cursor, self._start, self._rank, self._world = cursor, of_pass * PASS_SPOTS, rank, world
 
     @property
@@ -30,7 +33,7 @@ class NumberedRows:
     @property
     def next_spot(self) -> int:
         """No row before this is still to be pulled."""
-        return self._start + (PASS_SPOTS if self.exhausted else int(self._positions(np.array(self.pulled))))
+        return self._start + (PASS_SPOTS if self.exhausted else int(self.positions(np.array(self.pulled))))
 
     def pull(self, rows: int, size: int, whole_blocks: bool) -> list[pa.Table]:
         """About so many rows, or fewer if they come to `size` bytes."""
@@ -42,13 +45,17 @@ class NumberedRows:
             self.pulled += len(part)
         if not whole_blocks and parts and all(part.schema == parts[0].schema for part in parts):
             parts = [join.concat(parts)]  # blocks of other types are hashed first: joining may change their form
-        spots = np.split(self._start + self._positions(np.arange(first, self.pulled)), np.cumsum(list(map(len, parts))))
+        spots = np.split(self._start + self.positions(np.arange(first, self.pulled)), np.cumsum(list(map(len, parts))))
         return [part.append_column(SPOT, pa.array(own)) for part, own in zip(parts, spots, strict=False)]
 
-    def _positions(self, counts: np.ndarray) -> np.ndarray:
+    def positions(self, counts: np.ndarray) -> np.ndarray:
         if not self.block_rows:
             return 0 * counts
-        return (counts // self.block_rows * self._world + self._rank) * self.block_rows + counts % self.block_rows
+        return (
+            self._first
+            + (counts // self.block_rows * self._world + self._rank) * self.block_rows
+            + counts % self.block_rows
+        )
 
 
 class KeptRows:

@@ -17,6 +17,7 @@ from raysplit.plan.deal import Batching
 from raysplit.plan.mix import Mixing
 from raysplit.plan.pack import Packing
 from raysplit.stream.screening import Screening
+from raysplit.stream.shelf import Shelf
 from raysplit.stream.transform import Transform
 
 Balance = Literal["update", "window"]
@@ -52,6 +53,7 @@ class Options:
     screening: Screening = Screening()
     tokens: Lengths = token_counts  # of a row as it is trained, for the stats and the record
     trial: Callable[[pa.Table], object] | None = None  # does what may fail for a row only once it is in a batch
+    shelf: Shelf | None = None  # without one, the state holds all of the ledger
     expected_rows: int | None = None  # the user's estimate
 
     def __post_init__(self) -> None:

@@ -74,8 +74,9 @@ class RowPreparer:
         self.pulled_at = math.inf
         pulled = self._rows.pull(request.target - self._rows.pulled, request.size, self._options.whole_blocks)
         self.pulled_at = time.monotonic()
-        fresh, doubtful, has_stranger = self._sort_out(pulled)
-        stats, parts, used, size = Stats(), [], 0, 0
+        left = [table for table in map(self._accounts.without_done, pulled) if len(table)]
+        fresh, doubtful, has_stranger = self._sort_out(left)
+        stats, parts, used, size = Stats(skipped=sum(map(len, pulled)) - sum(map(len, left))), [], 0, 0
         for chunk in self._chunks([*request.returned, *fresh], request.rows):
             parts.append(self._transformed(chunk, stats))
             used, size = used + len(chunk), size + parts[-1].table.nbytes

@@ -83,6 +83,10 @@ class Reader(Cursor):
         self._pass = Pass(shard)
         self._tables: Any = self._pass.tables()
         super().__init__(self._tables)
+        self.marks: list[
+            tuple[int, int, int]
+        ] = []  # of each block: the rows before it, its first mark, and that row's line
+        self._rows = 0
         self._closing: Future[None] | None = None
         weakref.finalize(self, self.worker.stop)
 
@@ -99,7 +103,13 @@ class Reader(Cursor):
             wait([self._closing_before], timeout=2)
             self._closing_before = None
         self.check_open()
-        return super()._next_block()
+        block = super()._next_block()
+        if block is None or columns.MARK not in block.column_names:
+            return block
+        if len(block) and columns.AT in block.column_names:
+            self.marks.append((self._rows, block[columns.MARK][0].as_py(), block[columns.AT][0].as_py()))
+        self._rows += len(block)
+        return block.drop_columns(columns.MARK)
 
     def close(self) -> Future[None]:
         if self._closing is None:

@@ -19,6 +19,7 @@ from raysplit.record.notes import BAD, EMPTY_TEXT, EXCLUDED
 from raysplit.stream import state
 from raysplit.stream.accounts import Accounts
 from raysplit.stream.inputs import ShardInput
+from raysplit.stream.jumping import NO_JUMP, Jumps, Telling
 from raysplit.stream.ledger import Ledger, open_ledger
 from raysplit.stream.numbering import PASS_SPOTS, KeptRows, NumberedRows
 from raysplit.stream.options import Options
@@ -46,7 +47,7 @@ class Source:
         self.facts = shard.facts
         self.has_positions = bool(options.keeps_order and self.facts.block_rows)
         self.accounts, self.pool = (
-            Accounts(options.id_column, at.records),
+            Accounts(options.id_column, at.records, options.shelf),
             Pool(findings.sources.index(name), self._rank, self._world),
         )
         self.frontier = Frontier(at.reading, 0)  # all rows up to here are in the ranks' pools, or done
@@ -58,6 +59,8 @@ class Source:
         self.stats = Stats()  # since they were last taken
         self._read: SourcePass | None = None
         self._reader: Reader | None = None
+        self._jumps, self._jump = Jumps(self.facts.signature, at.records, may_be_kept=bool(name)), NO_JUMP
+        self._telling = Telling(name, self._jumps.files_have_changed)
         self._small: pa.Table | None = None
         self._held: pa.Table | InputError = state.held_rows(at, self._rank, self._world)
         stored = Made(*state.loose_rows(at, self._rank, self._world))
@@ -88,7 +91,9 @@ class Source:
             self._read_whole(meeting)
         rows: NumberedRows | KeptRows
         ledger: Ledger | None = None
+        self._jump = NO_JUMP
         if self.is_kept and self._small is not None:
+            self.accounts.open_ledgers(meeting)
             self._reader = Reader([])
             is_shuffled = self.facts.shuffled or options.local_shuffle_buffer_size is not None
             seed = [options.shuffle_seed, zlib.crc32(self.name.encode())] if is_shuffled else None
@@ -99,9 +104,15 @@ class Source:
             block_rows = (
                 _in_batches(self.facts.block_rows, batch_rows) if self.facts.block_rows and self.has_positions else None
             )
-            self._reader, self.first_read = self._shard.read(meeting, number, self.first_read, block_rows)
-            rows = NumberedRows(self._reader, number, block_rows, self._rank, self._world)
+            self._jump = jump = self._jumps.into(number, block_rows if self.is_in_order else None)
+            if jump.signature:
+                self.accounts.trust(number)
+                self.stats.skipped += jump.position * (self._rank == 0)
+            self.accounts.open_ledgers(meeting)
+            self._reader, self.first_read = self._shard.read(meeting, number, self.first_read, block_rows, jump.mark)
+            rows = NumberedRows(self._reader, number, block_rows, self._rank, self._world, jump.position)
             if options.resumable:
+                self._jumps.follow(number, self._reader, rows)
                 ledger = self.accounts.begin(number, self.has_positions)
             elif self.screen.matcher.lines:
                 ledger = open_ledger(options.id_column)
@@ -116,7 +127,7 @@ class Source:
         # A slow transform must keep up with the steps of the round before.
         growth = 2 if transform else 8
         self._read = SourcePass(rows, preparer, self._reader.worker, self.accounts, first_rows, growth)
-        self.used = self.pulled = 0
+        self.used, self.pulled = 0, self._jump.position
 
     def _read_whole(self, meeting: Meeting) -> None:
         """Collective. After a resume, fetches a small source's rows again. One that has grown is no longer kept."""
@@ -160,7 +171,7 @@ class Source:
 
     def _judge(self, meeting: Meeting, headers: np.recarray) -> None:
         """Collective. Stops the run if there are too many bad rows, and else answers for the latest delivery."""
-        prepared, pulled = self._unjudged, int(headers.pulled.sum())
+        prepared, pulled = self._unjudged, self._jump.position + int(headers.pulled.sum())
         notes = prepared.made.notes if prepared else ()
         size = self.rows or self.facts.rows or self.options.expected_rows or self.facts.estimate or ASSUMED_ROWS
         size = size if self.is_kept else pulled if headers.pulled_all.all() else max(size, pulled)
@@ -173,10 +184,21 @@ class Source:
     def agree(self, meeting: Meeting, headers: np.recarray) -> None:
         """Collective. Acts on all ranks' headers, and ends the read if it is over."""
         assert self._read is not None
+        if (
+            self._jump.signature
+            and self.pulled == self._jump.position
+            and self._reader
+            and (headers.pulled[0] or headers.pulled_all[0])
+        ):
+            self._shard.forget_mark(meeting.timeout)
+            self._jumps.check(meeting, self._jump, self._reader)
         self._judge(meeting, headers)
         self.stats.skipped += self._read.agree(meeting, headers)
+        if self._rank == 0 and headers.doubtful.any() and (total := self.accounts.earlier(self.frontier.of_pass)):
+            self._telling.note(max(0, total - self.accounts.unclaimed), total)
         self.rows_used += int(headers.used.sum()) - self.used
-        number, self.used, self.pulled = self.frontier.of_pass, int(headers.used.sum()), int(headers.pulled.sum())
+        number, self.used = self.frontier.of_pass, int(headers.used.sum())
+        self.pulled = self._jump.position + int(headers.pulled.sum())
         self.row_bytes, self.pool_bytes = int(headers.row_bytes.max()), int(headers.pool_bytes.max())
         self._has_made |= bool(headers.rows.any())
         of_pass, position = divmod(int(headers.prepared_to.min()), PASS_SPOTS)
@@ -199,7 +221,7 @@ class Source:
     def _finish_read(self, meeting: Meeting, headers: np.recarray) -> None:
         assert self._reader is not None and self._read is not None
         number, self.rows = self.frontier.of_pass, self.pulled
-        self.screen.finish_read(meeting, self.rows, True)
+        self.screen.finish_read(meeting, self.rows, saw_all=not self._jump.signature)
         if self.options.resumable and (missing := self.accounts.finish_read(meeting, number)):
             self.stats.missing += missing
             self.lose_order()
@@ -207,7 +229,11 @@ class Source:
             (np.diff(headers.pulled) > 0).any() or np.ptp(headers.pulled) > block_rows
         ):
             self.lose_order("does not come in equal blocks, dealt to the ranks in turn")
-        if self.name and not self.options.is_evaluation and self._keep_if_small(meeting, self._reader):
+        if (
+            self.name
+            and not (self.options.is_evaluation or self._jump.signature)
+            and self._keep_if_small(meeting, self._reader)
+        ):
             self.kept_from = number + 1
         self._reader.close()
         self.frontier, self._read, self._reader = Frontier(number + 1, 0), None, None
@@ -239,6 +265,7 @@ class Source:
     def finish(self, rows: np.ndarray, first_open_pass: int) -> None:
         """These rows are done, of which some may be other ranks'. No earlier pass has any left."""
         self.accounts.close_before(first_open_pass)
+        self._jumps.close_before(first_open_pass)
         self._record(self.pool.remove(rows[rows % self._world == self._rank]))
 
     def _record(self, items: np.ndarray) -> None:
@@ -262,11 +289,13 @@ class Source:
             parts = [to_bytes(each, "zstd") for each in (table, self._held)]
         loose_parts, held = ([each for each in meeting.gather_bytes(part) if each] for part in parts)
         bad = list(self.screen.bad.items())
-        return replace(self.outline(), records=self.accounts.stored(meeting), loose=loose_parts, held=held, bad=bad)
+        records = self._jumps.added_to(meeting, self.accounts.stored(meeting))
+        return replace(self.outline(), records=records, loose=loose_parts, held=held, bad=bad)
 
     def close(self) -> None:
         if self._reader is not None:
             self._reader.close()
+        self._shard.forget_mark(self.options.timeout)
 
 
 def _in_batches(block_rows: int, batch_rows: int) -> int:

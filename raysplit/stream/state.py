@@ -7,7 +7,7 @@ those end to end. A field that is renamed or changes its meaning needs a new ver
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +34,15 @@ _HEADERS = {
 }
 
 
+class Jump(NamedTuple):
+    """A row of a pass, up to which all are done."""
+
+    position: int
+    mark: int  # by which its source finds it
+    line: int  # in its file, to check that by
+    signature: str  # of the files
+
+
 @dataclass(frozen=True)
 class PassRecord:
     """The rows of one pass that are done."""
@@ -41,6 +50,9 @@ class PassRecord:
     keys: Buffer = b""  # the ledger
     done: Buffer | None = b""  # a bitmap of their positions. None if those are not known
     version_1_keys: bool = False  # the ledger began in state version 1, which knew some rows by other keys
+    rows: int | None = None  # in the ledger. None if it has to be opened to tell
+    shelved: Sequence[str] = ()  # the names of more parts of the ledger, which a `Shelf` has
+    jump: Sequence[Any] = ()  # a `Jump`, if the pass can be read from the middle
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -121,6 +121,8 @@ class Stream:
         self.findings.tell(self.comm.rank if self.comm else 0)
         for source in self._mixing.sources if self._mixing else ():
             source.close()
+        for transform in filter(None, (part.options.transform for part in self.inputs.parts.values())):
+            transform.close()
 
     def _leave_epoch(self) -> None:
         if self._batches and (batches := self._batches()):
@@ -214,6 +216,9 @@ class Stream:
             position = current.end() if current and current.step else position
             if self._mixing:
                 position = self._between_epochs(position, self._at(f"state_dict() between epochs of {self.name}"))
+        if shelf := self.options.shelf:
+            records = (record for each in position.sources.values() for record in each.records.values())
+            shelf.keep_only(self._at("state_dict()"), {name for record in records for name in record.shelved})
         return state.encode(position, self.options.resume_settings())
 
     def _between_epochs(self, position: Position, meeting: Meeting) -> Position:

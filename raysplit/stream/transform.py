@@ -90,6 +90,9 @@ class Transform:
         """What is made of these rows. With `flush` nothing is held back, and `rows` may be none."""
         raise NotImplementedError
 
+    def close(self) -> None:
+        """Frees what it has started. It may yet be started again."""
+
     def version_1_rows(self, rows: pa.Table) -> pa.Table | None:
         """What a ledger of state version 1 recorded for these rows, if it was not the rows themselves."""
         return None

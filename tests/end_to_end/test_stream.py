@@ -93,6 +93,22 @@ def resumed():
     return seen
 
 
+def jumped():
+    def opened(copy):
+        return raysplit.iter_torch_batches(ray.train.get_dataset_shard(f"windows {copy}"), batch_size=1000, timeout=120)
+
+    stream, whole = opened("whole"), [[], []]
+    for epoch in whole:
+        for batch in stream:
+            epoch.append(batch["n"].tolist())
+            if (stream.epoch, stream.step.index) == (0, 17):
+                state = stream.state_dict()
+    (stream := opened("resumed")).load_state_dict(state)
+    rest = [batch["n"].tolist() for batch in stream]
+    (source,) = stream.current.rounds.sources
+    return whole, [rest, [batch["n"].tolist() for batch in stream]], (source.pulled - source._jump.position) // 3
+
+
 def restarted(name):
     """Three epochs of one job. Then a job that starts anew, as after a failure, resumes in the second of them."""
 
@@ -174,6 +190,8 @@ def results(cluster, tmp_path_factory):
         datasets[f"files {copy}"] = raysplit.read_files(topics, shuffle=True, seed=3)
         datasets[f"ray {copy}"] = ray.data.from_arrow(pa.table({"n": range(900)})).random_shuffle(seed=seed)
     cases = {name: functools.partial(epochs, data, **arguments) for name, (data, arguments, _) in SHAPES.items()}
+    for copy in ("whole", "resumed"):
+        datasets[f"windows {copy}"] = raysplit.read_files(topics, shuffle=True, seed=3, shuffle_window=1 << 18)
     datasets |= ordered.datasets(folder)
     cases |= {
         **ordered.CASES,
@@ -183,6 +201,7 @@ def results(cluster, tmp_path_factory):
         "resumed": resumed,
         "files": lambda: restarted("files"),
         "ray": lambda: restarted("ray"),
+        "jumped": jumped,
         "not_split": lambda: epochs("whole"),
         "transform": lambda: failing("transform"),
         "collate_fn": lambda: failing("collate_fn"),
@@ -251,6 +270,11 @@ def test_a_trainer_is_told_the_rows_of_files_and_whether_anything_shuffles_them(
     assert [(each.rows, each.shuffled) for each in facts] == [(30, False), (30, True), (30, True)]
     for shuffle in ("files", None):
         assert describe(ray.data.read_parquet(str(path), shuffle=shuffle).iterator(), 1, 60).shuffled == bool(shuffle)
+
+
+def test_a_resume_skips_finished_read_tasks_and_the_next_epoch_does_not(results):
+    for whole, resumed, pulled in results["jumped"]:
+        assert resumed == [whole[0][18:], whole[1]] and 0 < pulled < 2500
 
 
 def test_a_data_set_that_is_not_split_is_refused(results):

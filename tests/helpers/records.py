@@ -1,8 +1,8 @@
 """Files with bad rows in them, and shards of those with no Ray."""
 
 import json
+from dataclasses import replace
 
-from raysplit.cluster.shard import BlocksInTurn, ShardFacts
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
@@ -14,13 +14,13 @@ def write_lines(path, rows):
     return path
 
 
-def file_shard(path, rank=0, world=1, seed=None, block_rows=4):
+def file_shard(path, rank=0, world=1, seed=None, block_rows=4, window=1 << 20):
     """What `read_files` would give this rank. With no `block_rows` it is not repeatable."""
-    files = FileSet(find_files([str(path)]), Dialect(), seed)
+    files = FileSet(find_files([str(path)]), Dialect(), seed, window)
     if not block_rows:
         return [table.take(list(range(rank, len(table), world))) for table in files.tables()]
-    facts = ShardFacts(rows=files.rows, shuffled=seed is not None, block_rows=block_rows)
-    return BlocksInTurn(files.tables, facts, rank, world)
+    shard = files.shard(rank, world)
+    return replace(shard, facts=replace(shard.facts, block_rows=block_rows))
 
 
 def line_numbers(lines):

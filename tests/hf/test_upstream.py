@@ -17,7 +17,7 @@ from raysplit.health.logs import warn_once
 from tests.helpers.places import ROOT
 from tests.helpers.trainers import classifier
 
-SUFFIXES = {"_dataset", "_ids", "_loss", "_ray", "_raysplit_rows", "_strategy"}
+SUFFIXES = {"_dataset", "_ids", "_loss", "_ray", "_raysplit_ledger", "_raysplit_rows", "_reward", "_strategy"}
 PYTHONS = {"_actions", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
 # A release of Ray that lacks this has no checkpointing of its own to refuse. The other is raysplit's own.
 OPTIONAL = {"_checkpointer", "_raysplit_process"}

@@ -16,7 +16,7 @@ from raysplit.arrow.convert import Row
 from raysplit.cli.data import layout as layouts
 from raysplit.cli.data.layout import Layout
 from raysplit.cli.data.split import Split
-from raysplit.cluster.shard import BlocksInTurn, ShardFacts
+from raysplit.cluster.shard import BlocksInTurn
 from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError, missing_column
 from raysplit.files import parquet
@@ -210,10 +210,14 @@ class Corpus:
     def hold_out(self, split: Split, screening: Screening) -> tuple["Corpus", "Corpus"]:
         """The rows to train on, and the rest, which have this `screening`."""
         reading = replace(self.examples.reading, screening=screening)
+        rule = repr([split, self.examples.layout])
         kept, held = (partial(self.examples.select, split, side) for side in (False, True))
         return (
-            replace(self, files=self.files.part(kept, 1 - split.fraction, shuffled=True)),
-            Corpus(self.files.part(held, split.fraction, shuffled=False), replace(self.examples, reading=reading)),
+            replace(self, files=self.files.part(kept, 1 - split.fraction, shuffled=True, rule=rule)),
+            Corpus(
+                self.files.part(held, split.fraction, shuffled=False, rule=f"not {rule}"),
+                replace(self.examples, reading=reading),
+            ),
         )
 
     def first_table(self) -> pa.Table:
@@ -231,10 +235,7 @@ class Corpus:
         return examples, sorted(good.without(failures).notes, key=lambda note: note.origin.at or 0)
 
     def shard(self, rank: int = 0, world: int = 1) -> BlocksInTurn:
-        """The blocks that Ray Data would give this rank."""
-        files = self.files
-        facts = ShardFacts(estimate=files.rows, shuffled=files.seed is not None, block_rows=files.block_rows)
-        return BlocksInTurn(files.tables, replace(facts, rows=files.rows) if files.is_counted else facts, rank, world)
+        return self.files.shard(rank, world)
 
 
 def _choose_layout(dialect: Dialect, tried: Sequence[Layout], file: File) -> tuple[Layout, list[str]] | None:

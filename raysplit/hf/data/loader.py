@@ -24,6 +24,7 @@ from raysplit.hf.data.lengths import STRATEGIES, RowLengths, cost_model
 from raysplit.hf.data.recipe import Call
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.hf.data.source import BEFORE_THE_GROUP
+from raysplit.hf.data.workers import Workers
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.parallel.ulysses import check_ulysses
 from raysplit.hf.train.overrides import is_sentence_transformers
@@ -205,6 +206,8 @@ def _with_recipe(trainer: Trainer, options: Options, data: StreamDataset, traini
     trainer._set_signature_columns_if_needed()
     keep = [*trainer._signature_columns, source.id_column, args.length_column_name]
     recipe = replace(recipe, silenced=(*recipe.silenced, source.id_column or ""))
+    how = {"count": args.dataloader_num_workers, "context": args.dataloader_multiprocessing_context}
+    workers = partial(Workers, **how, timeout=source.timeout) if args.dataloader_num_workers and recipe.calls else None
     cut = accounting.Cut.of(args, recipe.packing)
     return replace(
         options,
@@ -212,7 +215,9 @@ def _with_recipe(trainer: Trainer, options: Options, data: StreamDataset, traini
         # TRL passes `seed` to shuffle(), where Trainer's own sampler would prefer `data_seed`.
         local_shuffle_seed=data_seed(args) if recipe.shuffle_seed in (None, args.seed) else recipe.shuffle_seed,
         # In a mix, rows are decoded before they meet those of other sources.
-        transform=RecipeTransform(recipe, keep if removes else None, cut) if recipe.calls or is_mixed else None,
+        transform=RecipeTransform(recipe, keep if removes else None, cut, make_workers=workers)
+        if recipe.calls or is_mixed
+        else None,
         id_column=source.id_column if training or source.screening.exclusion.lines else None,
         screening=source.screening,
         expected_rows=source.num_rows,

@@ -103,7 +103,7 @@ class Generating(Evaluation):
     """It goes in front of all other classes."""
 
     _metrics: dict[str, dict[str, list[Any]]]
-    _slice: Slice | None = None  # that is being generated for
+    raysplit_slice: Slice | None = None  # that is being generated for
 
     @property
     def _trl(self) -> Any:
@@ -131,7 +131,7 @@ class Generating(Evaluation):
             if not (isinstance(inputs, Slice) and inputs.fillers_in_all):
                 return self._trl._generate_and_score_completions(inputs)
             divergences = len(self._own_metrics.get("kl", ()))
-            with fillers.replacing(self, _slice=inputs):
+            with fillers.replacing(self, raysplit_slice=inputs):
                 made = self._trl._generate_and_score_completions(inputs)
             return fillers.taken_out(self, inputs, made, len(self._own_metrics.get("kl", ())) > divergences)
 
@@ -144,7 +144,7 @@ class Generating(Evaluation):
             yield
 
     def _generate(self, prompts: list[Any]) -> Any:
-        if (own := self._slice) is None:
+        if (own := self.raysplit_slice) is None:
             return self._trl._generate(prompts)
         with fillers.replacing(
             self.accelerator, gather=functools.partial(fillers.gather, self.accelerator.gather, own)
@@ -152,7 +152,7 @@ class Generating(Evaluation):
             return self._trl._generate(prompts)
 
     def _calculate_rewards(self, *arguments: Any) -> torch.Tensor:
-        if (own := self._slice) is None:
+        if (own := self.raysplit_slice) is None:
             return self._trl._calculate_rewards(*arguments)
         with fillers.kept_from_rewards(self, own):
             rewards = self._trl._calculate_rewards(*arguments)
@@ -161,8 +161,8 @@ class Generating(Evaluation):
 
     def _get_per_token_logps_and_entropies(self, *arguments: Any, **keywords: Any) -> Any:
         logps, *rest = self._trl._get_per_token_logps_and_entropies(*arguments, **keywords)
-        if self._slice is not None:
-            logps[self._slice.real :] = 0
+        if self.raysplit_slice is not None:
+            logps[self.raysplit_slice.real :] = 0
         return logps, *rest
 
     def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:

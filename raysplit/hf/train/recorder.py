@@ -1,5 +1,6 @@
 """Keeping the record of a run: the rows of each batch with its loss, and the rows that were left out."""
 
+import shutil
 import time
 from concurrent.futures import Future
 from itertools import groupby
@@ -15,7 +16,8 @@ from raysplit.arrow.units import from_bytes, to_bytes
 from raysplit.background import BackgroundThread
 from raysplit.dist.meeting import Meeting
 from raysplit.record import origins
-from raysplit.record.folder import FOLDER, LEFT_OUT, TRAINED_LINES, Parts, joined, replace_record
+from raysplit.record.folder import FOLDER, LEFT_OUT, TRAINED_LINES, Parts, joined, replace_folder
+from raysplit.stream import shelf
 from raysplit.stream.screening import Findings
 from raysplit.stream.step import Span
 
@@ -47,7 +49,7 @@ class Recorder:
         """Collective. The record becomes that of the checkpoint, so that no update is in it twice."""
         with meeting.fail_together():
             if self._rank == 0:
-                replace_record(checkpoint, self._output_dir)
+                _copy(checkpoint, self._output_dir)
                 self._parts = Parts(self._output_dir / FOLDER), Parts(self._output_dir / FOLDER / LEFT_OUT)
                 self._thread = BackgroundThread("raysplit-record")
 
@@ -101,12 +103,20 @@ class Recorder:
 
     def copy_into(self, checkpoint: Path) -> None:
         if self._rank == 0:
-            replace_record(self._output_dir, checkpoint)
+            _copy(self._output_dir, checkpoint)
 
     def close(self) -> None:
         if self._thread:
             self._thread.stop()
+            shutil.rmtree(self._output_dir / shelf.FOLDER, ignore_errors=True)  # the checkpoints have what they need
         self._thread = None
+
+
+def _copy(source: Path | None, target: Path) -> None:
+    """The shelved parts of the ledger go with the record, and in the same way."""
+    replace_folder(FOLDER, source, target)
+    if source and (source / shelf.FOLDER).is_dir():
+        replace_folder(shelf.FOLDER, source, target)
 
 
 def _lines(batches: list[_Batch]) -> list[pa.Table]:

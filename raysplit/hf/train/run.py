@@ -24,7 +24,7 @@ from raysplit.hf.train.probe import check_packing
 from raysplit.hf.train.progress import BatchGeometry, Progress
 from raysplit.hf.train.recorder import Recorder
 from raysplit.hf.train.settings import order_warning
-from raysplit.stream import waiting
+from raysplit.stream import shelf, waiting
 from raysplit.stream.state import Position, SourcePosition
 from raysplit.stream.stats import Stats
 from raysplit.stream.step import Step
@@ -43,6 +43,8 @@ class Run:
         args, data = trainer.args, trainer.train_dataset
         self._trainer, self._context, self._comm = trainer, trainer.raysplit, trainer.raysplit.comm
         self.resume, self.stream = resume, open_stream(trainer, data, training=True)
+        if self.stream is not data:  # the user may take the state of a stream of their own, and that must be whole
+            self.stream.options = replace(self.stream.options, shelf=shelf.Shelf(Path(args.output_dir, shelf.FOLDER)))
         options = self.stream.options
         if (
             self._comm.rank == 0

@@ -12,16 +12,15 @@ from raysplit.hf.data.loader import is_streamed
 from raysplit.hf.train import overrides
 from raysplit.stream.stream import Stream
 
-_THREADS = "a stream has no loader processes, and collates ahead on threads"
+_ALWAYS = "its workers last as long as it does, work a round ahead, and keep the rows in order"
 _OWN_BATCHES = "each rank makes its own batches, and no row is repeated to even them out"
 
 # These do nothing on a stream. A value other than the default gets a warning, with this reason.
 WITHOUT_EFFECT = {
-    "dataloader_persistent_workers": _THREADS,
-    "dataloader_prefetch_factor": _THREADS,
-    "dataloader_multiprocessing_context": _THREADS,
-    "dataloader_in_order": _THREADS,
-    "dataset_num_proc": "rows are tokenised as they arrive, on one thread of each worker",
+    "dataloader_persistent_workers": _ALWAYS,
+    "dataloader_prefetch_factor": _ALWAYS,
+    "dataloader_in_order": _ALWAYS,
+    "dataset_num_proc": "rows are tokenised as they arrive. For more processes, set dataloader_num_workers",
     "sortish_sampler": 'use train_sampling_strategy="group_by_length"',
     "eval_use_gather_object": "predictions are gathered as tensors, so that fillers can be left out",
     "precompute_ref_batch_size": "reference log-probabilities cannot be computed in advance",
@@ -34,6 +33,7 @@ IN_EFFECT = """
     save_steps save_on_each_node save_total_limit enable_jit_checkpoint load_best_model_at_end ignore_data_skip
     restore_callback_states_from_checkpoint resume_from_checkpoint full_determinism seed data_seed accelerator_config
     parallelism_config dataloader_drop_last dataloader_num_workers dataloader_pin_memory remove_unused_columns
+    dataloader_multiprocessing_context
     label_names train_sampling_strategy length_column_name chat_template_path dataset_text_field dataset_kwargs
     eos_token pad_token max_length truncation_mode shuffle_dataset packing packing_strategy padding_free
     pad_to_multiple_of eval_packing completion_only_loss assistant_only_loss precompute_ref_log_probs

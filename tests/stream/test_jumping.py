@@ -1,0 +1,122 @@
+"""A resume that starts in the middle of its files, against the unbroken run."""
+
+import os
+from collections import Counter
+
+import pytest
+
+import raysplit
+from raysplit.files import pieces
+from raysplit.stream import accounts, jumping, source
+from tests.helpers import threads
+from tests.helpers.records import file_shard, write_lines
+
+ROWS = [{"input_ids": [1 + n % 700] * (1 + n % 7)} for n in range(2100)]  # each row comes three times
+KINDS = {
+    "plain": {},
+    "shuffled": {"local_shuffle_buffer_size": 50, "local_shuffle_seed": 1},
+    "packed": {"packing": raysplit.Packing(max_length=16)},
+    "grouped": {"balance": "window"},
+    "transformed": {"transform": lambda rows: {"input_ids": rows["input_ids"][::2]}},
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_lines(tmp_path / "rows.jsonl", ROWS)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The pieces of files that are read, and the ledgers that are opened."""
+    counts, read, open_ledger = Counter(), pieces.PieceReader.tables, accounts.open_ledger
+
+    def reading(reader, piece):
+        counts["pieces"] += 1
+        return read(reader, piece)
+
+    def opening(id_column, record=b""):
+        counts["ledgers"] += bool(len(record))
+        return open_ledger(id_column, record)
+
+    monkeypatch.setattr(pieces.PieceReader, "tables", reading)
+    monkeypatch.setattr(accounts, "open_ledger", opening)
+    return counts
+
+
+def leg(make_shard, world, state=None, stop=None, **settings):
+    """Each step's rows over all ranks; the state; and the rows that were skipped."""
+
+    def body(stream):
+        if state:
+            stream.load_state_dict(state)
+        steps = []
+        for batch in stream:
+            steps.append([] if stream.step.is_filler else [each.tolist() for each in batch["input_ids"]])
+            if len(steps) == stop:
+                break
+        return steps, stream.state_dict(), stream.stats.skipped
+
+    shards = [make_shard(rank, world) for rank in range(world)]
+    steps, states, skipped = zip(*threads.run(shards, body, batch_size=6 // world, **settings), strict=True)
+    return [sorted(sum(step, [])) for step in zip(*steps, strict=True)], states[0], sum(skipped)
+
+
+def of(path):
+    return lambda rank, world: file_shard(path, rank, world, seed=0, block_rows=16, window=8192)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_resumes_read_only_what_is_left_and_train_as_the_unbroken_run(path, reads, kind):
+    whole, _, _ = leg(of(path), 1, **KINDS[kind])
+    all_pieces, stops = reads["pieces"], (len(whole) // 2, len(whole) * 4 // 10)
+    first, state, _ = leg(of(path), 2, stop=stops[0], **KINDS[kind])
+    second, state, _ = leg(of(path), 3, state, stop=stops[1], **KINDS[kind])
+    reads.clear()
+    third, _, skipped = leg(of(path), 1, state, **KINDS[kind])
+    assert first + second + third == whole and reads["ledgers"] == 0
+    assert reads["pieces"] < all_pieces * (0.3 if kind in ("plain", "shuffled", "transformed") else 1)
+    assert kind != "plain" or skipped == 6 * sum(stops)
+
+
+def test_a_file_that_has_changed_is_read_whole_and_the_user_hears_how_far_that_has_got(
+    path, reads, monkeypatch, caplog
+):
+    monkeypatch.setattr(jumping, "TELLING_S", 0)
+    first, state, _ = leg(of(path), 2, stop=100)
+    second, state, _ = leg(of(path), 2, state, stop=100)
+    write_lines(path, rows := [{"input_ids": [999]}, *ROWS[::-1]])
+    rest, _, _ = leg(of(path), 3, state)
+    assert sorted(sum(first + second + rest, [])) == sorted(each["input_ids"] for each in rows) and reads["ledgers"]
+    assert "since its files have changed: past " in caplog.text and "of the 1,200 trained rows" in caplog.text
+
+
+def test_a_change_that_keeps_the_size_and_the_date_is_refused_and_the_advice_works(path):
+    first, state, _ = leg(of(path), 2, stop=200)
+    before = path.stat()
+    os.utime(write_lines(path, sorted(ROWS, key=lambda row: len(row["input_ids"]))), ns=(0, before.st_mtime_ns))
+    with pytest.raises(raysplit.RaysplitError, match="as `touch` does"):
+        leg(of(path), 2, state)
+    path.touch()
+    assert sorted(sum(first + leg(of(path), 2, state)[0], [])) == sorted(each["input_ids"] for each in ROWS)
+
+
+def test_each_source_of_a_mix_skips_its_own_part(path, tmp_path, reads, monkeypatch):
+    for module in (jumping, source):
+        monkeypatch.setattr(module, "SMALL_BYTES", 1 << 16)
+    paths = {
+        "a": path,
+        "b": write_lines(tmp_path / "b.jsonl", ROWS[:1200]),
+        "c": write_lines(tmp_path / "c.jsonl", ROWS[:9]),
+    }
+
+    def mixed(rank, world):
+        return raysplit.mix(
+            {name: of(each)(rank, world) for name, each in paths.items()}, weights={"a": 3, "b": 3, "c": 1}, stop="all"
+        )
+
+    whole, _, _ = leg(mixed, 1)
+    all_pieces = reads["pieces"]
+    first, state, _ = leg(mixed, 2, stop=len(whole) * 9 // 10)
+    reads.clear()
+    assert first + leg(mixed, 3, state)[0] == whole and reads["pieces"] < all_pieces / 2
