@@ -1,13 +1,14 @@
 """`python -m benchmarks [SECTION ...]` prints a Markdown table for each section."""
 
 import argparse
+import contextlib
 import importlib
 import sys
 
 from raysplit.cli import launch
 
 SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger", "values", "files", "uploads")
-SECTIONS += ("balance", "training", "trainer_path", "mixing", "repeatable", "resume", "maps")
+SECTIONS += ("balance", "training", "trainer_path", "mixing", "repeatable", "resume", "maps", "startup")
 
 
 def main():
@@ -17,11 +18,12 @@ def main():
     if unknown := set(names) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()}")
     missed = False
-    with launch.cluster(None, 8):
-        from benchmarks.data import MissingData  # Ray Data reads the settings that quieten it at its import
+    launch.quiet_variables()  # Ray Data reads them at its import
+    from benchmarks.data import MissingData
 
-        for name in names:
-            print(f"\n## {name}\n\n| measure | result | target |\n|---|---|---|", flush=True)
+    for name in names:
+        print(f"\n## {name}\n\n| measure | result | target |\n|---|---|---|", flush=True)
+        with contextlib.nullcontext() if name == "startup" else launch.cluster(None, 8):
             try:
                 for figure in importlib.import_module(f"benchmarks.{name}").measure():
                     print(figure, flush=True)

@@ -3,6 +3,7 @@
 import json
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import raysplit

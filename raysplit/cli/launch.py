@@ -1,9 +1,12 @@
 """Getting a cluster for a command, and running a Ray Train job on it without the noise."""
 
 import contextlib
+import gc
+import importlib
 import json
 import logging
 import os
+import pickle
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +18,7 @@ from raysplit.cluster.local import local_cluster
 from raysplit.errors import InputError, RaysplitError
 
 _AGREEING_S = 30
+_GARBAGE_PACE = gc.get_threshold()[0]
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 # Notices and progress bars go. Warnings and errors stay.
@@ -90,9 +94,26 @@ def cluster(address: str | None, workers: int | None) -> Iterator[None]:
 
 def quieten() -> None:
     """Runs in every Ray process of the job."""
+    collect_garbage_less_often()
     compat.ignore_missing_dashboard()
     compat.ignore_disabled_progress_bars()
     logging.disable(logging.INFO)  # Ray sets its loggers' own levels again as its libraries load
+
+
+def collect_garbage_less_often(less: bool = True) -> None:
+    """At Python's own pace, that is a sixth of the time that torch and transformers take to import."""
+    gc.set_threshold(50_000 if less else _GARBAGE_PACE)
+
+
+def warm_up(module: str, processes: int) -> None:
+    """Has Ray start some processes and import `module` there. Its reading would otherwise wait for each in turn."""
+    import ray
+
+    def load() -> None:
+        importlib.import_module(module)
+
+    for _ in range(processes):
+        ray.remote(num_cpus=1)(load).remote()
 
 
 def choose_workers(asked: int | None, use_gpu: bool | None = None, may_grow: bool = False) -> Workers:
@@ -114,16 +135,20 @@ def workers_for(resources: Mapping[str, float], asked: int | None, use_gpu: bool
 
 
 def fit(function: Callable[[], None], workers: Workers, run: dict[str, Any], **trainer_arguments: Any) -> None:
+    from ray import cloudpickle
     from ray.train import RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
 
     scaling = ScalingConfig(num_workers=workers.count, use_gpu=workers.use_gpu)
     # A new name each time: under an old one, Ray would resume that run.
     run_config = RunConfig(name=f"run-{uuid.uuid4().hex[:8]}", **run)
+    packed = cloudpickle.dumps(function)  # or each of Ray's own actors would import all that it needs
     storage.check_from_driver(run["storage_path"])
     try:
         # Ray would pass a config to a function that seems to take one.
-        TorchTrainer(lambda: function(), scaling_config=scaling, run_config=run_config, **trainer_arguments).fit()
+        TorchTrainer(
+            lambda: pickle.loads(packed)(), scaling_config=scaling, run_config=run_config, **trainer_arguments
+        ).fit()
     except TrainingFailedError as error:
         failures = list(getattr(error, "worker_failures", {}).values())
         explained = [each for each in failures if isinstance(each, RaysplitError)]

@@ -1,6 +1,5 @@
 """Users' files, with the layout that makes training examples of their rows."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,23 +8,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raysplit.arrow import objects
 from raysplit.arrow.canonical import canonical
-from raysplit.arrow.columns import RECORD
 from raysplit.arrow.convert import Row
 from raysplit.cli.data import layout as layouts
+from raysplit.cli.data.choosing import USE_DPO, choose_layout
 from raysplit.cli.data.layout import Layout
 from raysplit.cli.data.split import Split
 from raysplit.cluster.shard import BlocksInTurn
 from raysplit.dist.comm import DEFAULT_TIMEOUT_S
-from raysplit.errors import InputError, missing_column
-from raysplit.files import parquet
+from raysplit.errors import InputError
 from raysplit.files.delimited import Dialect
 from raysplit.files.features import Decoder
-from raysplit.files.find import File, find_files
+from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
-from raysplit.files.records import Records
-from raysplit.files.rows import records_of, with_places
 from raysplit.health.logs import logger, warn_once
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.recipe import Call, Recipe
@@ -38,9 +33,7 @@ from raysplit.stream.screening import TO_PASS_OVER, Screening
 from raysplit.stream.transform import Made
 
 _SAMPLE_BYTES = 2 << 20
-_ROWS_TO_NAME_COLUMNS = 100  # JSON rows may leave keys out
 _FILES_CHECKED_EARLY = 64
-_USE_DPO = "For preference data, use --method dpo. "
 _ROW_WEIGHTS = ("margin", "weight", "sample_weight", "loss_weight")  # a row is a sound example without these
 _LABELS = ("chosen", "rejected", "label", "labels", "kto_tag", "loss_mask", *guards.MASKS)
 _CHANGE_THE_MEANING = (*parts.MEDIA, *_LABELS, *_ROW_WEIGHTS)
@@ -136,7 +129,7 @@ class Examples:
         else:
             is_sound = kind not in parts.MEDIA and ("text" in example or "chosen" in example or kind in _ROW_WEIGHTS)
         if not (is_sound or self.layout.is_chosen):
-            fix = _USE_DPO if kind in ("chosen", "rejected") else ""
+            fix = USE_DPO if kind in ("chosen", "rejected") else ""
             raise InputError(
                 f"The row has {name!r}, which training on {list(self.layout.columns)} would leave out. "
                 f"{fix}To train without it, pass --drop_columns {name}."
@@ -167,18 +160,18 @@ class Corpus:
     def open(places: Sequence[str], reading: Reading) -> "Corpus":
         """Reads a sample, so that most faults show before a cluster starts."""
         files, tried = reading.dialect.applied_to(find_files(places, reading.split, reading.subset)), reading.layouts
-        found = [_choose_layout(reading.dialect, tried, file) for file in files[:_FILES_CHECKED_EARLY]]
+        found = [choose_layout(reading.dialect, tried, file) for file in files[:_FILES_CHECKED_EARLY]]
         layout, names = next(filter(None, found), (tried[0], []))
         for file, other in zip(files, found, strict=False):
             if other and other[0] != layout:
-                _choose_layout(reading.dialect, [layout], file)
+                choose_layout(reading.dialect, [layout], file)
         if layout == layouts.TEXT and layouts.ALPACA.fits(names):
             logger.warning(
                 "The rows have text beside Alpaca's columns, and the whole text is trained on. For the loss on the "
                 'output alone, pass --prompt "{instruction}\\n{input}\\n" --completion "{output}".'
             )
         dialect = replace(reading.dialect, has_columns=layout.fits)
-        check = partial(_choose_layout, reading.dialect, [layout])
+        check = partial(choose_layout, reading.dialect, [layout])
         corpus = Corpus(FileSet(files, dialect, reading.seed, check=check), Examples(layout, reading))
         first, size, bad, checked = None, 0, list[Note](), 0
         unfilled = set(layout.columns if layout.is_chosen else ())
@@ -236,43 +229,3 @@ class Corpus:
 
     def shard(self, rank: int = 0, world: int = 1) -> BlocksInTurn:
         return self.files.shard(rank, world)
-
-
-def _choose_layout(dialect: Dialect, tried: Sequence[Layout], file: File) -> tuple[Layout, list[str]] | None:
-    """The first that fits, and the file's columns. None for a file with nothing in it."""
-    found = _columns(file, replace(dialect, has_columns=lambda names: any(each.fits(names) for each in tried)))
-    if layout := next((layout for layout in tried if layout.fits(found)), None):
-        return layout, found
-    if not found:
-        return None
-    in_pairs = "chosen" in tried[0].columns or any(name == "chosen" for name, _ in tried[0].templates)
-    needed = tried[-1].columns if len(tried) == 1 or in_pairs else ["text"]
-    needed = tried[0].columns if tried[0].is_labelled else needed
-    name = next(name for name in needed if not Layout((name,)).fits(found))
-    fix = 'Name the columns with --text, as in --text "{question}\\n{answer}".'
-    if tried[0].keeps_rest:
-        fix = 'Name the columns with --prompt, as in --prompt "{question}".'
-    elif tried[0].is_labelled:
-        fix = "KTO needs prompt, completion and label, or pairs. --prompt and --completion name the first two."
-    elif in_pairs:
-        fix = 'Name the columns with --prompt, --chosen and --rejected, as in --chosen "{better}".'
-    elif Layout(("chosen", "rejected")).fits(found):
-        fix = _USE_DPO + fix
-    if file.format == "CSV":
-        fix += " If those are not its columns, pass --separator or --header_line."
-    raise InputError(f"{file.name}: {missing_column(name, found, fix)}")
-
-
-def _columns(file: File, dialect: Dialect) -> list[str]:
-    if file.is_columnar:
-        return parquet.read_footer(file).schema.names
-    records = Records(file, dialect)
-    first = list(itertools.islice(records, 0 if file.format == "CSV" else _ROWS_TO_NAME_COLUMNS))
-    if file.format == "CSV" or not first:
-        return records.header()
-    numbers, texts = zip(*first, strict=True)
-    table = with_places(pa.table({RECORD: objects.from_json(texts)}), file.name, records.unit, numbers)
-    rows, failures = sift(len(table), lambda own: records_of(table.take(list(own))))
-    if rows is None:
-        raise failures[0]
-    return list(dict.fromkeys(name for row in rows for name in row or ()))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from raysplit.background import in_background
 from raysplit.cli import launch
 from raysplit.cli.config import rewards
 from raysplit.cli.config.job import Job
@@ -21,6 +22,7 @@ from raysplit.zero.comm import require_deepspeed
 
 def run(flags: argparse.Namespace) -> int:
     launch.quiet_variables()
+    launch.collect_garbage_less_often()
     return train(read_job(flags))
 
 
@@ -33,6 +35,8 @@ def train(job: Job) -> int:
     job = _checked(_with_full_paths(job), corpora)
     print("Connecting to Ray." if job.address else "Starting Ray.", flush=True)
     with launch.cluster(job.address, job.workers):
+        if job.address is None:
+            launch.warm_up("raysplit.files.dataset", 3)
         from ray.train import CheckpointConfig, FailureConfig
         from ray.train.torch import TorchConfig
 
@@ -90,7 +94,6 @@ def _with_its_first_split(job: Job) -> Job:
 
 
 def _datasets(job: Job, corpora: dict[str, dict[str, Corpus]]) -> dict[str, Any]:
-    from raysplit.cli.train.worker import shard_name
     from raysplit.files.dataset import to_ray
 
     made = {}
@@ -98,7 +101,7 @@ def _datasets(job: Job, corpora: dict[str, dict[str, Corpus]]) -> dict[str, Any]
         for name, corpus in sets.items():
             rows = to_ray(corpus.files)
             # Rows that are held out are picked once, and not from all the files again at every evaluation.
-            made[shard_name(kind, name)] = rows = rows.materialize() if kind == "eval" and job.eval_fraction else rows
+            made[_shard_name(kind, name)] = rows = rows.materialize() if kind == "eval" and job.eval_fraction else rows
             if kind == "eval":
                 is_counted = job.eval_fraction or corpus.files.is_counted
                 count = rows.count() if job.eval_fraction else corpus.files.rows
@@ -129,10 +132,25 @@ def _workers(job: Job) -> launch.Workers:
 
 
 def _work(job: Job, examples: dict[str, Any], use_gpu: bool, progress: Any, in_lines: bool) -> None:
+    import ray.data
+    import ray.train
+
+    def shards() -> dict[str, dict[str, Any]]:
+        get = ray.train.get_dataset_shard
+        return {kind: {name: get(_shard_name(kind, name)) for name in each} for kind, each in examples.items()}
+
+    # Ray starts processes to split the data, which takes as long as these imports.
+    coming = in_background("raysplit-shards", shards)
+    job.trl_class("Trainer")
     from raysplit.cli.train import worker
 
+    launch.collect_garbage_less_often(False)  # from here on, garbage may hold a device's memory
     with launch.telling_input_errors(progress):
-        worker.train(job, examples, use_gpu, progress, in_lines)
+        worker.train(job, examples, coming, use_gpu, progress, in_lines)
+
+
+def _shard_name(kind: str, name: str) -> str:
+    return f"{kind}_{name}" if name else kind
 
 
 def _with_full_paths(job: Job) -> Job:

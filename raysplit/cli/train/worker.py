@@ -7,6 +7,7 @@ import shutil
 import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -69,25 +70,19 @@ def _listening(progress: Any, context: TrainerContext) -> Iterator[None]:
         done.set()
 
 
-def shard_name(kind: str, name: str) -> str:
-    return f"{kind}_{name}" if name else kind
-
-
-def train(job: Job, corpora: dict[str, dict[str, Examples]], use_gpu: bool, progress: Any, in_lines: bool) -> None:
-    """`corpora` are those to "train" on and to "eval" on, by name."""
+def train(
+    job: Job, corpora: dict[str, dict[str, Examples]], shards: Future[Any], use_gpu: bool, progress: Any, in_lines: bool
+) -> None:
+    """`corpora` are those to "train" on and to "eval" on, by name. Their `shards` are on their way."""
     import ray.train
 
     # DeepSpeed calls these for every layer, and torch warns every time.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     timeout = job.collective_timeout_s
     with watchdog(job.timeout_s, job.startup_timeout_s):
-        shards = {
-            kind: {name: ray.train.get_dataset_shard(shard_name(kind, name)) for name in each}
-            for kind, each in corpora.items()
-        }
         if ray.train.get_context().get_world_rank() == 0:
             progress.say.remote("Reading the first rows, and loading the model.")
-        trainer = build(job, corpora, shards, use_gpu)
+        trainer = build(job, corpora, shards.result(), use_gpu)
         if trainer.is_world_process_zero():
             trainer.add_callback(ProgressReporter(progress, trainer.raysplit, in_lines))
         with _listening(progress, trainer.raysplit):
