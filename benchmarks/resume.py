@@ -10,7 +10,7 @@ import raysplit
 from benchmarks.data import gsm8k_texts
 from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, stream, take_turns
 
-TURNS, BATCH = 5, 256
+TURNS, BATCH = 3, 256
 # The megabytes of the file and of a shuffle's window. The last two differ only in the size of the data.
 CASES = {"600 MB": (600, 128), "60 MB in windows of 12": (60, 12), "600 MB in windows of 12": (600, 12)}
 

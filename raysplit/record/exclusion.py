@@ -17,6 +17,7 @@ from raysplit.files.delimited import Dialect
 from raysplit.files.features import Decoder
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
+from raysplit.health.logs import current_rank, logger
 from raysplit.record.origins import filled, read_place
 
 _FIX = "Give lines from raysplit.trained_rows, as a table or a file, or what `raysplit rows --json` prints."
@@ -46,6 +47,8 @@ class Exclusion:
             given = pa.table(given).to_pylist()
         if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
             raise InputError(f"exclude cannot be this {type(given).__name__}. {_FIX}")
+        if not given and current_rank() == 0:
+            logger.warning("exclude has no lines, so no row is left out.")
         return Exclusion(tuple(dict.fromkeys(map(_line, given))))
 
     def lines_for(self, source: str) -> list[Line]:

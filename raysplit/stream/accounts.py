@@ -19,7 +19,7 @@ from raysplit.arrow import columns
 from raysplit.arrow.columns import ID, ID_TEXT, KEY, SPOT
 from raysplit.arrow.fingerprint import fingerprints
 from raysplit.dist.meeting import Meeting
-from raysplit.errors import InputError, RaysplitError
+from raysplit.errors import InputError
 from raysplit.files.rows import expanded
 from raysplit.legacy import row_keys
 from raysplit.plan.items import LOOSE, ROW
@@ -31,10 +31,6 @@ from raysplit.stream.numbering import PASS_SPOTS
 from raysplit.stream.state import PassRecord
 
 FRESH, KNOWN, EXPECTED = range(3)  # a row that the ledger lacks; that it has; that it has, at a position that is done
-NOT_AS_BEFORE = (
-    "The files have the sizes and the dates that they had at the checkpoint, and yet their rows come in another order. "
-    "Give one of them a new date, as `touch` does, and the resume will go by the rows themselves."
-)
 _CLAIM = np.dtype([("pass", np.int64), ("status", np.int64), ("ticket", np.uint64)])
 
 
@@ -49,7 +45,7 @@ class Doubtful(NamedTuple):
         return not self.claims["status"].any()
 
 
-@dataclass(eq=False)
+@dataclass
 class _Account:
     stored: PassRecord  # from before the resume, and what has been shelved since
     ledger: Ledger  # once it `is_open` it has the stored keys. It takes the new ones in any case
@@ -82,7 +78,8 @@ class Accounts:
 
     def trust(self, number: int) -> None:
         """The pass comes as it did before the resume. So the rows that are done are those at the done positions."""
-        self._passes[number].is_trusted = True
+        account = self._passes[number]  # its ledger is open if the read of an earlier pass came first
+        account.ledger, account.is_open, account.is_trusted = open_ledger(self._id_column), False, True
 
     def open_ledgers(self, meeting: Meeting) -> None:
         """Collective, before a read. Those of the passes that are not trusted are needed now."""
@@ -129,9 +126,7 @@ class Accounts:
 
     def note_change(self) -> None:
         self.has_changed = True
-        for account in self._passes.values():
-            if account.is_trusted and account in self._earlier.values():
-                raise RaysplitError(NOT_AS_BEFORE)
+        for account in (each for each in self._passes.values() if not each.is_trusted):
             account.done_earlier = None
 
     def with_keys(self, table: pa.Table, ledger: Ledger) -> pa.Table:

@@ -9,13 +9,17 @@ import numpy as np
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import RaysplitError
 from raysplit.health.logs import logger
-from raysplit.stream.accounts import NOT_AS_BEFORE, done_at_the_start
+from raysplit.stream.accounts import done_at_the_start
 from raysplit.stream.numbering import NumberedRows
 from raysplit.stream.reader import SMALL_BYTES, Reader
 from raysplit.stream.state import Jump, PassRecord
 
 NO_JUMP = Jump(0, 0, 0, "")
 TELLING_S = 15.0
+NOT_AS_BEFORE = (
+    "The files have the sizes and the dates that they had at the checkpoint, and yet their rows come in another order. "
+    "Give one of them a new date, as `touch` does, and the resume will go by the rows themselves."
+)
 
 
 class Jumps:

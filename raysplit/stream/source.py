@@ -11,7 +11,7 @@ from raysplit.arrow import join
 from raysplit.arrow.columns import EMPTY
 from raysplit.arrow.units import from_bytes, to_bytes
 from raysplit.dist.meeting import Meeting
-from raysplit.errors import InputError
+from raysplit.errors import InputError, RaysplitError
 from raysplit.health.logs import logger
 from raysplit.plan.items import ITEM, LOOSE, ROW, STARTS_BLOCK, joined
 from raysplit.plan.order import Frontier, generator
@@ -19,7 +19,7 @@ from raysplit.record.notes import BAD, EMPTY_TEXT, EXCLUDED
 from raysplit.stream import state
 from raysplit.stream.accounts import Accounts
 from raysplit.stream.inputs import ShardInput
-from raysplit.stream.jumping import NO_JUMP, Jumps, Telling
+from raysplit.stream.jumping import NO_JUMP, NOT_AS_BEFORE, Jumps, Telling
 from raysplit.stream.ledger import Ledger, open_ledger
 from raysplit.stream.numbering import PASS_SPOTS, KeptRows, NumberedRows
 from raysplit.stream.options import Options
@@ -211,7 +211,7 @@ class Source:
         elif not self.has_positions:
             self.frontier = Frontier(number, (self.accounts.earlier(number) + self.used) * ROW)
         if headers.is_irregular.any():
-            self.lose_order("does not come in equal blocks, dealt to the ranks in turn")
+            self._lose_positions()
         if self.accounts.has_changed:
             self.lose_order()
         if self.name and self.frontier.of_pass > number and not self._has_made:
@@ -228,7 +228,7 @@ class Source:
         if (block_rows := self._read.rows.block_rows) and (
             (np.diff(headers.pulled) > 0).any() or np.ptp(headers.pulled) > block_rows
         ):
-            self.lose_order("does not come in equal blocks, dealt to the ranks in turn")
+            self._lose_positions()
         if (
             self.name
             and not (self.options.is_evaluation or self._jump.signature)
@@ -237,6 +237,11 @@ class Source:
             self.kept_from = number + 1
         self._reader.close()
         self.frontier, self._read, self._reader = Frontier(number + 1, 0), None, None
+
+    def _lose_positions(self) -> None:
+        if self._jump.signature:  # the resume has gone by them alone
+            raise RaysplitError(NOT_AS_BEFORE)
+        self.lose_order("does not come in equal blocks, dealt to the ranks in turn")
 
     def lose_order(self, why: str = "does not come in the order that it had before the resume") -> None:
         if self.is_in_order and self._rank == 0 and self.facts.is_repeatable:

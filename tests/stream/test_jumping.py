@@ -7,7 +7,14 @@ import pytest
 
 import raysplit
 from raysplit.files import pieces
+from raysplit.hf.data.recipe import Call, Recipe
+from raysplit.hf.data.replay import RecipeTransform
 from raysplit.stream import accounts, jumping, source
+from raysplit.stream.collate import TensorCollator
+from raysplit.stream.device import Placement
+from raysplit.stream.inputs import Inputs
+from raysplit.stream.options import Options
+from raysplit.stream.stream import Stream
 from tests.helpers import threads
 from tests.helpers.records import file_shard, write_lines
 
@@ -120,3 +127,36 @@ def test_each_source_of_a_mix_skips_its_own_part(path, tmp_path, reads, monkeypa
     first, state, _ = leg(mixed, 2, stop=len(whole) * 9 // 10)
     reads.clear()
     assert first + leg(mixed, 3, state)[0] == whole and reads["pieces"] < all_pieces / 2
+
+
+def test_a_filter_that_has_changed_does_not_make_the_positions_wrong(path, reads):
+    def legs(state, stop, least):
+        recipe = Recipe(calls=(Call.of("filter", function=lambda row: len(row["input_ids"]) >= least),))
+        options = Options(batch_size=2, packing=raysplit.Packing(16), transform=RecipeTransform(recipe, None))
+        stream = Stream(Inputs.of(of(path)(0, 1), options), options, TensorCollator(None, options.packing), Placement())
+        if state:
+            stream.load_state_dict(state)
+        steps = zip(range(stop), stream, strict=False)
+        return [key for _ in steps for key in stream.step.rows["key"].to_pylist()], stream.state_dict()
+
+    first, state = legs(None, 150, 1)
+    rest, _ = legs(state, 10_000, 4)
+    counts, long_rows = Counter(first + rest), set(legs(None, 10_000, 4)[0])
+    assert max(counts.values()) == 3 and {counts[key] for key in long_rows} == {3} and not reads["ledgers"]
+
+
+def test_a_resume_between_two_passes_of_a_source_misses_nothing(path, tmp_path, monkeypatch, caplog):
+    for module in (jumping, source):
+        monkeypatch.setattr(module, "SMALL_BYTES", 0)
+    paths = {"a": write_lines(tmp_path / "a.jsonl", ROWS[:300]), "b": write_lines(tmp_path / "b.jsonl", ROWS[:70])}
+
+    def mixed(rank, world):
+        return raysplit.mix(
+            {name: of(each)(rank, world) for name, each in paths.items()}, weights={"a": 1, "b": 1}, stop="all"
+        )
+
+    whole, state, steps = leg(mixed, 1, **KINDS["packed"])[0], None, []
+    while len(steps) < len(whole):
+        more, state, _ = leg(mixed, 2, state, stop=7, **KINDS["packed"])
+        steps += more
+    assert steps == whole and not caplog.text
