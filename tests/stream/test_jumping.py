@@ -29,7 +29,8 @@ KINDS = {
 
 
 @pytest.fixture
-def path(tmp_path):
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "_PIECES_IN_A_WINDOW", 8)
     return write_lines(tmp_path / "rows.jsonl", ROWS)
 
 
