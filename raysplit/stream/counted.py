@@ -29,9 +29,7 @@ class CountedRounds:
         """Collective."""
         self.sources, self._source, self._start = [source], source, start
         self._rules, self._batching, self._groups, self._rank = rules, batching, groups, meeting.rank
-        # With no work to do on the rows, a round's own cost is what counts.
-        times = 1 if source.options.transform else 2
-        self._round_rows, self._round_bytes = times * source.options.round_rows, times * ROUND_BYTES
+        self._round_rows = source.options.round_rows
         if batching.by_cost:
             self._round_rows = max(
                 source.options.update_rows, min(self._round_rows, _BALANCED_AT_ONCE // meeting.world)
@@ -49,7 +47,7 @@ class CountedRounds:
             self._schedule = None
         reading = ReadRounds(meeting)
         while True:
-            (headers,) = reading.read({self._source: self._round_rows}, self._round_bytes)
+            (headers,) = reading.read({self._source: self._round_rows}, ROUND_BYTES)
             self._source.take_new_items()
             holdings = list(map(Holding, headers.units, headers.rows, headers.exhausted))
             plan = plan_round(holdings, self._batching, self._groups.leaders, self._rules.shape.drop_last, step)
@@ -91,7 +89,7 @@ class CountedRounds:
         return Schedule.of_dealt(items, dealt, plain.is_last, plain.dropped)
 
     def prefetch(self) -> None:
-        self._source.request(self._round_rows, self._round_bytes)
+        self._source.request(self._round_rows, ROUND_BYTES)
 
     def _settle(self, done: int) -> None:
         if self._schedule is not None and done > self._settled:

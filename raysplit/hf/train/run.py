@@ -46,11 +46,8 @@ class Run:
         if self.stream is not data:  # the user may take the state of a stream of their own, and that must be whole
             self.stream.options = replace(self.stream.options, shelf=shelf.Shelf(Path(args.output_dir, shelf.FOLDER)))
         options = self.stream.options
-        if (
-            self._comm.rank == 0
-            and not trainer.raysplit.order_is_meant
-            and (warning := order_warning(trainer, self.stream))
-        ):
+        warning = order_warning(trainer, self.stream)  # every rank asks, since that is collective
+        if warning and self._comm.rank == 0 and not trainer.raysplit.order_is_meant:
             logger.warning("%s", warning)
         self._size = Size.of(data, self.stream, self._context.at("reading the files' row counts"), args.max_steps <= 0)
         self._wrongly_sized: set[str] = set()  # the sources that the user has been told of
