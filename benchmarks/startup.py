@@ -1,6 +1,7 @@
 """`raysplit train`, from the command to its first step, against the same command at the last release."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,8 @@ def first_step(source, folder):
     words = ["--model", folder / "llama", "--data", folder / "rows.jsonl", "--max_steps", "1", "--logging_steps", "1"]
     with tempfile.TemporaryDirectory() as output:
         words, began = [sys.executable, "-m", "raysplit", "train", *words, "--output_dir", output], time.perf_counter()
-        with subprocess.Popen(words, cwd=source, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as run:
+        where = {"cwd": source, "env": os.environ | {"PYTHONPATH": str(source)}}  # for Ray's workers too
+        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, **where) as run:
             (taken,) = [time.perf_counter() - began for line in run.stdout if line.startswith("step 1/")]
     return taken
 

@@ -310,18 +310,24 @@ def test_streaming_split_outside_ray_train(cluster, equal):
 
 def hold_progress_bar_until_it_closes(splitter, marker):
     """Stops the rank that got a block inside the bar's update, where a busy machine can stop it too."""
-    total = tqdm_ray.tqdm.total
+    total, close, is_held = tqdm_ray.tqdm.total, tqdm_ray.tqdm.close, threading.Event()
+
+    def close_once_held(bar):
+        is_held.wait(10)  # or the bars might be closed before that rank comes to them
+        is_held.set()
+        close(bar)
 
     def read_late(bar):
         if sys._getframe(1).f_code.co_name == "update":
             give_up = time.monotonic() + 30
+            is_held.set()
             while not bar._closed and time.monotonic() < give_up:
                 time.sleep(0.05)
             time.sleep(0.2)
             marker.write_text(f"closed: {bar._closed}")
         return total.fget(bar)
 
-    tqdm_ray.tqdm.total = total.getter(read_late)
+    tqdm_ray.tqdm.total, tqdm_ray.tqdm.close = total.getter(read_late), close_once_held
 
 
 def test_a_rank_keeps_its_last_block_when_another_closes_rays_progress_bar(cluster, tmp_path):
