@@ -32,7 +32,7 @@ matrix-%:
 
 # With the machine's own Python and torch. It needs pytest, accelerate, datasets and raysplit's small dependencies.
 gpu-test:
-	REQUIRE_GPU=1 timeout 480 $(PYTHON) -m pytest -c /dev/null --rootdir . --noconftest tests/gpu
+	REQUIRE_GPU=1 timeout 480 $(PYTHON) -m pytest -c /dev/null --rootdir . --confcutdir tests/gpu tests/gpu
 
 lint: .venv/ready
 	$(RUN) ruff check .

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import ray.data
+import torch
 
 from raysplit.arrow.columns import offsets_of
 
@@ -44,8 +44,14 @@ def token_rows(lengths):
     return pa.table({"input_ids": lists})
 
 
+def pad(rows):
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True)
+    return {"input_ids": ids, "attention_mask": ids, "labels": ids.masked_fill(ids == 0, -100)}
+
+
 def integer_rows(rows, width=128, block_rows=5000):
     """A data set that is made as it is read: an id and `width` 64-bit integers in each row."""
+    import ray.data
 
     def fill(batch):
         return {"id": batch["id"], "tokens": batch["id"][:, None] + np.arange(width)}
@@ -54,5 +60,7 @@ def integer_rows(rows, width=128, block_rows=5000):
 
 
 def in_blocks(table, block_rows=1000):
+    import ray.data
+
     starts = range(0, table.num_rows, block_rows)
     return ray.data.from_arrow([table.take(np.arange(i, min(i + block_rows, table.num_rows))) for i in starts])

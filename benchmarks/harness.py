@@ -1,12 +1,10 @@
-"""Taking turns with a peer, on Ray Train workers or in this process."""
+"""Taking turns with a peer, on Ray Train workers or in this process. The GPU's benchmark runs without Ray."""
 
 import statistics
 import tempfile
 import time
 from dataclasses import dataclass
 
-import ray
-import ray.train
 import torch.distributed as dist
 
 import raysplit
@@ -55,6 +53,8 @@ def seconds(action, clock=time.perf_counter):
 
 def on_workers(function, workers, datasets=None, ordered=False, config=None):
     """What `function` returns on each rank of a Ray Train job."""
+    import ray.data
+
     progress = launch.start_progress_actor()
     config = config or raysplit.DataConfig(execution_options=ray.data.ExecutionOptions(preserve_order=ordered))
     with tempfile.TemporaryDirectory() as folder:
@@ -69,4 +69,6 @@ def on_workers(function, workers, datasets=None, ordered=False, config=None):
 
 
 def stream(name, **arguments):
+    import ray.train
+
     return raysplit.iter_torch_batches(ray.train.get_dataset_shard(name), timeout=300, **arguments)

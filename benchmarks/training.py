@@ -6,7 +6,6 @@ import tempfile
 import datasets
 import numpy as np
 import ray.train
-import torch
 import transformers
 
 import raysplit
@@ -24,11 +23,6 @@ SIZES = {
 }
 
 
-def pad(rows):
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True)
-    return {"input_ids": ids, "attention_mask": ids, "labels": ids.masked_fill(ids == 0, -100)}
-
-
 def train(rows, strategy, max_steps=-1):
     """`rows` are in memory, or the name of a Ray data set."""
     with tempfile.TemporaryDirectory() as folder:
@@ -42,8 +36,8 @@ def train(rows, strategy, max_steps=-1):
         model, streams = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)), isinstance(rows, str)
 
         def run():
-            data = raysplit.as_dataset(ray.train.get_dataset_shard(rows)) if streams else rows
-            trainer = transformers.Trainer(model, args, pad, data)
+            given = raysplit.as_dataset(ray.train.get_dataset_shard(rows)) if streams else rows
+            trainer = transformers.Trainer(model, args, data.pad, given)
             trainer.remove_callback(transformers.PrinterCallback)
             (raysplit.prepare_trainer(trainer) if streams else trainer).train()
 

@@ -3,28 +3,17 @@
 On a machine with no GPU, those that can run on the CPU do, so that they are known to work when one is found.
 """
 
-import os
-
 import datasets
 import pyarrow as pa
 import pytest
 import torch
-import torch.distributed as dist
 import transformers as hf
-from accelerate.state import AcceleratorState
 
 import raysplit
 from tests.helpers import tiny
+from tests.helpers.devices import DEVICE, HAS_GPU
 
-HAS_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if HAS_GPU else "cpu"
 ROWS = [{"input_ids": [4 + byte for byte in text.encode()]} for text in tiny.texts(21, shortest=4, longest=12)]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    assert HAS_GPU or "REQUIRE_GPU" not in os.environ, "there is no GPU here"
-    return tiny.save_models(tmp_path_factory.mktemp("models"))
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -35,10 +24,13 @@ def test_batches_reach_the_gpu_through_pinned_memory():
     assert batch["id"].is_cuda and batch["id"].tolist() == list(range(10)) and batch["text"] == ["a"] * 10
 
 
+@pytest.mark.parametrize("kernel", ["sdpa", "eager", *["flex_attention"] * HAS_GPU])
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_packed_documents_give_the_logits_that_they_give_alone(folder, flatten, dtype):
-    model = hf.AutoModelForCausalLM.from_pretrained(folder / "llama", dtype=dtype).to(DEVICE)
+def test_packed_documents_give_the_logits_that_they_give_alone(folder, flatten, dtype, kernel):
+    model = hf.AutoModelForCausalLM.from_pretrained(folder / "llama", dtype=dtype, attn_implementation=kernel)
+    plain = hf.AutoModelForCausalLM.from_pretrained(folder / "llama", dtype=dtype, attn_implementation="eager")
+    model, plain = model.to(DEVICE), plain.to(DEVICE)
     packing, seen = raysplit.Packing(40, flatten=flatten), 0
     for batch in raysplit.iter_torch_batches(
         [pa.Table.from_pylist(ROWS)], batch_size=2, packing=packing, device=DEVICE
@@ -51,20 +43,8 @@ def test_packed_documents_give_the_logits_that_they_give_alone(folder, flatten, 
             if tokens.any():
                 seen += 1
                 tolerance = 1e-4 if dtype == torch.float32 else 5e-2
-                torch.testing.assert_close(packed, model(tokens[None]).logits[0], atol=tolerance, rtol=0)
+                torch.testing.assert_close(packed, plain(tokens[None]).logits[0], atol=tolerance, rtol=0)
     assert seen == len(ROWS)
-
-
-@pytest.fixture
-def group(monkeypatch):
-    """NCCL is the job's group, as under Ray on GPUs."""
-    job = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    for name, value in {**job, "GLOO_SOCKET_IFNAME": "lo"}.items():
-        monkeypatch.setenv(name, value)
-    dist.init_process_group("nccl" if HAS_GPU else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def trainer_for(folder, output, data, name="llama", collator=None, **settings):
