@@ -1,7 +1,6 @@
 """Ray Data for Hugging Face Trainer, TRL and DeepSpeed: equal steps, every row once, exact resume."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -57,8 +56,7 @@ if TYPE_CHECKING:
     from raysplit.stream.mix import mix
     from raysplit.zero.config import deepspeed_config
 
-if "ray" in sys.modules:  # this may be a worker, which may build its arguments before it uses any name above
-    importlib.import_module("raysplit.hf.patches")
+importlib.import_module("raysplit.hf.patches")  # training arguments may be built before any name above is used
 
 
 def __getattr__(name: str) -> Any:

@@ -3,9 +3,14 @@
 from collections.abc import Iterable
 from itertools import groupby
 
+from raysplit.safe_text import printable
+
 
 class RaysplitError(RuntimeError):
     """A job cannot go on. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a URI, or a name from a user's file
 
 
 class InputError(RaysplitError, ValueError):

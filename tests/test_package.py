@@ -30,7 +30,7 @@ def test_imports_point_one_way():
         for path in (PACKAGE / layer).rglob("*.py"):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("raysplit.")}
             needs = {"cli"} if path.name == "command_rows.py" else set()  # it hashes the command line's examples
-            assert used <= {"errors", "background", *needs, *LAYERS[: height + 1]}, path
+            assert used <= {"errors", "background", "safe_text", "turns", *needs, *LAYERS[: height + 1]}, path
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -1,12 +1,12 @@
 """Small helpers for Arrow columns."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from raysplit.errors import InputError
+from raysplit.errors import InputError, JobError
 
 # Bookkeeping that travels with a row, in columns that users never see.
 KEY = "__raysplit_key"  # the row's entry in the ledger
@@ -17,10 +17,12 @@ ID, ID_TEXT = "__raysplit_id", "__raysplit_id_text"  # its `id_column`: a whole 
 SOURCE = "__raysplit_source"  # the number of its source in a mix
 SPOT = "__raysplit_spot"  # its pass and its position there
 MARK = "__raysplit_mark"  # its read task and its number there. The reader takes this off again
+SHARE = "__raysplit_share"  # how much of its pass has been read with it, by an estimate. The reader takes this off too
 ORDER = "__raysplit_order"  # its place among the rows that a rank is sent
 ITEM_FIELD = "__raysplit_item_"  # starts the names of a stored row's numbers
 ORIGIN = (KEY, FILE, AT, ID, ID_TEXT)  # these say which row it is, and stay with all that is made of it
-HIDDEN = (*ORIGIN, SOURCE, FIRST, RECORD, SPOT, MARK, ORDER)
+HIDDEN = (*ORIGIN, SOURCE, FIRST, RECORD, SPOT, MARK, SHARE, ORDER)
+MOST_RARE_COLUMNS = 256  # that rows which are held together may have beyond those of the widest. Each costs every row
 
 _LONG_RUN = 16  # rows
 EMPTY = pa.table({})
@@ -44,7 +46,18 @@ def with_origins_of(table: pa.Table, other: pa.Table) -> pa.Table:
 
 def without_places(table: pa.Table) -> pa.Table:
     """A row stays the same row when its file is moved or sorted."""
-    return without(table, (FILE, AT, MARK))
+    return without(table, (FILE, AT, MARK, SHARE))
+
+
+def names_of_all(parts: Sequence[Collection[str]]) -> list[str]:
+    """Returns the names that any of some rows or tables has, in their order. Raises if too many are rare."""
+    names = list(dict.fromkeys(name for part in parts for name in part))
+    if len(names) - max(map(len, parts), default=0) > MOST_RARE_COLUMNS:
+        raise JobError(
+            f"Neighbouring rows have {len(names):,} different columns, such as {names[-1]!r}, and the limit is "
+            f"{MOST_RARE_COLUMNS} more than any one row has. Put the keys that vary into one column, as an object."
+        )
+    return names
 
 
 def firsts(table: pa.Table) -> np.ndarray:

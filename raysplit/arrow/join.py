@@ -16,9 +16,10 @@ def concat(tables: Sequence[pa.Table]) -> pa.Table:
         return tables[0] if tables else columns.EMPTY
     if all(table.schema == tables[0].schema for table in tables):
         return pa.concat_tables(tables)
-    joined = {}
-    for name in dict.fromkeys(name for table in tables for name in table.column_names):
-        parts = [columns.whole(t[name]) if name in t.column_names else pa.nulls(t.num_rows) for t in tables]
+    joined, by_table = {}, [dict(zip(table.column_names, table.columns, strict=True)) for table in tables]
+    for name in columns.names_of_all(by_table):
+        pairs = zip(tables, by_table, strict=True)
+        parts = [columns.whole(own[name]) if name in own else pa.nulls(len(table)) for table, own in pairs]
         with columns.naming(name, "Give it one type."):
             joined[name] = _join(name, parts)
     return pa.table(joined)

@@ -62,8 +62,24 @@ def token_columns(table: pa.Table, named: Sequence[str] | None) -> pa.Table:
                 f"Column {name!r} does not have one number for each token of input_ids. "
                 "Fix it, or leave it out with Packing(columns=[...])."
             )
-    offsets = columns.offsets_of(lengths)
-    return pa.table({name: pa.LargeListArray.from_arrays(offsets, array.flatten()) for name, array in lists.items()})
+    offsets, values = columns.offsets_of(lengths), {name: array.flatten() for name, array in lists.items()}
+    if (is_real := _real_tokens(table, lengths)) is not None:
+        offsets = columns.offsets_of(is_real)[offsets]
+        values = {name: array.filter(is_real) for name, array in values.items()}
+    return pa.table({name: pa.LargeListArray.from_arrays(offsets, array) for name, array in values.items()})
+
+
+def _real_tokens(table: pa.Table, lengths: np.ndarray) -> np.ndarray | None:
+    """Returns a mask of the tokens, end to end, that `attention_mask` does not call padding. None if that is all."""
+    masks = tensors.number_lists(table["attention_mask"]) if "attention_mask" in table.column_names else None
+    if masks is None or (flat := masks.flatten().to_numpy(zero_copy_only=False) != 0).all():
+        return None
+    has_mask = columns.present_in(masks)
+    if (columns.list_lengths(masks) != lengths * has_mask).any():
+        raise InputError("Column 'attention_mask' does not have one number for each token of input_ids. Fix it.")
+    is_real = np.ones(lengths.sum(), bool)
+    is_real[has_mask.repeat(lengths)] = flat
+    return is_real
 
 
 def _is_empty(row: object) -> bool:

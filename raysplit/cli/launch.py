@@ -16,6 +16,7 @@ from typing import Any
 from raysplit.cluster import compat, storage
 from raysplit.cluster.local import local_cluster
 from raysplit.errors import InputError, RaysplitError
+from raysplit.safe_text import without_credentials
 
 _AGREEING_S = 30
 _GARBAGE_PACE = gc.get_threshold()[0]
@@ -141,7 +142,7 @@ def fit(function: Callable[[], None], workers: Workers, run: dict[str, Any], **t
 
     scaling = ScalingConfig(num_workers=workers.count, use_gpu=workers.use_gpu)
     # A new name each time: under an old one, Ray would resume that run.
-    run_config = RunConfig(name=f"run-{uuid.uuid4().hex[:8]}", **run)
+    run_config = RunConfig(name=f"run-{uuid.uuid4().hex[:8]}", **run | _without_a_password(run["storage_path"]))
     packed = cloudpickle.dumps(function)  # or each of Ray's own actors would import all that it needs
     storage.check_from_driver(run["storage_path"])
     try:
@@ -153,6 +154,14 @@ def fit(function: Callable[[], None], workers: Workers, run: dict[str, Any], **t
         failures = list(getattr(error, "worker_failures", {}).values())
         explained = [each for each in failures if isinstance(each, RaysplitError)]
         raise RaysplitError(str(explained[0] if explained else error)) from error
+
+
+def _without_a_password(storage_path: str) -> dict[str, Any]:
+    """Ray writes its storage_path to its logs, so credentials go to it inside a file system."""
+    if without_credentials(storage_path) == storage_path:
+        return {}
+    filesystem, path = storage.resolve(storage_path)
+    return {"storage_filesystem": filesystem, "storage_path": path}
 
 
 class ProgressActor:

@@ -1,6 +1,5 @@
 """What the commands' output shares: tables, text that is safe for a terminal, and plots."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from raysplit.errors import InputError
+from raysplit.safe_text import printable
 
 BLUE, ORANGE = "#3b6ea8", "#d9822b"
 
@@ -17,9 +17,9 @@ BLUE, ORANGE = "#3b6ea8", "#d9822b"
 def show(header: Sequence[str], rows: Sequence[Sequence[Any]], numeric: bool = True) -> None:
     """The first column names the row. Cells are shown as they are, never as rich's markup."""
     rest = (Column(name, justify="right" if numeric else "left", overflow="fold") for name in header[1:])
-    table = Table(header[0], *rest, box=box.SIMPLE_HEAD)
+    table = Table(Column(header[0], overflow="fold"), *rest, box=box.SIMPLE_HEAD)
     for row in rows:
-        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
     Console().print(table)
 
 
@@ -27,9 +27,9 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
-def printable(text: str) -> str:
-    """A row's control characters must not reach the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+def say(text: str) -> None:
+    """Prints a line that may quote a URI, or something from a user's file."""
+    print(printable(text), flush=True)
 
 
 def save_figure(figure: Any, path: str) -> None:

@@ -33,6 +33,14 @@ def is_split(shard: Any) -> bool:
     return hasattr(shard, "_coord_actor")
 
 
+def never_start_ray_unasked() -> None:
+    """Any call to a Ray that has stopped would start a new one, and a read's clean-up may come that late."""
+    from ray._private import auto_init_hook
+
+    if sys.modules["ray"].is_initialized():
+        auto_init_hook.enable_auto_connect = False
+
+
 def end_split(shard: Any) -> None:
     """Tells the splitter that this consumer has left. Once all have, Ray stops reading and frees their threads."""
     if sys.modules["ray"].is_initialized():  # otherwise the call would start a new Ray
@@ -57,7 +65,6 @@ class DatasetFacts(NamedTuple):
     name: str | None
     rows: int | None  # where metadata has it
     estimate: int | None
-    equal: bool  # the split gives every rank as many rows, and drops the rest
     shuffled: bool
     metadata: dict[bytes, bytes]  # of the source's schema, which Ray's blocks may have lost
     reads: int  # so far; Ray's shuffles seed each read with this
@@ -65,25 +72,30 @@ class DatasetFacts(NamedTuple):
     unsteady_steps: tuple[str, ...]
     is_seeded: bool
     signature: str | None  # of its files, if its rows come straight from `read_files`
+    can_be_shuffled: bool  # `read_files` has not shuffled it, and no later step depends on the order
 
 
-_MARK = "raysplit_mark"  # a key in a data set's context: the row that its next read starts from
+WINDOWS_AT_ONCE = 4  # read tasks that shuffle. Each takes a few times its window in memory
+# Keys in a data set's context, for its next read: the row to start from, and a seed to shuffle its files by.
+_MARK, _SEED = "raysplit_mark", "raysplit_seed"
+_ROW_WISE = {"MapRows", "MapBatches", "Filter", "FlatMap", "Project", "Download", "StreamingRepartition"}
 
 
 # The steps that give their rows in one order on any cluster, if Ray is told to preserve it.
 _STEADY = {
     *("Read", "ReadFiles", "ListFiles", "InputData", "FromItems", "FromBlocks", "FromNumpy", "FromArrow", "FromPandas"),
-    *("MapRows", "MapBatches", "Filter", "FlatMap", "Project", "Download", "Limit", "Zip", "StreamingRepartition"),
+    *("Limit", "Zip", *_ROW_WISE),
 }
 
 
 def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
-    """The facts of the data set behind a shard."""
+    """The facts of the data set behind a shard. A split that would drop rows to make its parts equal stops doing so."""
 
     def facts(dataset: Any) -> DatasetFacts:
-        top, equal = dataset._logical_plan.dag, False
+        top = dataset._logical_plan.dag
         if split:
-            top, equal = top.input_dependencies[0], top.equal
+            object.__setattr__(top, "equal", False)  # the stream evens out the steps
+            top = top.input_dependencies[0]
         rows, estimate = top.infer_metadata().num_rows, None
         if rows is None and (own := _own_facts(_counted_below(top))):
             rows, estimate = (own.rows, None) if own.is_counted else (None, own.rows)
@@ -93,7 +105,6 @@ def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
             name=dataset.name,
             rows=rows,
             estimate=estimate,
-            equal=equal,
             shuffled=_shuffles(top),
             metadata=_metadata(top),
             reads=reads_so_far(dataset.context),
@@ -101,6 +112,7 @@ def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
             unsteady_steps=tuple(dict.fromkeys(filter(None, map(_unsteady_name, _steps(top))))),
             is_seeded=all(own.is_seeded for own in map(_own_facts, _steps(top)) if own),
             signature=_signature(top),
+            can_be_shuffled=_can_be_shuffled(top),
         )
 
     split = is_split(shard)
@@ -111,23 +123,37 @@ def reads_so_far(context: Any) -> int:
     return context._execution_idx
 
 
-def next_read(context: Any) -> tuple[int, int]:
-    """How many reads there have been, and the mark of the row to start from."""
-    return reads_so_far(context), context.get_config(_MARK, 0)
+def next_read(context: Any) -> tuple[int, int, int | None]:
+    """How many reads there have been, the mark of the row to start from, and the seed to shuffle by, if any."""
+    return reads_so_far(context), context.get_config(_MARK, 0), context.get_config(_SEED)
 
 
-def forget_mark(shard: Any, timeout: float) -> None:
-    _where_it_runs(shard, lambda dataset, _: dataset.context.set_config(_MARK, 0), timeout)
+def forget_preparations(shard: Any, timeout: float) -> None:
+    """Makes later reads start from the first row, and in the data set's own order."""
+
+    def forget(dataset: Any, _: Any) -> None:
+        dataset.context.set_config(_MARK, 0)
+        dataset.context.set_config(_SEED, None)
+
+    if sys.modules["ray"].is_initialized():
+        _where_it_runs(shard, forget, timeout)
 
 
-def prepare_read(shard: Any, reads: int, block_rows: int | None, mark: int, timeout: float) -> None:
-    """Makes the next read shuffle as after so many `reads`, in such blocks, from `mark` on. No rank may be reading."""
+def prepare_read(shard: Any, reads: int, block_rows: int | None, mark: int, seed: int | None, timeout: float) -> None:
+    """Makes the next read shuffle as after so many `reads`, in such blocks, from `mark` on. No rank may be reading.
+
+    With a `seed`, the files of `read_files` are shuffled as if it had been given that.
+    """
 
     def change(dataset: Any, executor: Any) -> None:
         if executor is not None:
             executor.shutdown(force=True)  # the read before counts itself as it ends
         dataset.context._execution_idx = reads
         dataset.context.set_config(_MARK, mark)
+        dataset.context.set_config(_SEED, seed)
+        if seed is not None:
+            pool = sys.modules["ray.data"].TaskPoolStrategy(size=WINDOWS_AT_ONCE)
+            object.__setattr__(_steps(dataset._logical_plan.dag)[-1], "compute", pool)
         if block_rows:
             last_cut = next(each for each in _steps(dataset._logical_plan.dag) if _block_rows(each))
             object.__setattr__(last_cut, "target_num_rows_per_block", block_rows)
@@ -206,6 +232,12 @@ def _signature(top: Any) -> str | None:
     *cuts, source = _steps(top)
     own = _own_facts(source)
     return own.signature if own and all(map(_block_rows, cuts)) else None
+
+
+def _can_be_shuffled(top: Any) -> bool:
+    *later, source = _steps(top)
+    own = _own_facts(source)
+    return own is not None and not own.is_shuffled and all(type(each).__name__ in _ROW_WISE for each in later)
 
 
 def _metadata(operator: Any) -> dict[bytes, bytes]:

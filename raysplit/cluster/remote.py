@@ -3,14 +3,19 @@
 import contextlib
 import re
 import socket
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import pyarrow.fs
 
-from raysplit.errors import InputError, StoreError
+from raysplit.errors import InputError, RaysplitError, StoreError
+from raysplit.safe_text import without_credentials
 
-S3_RETRIES = 11  # the pauses start at 25 ms and double, so they add up to about 50 s
+T = TypeVar("T")
+
+RETRIES = 11  # the pauses start at 25 ms and double, so they add up to about 50 s
+_FIRST_PAUSE_S = 0.025
 
 # What Arrow's file systems say of a request that might succeed later.
 _PASSING = re.compile(
@@ -29,12 +34,19 @@ def retrying(filesystem: Any) -> Any:
     if not isinstance(filesystem, pyarrow.fs.S3FileSystem):
         return filesystem
     _, (options,) = filesystem.__reduce__()
-    return pyarrow.fs.S3FileSystem(**options | {"retry_strategy": pyarrow.fs.AwsDefaultS3RetryStrategy(S3_RETRIES)})
+    return pyarrow.fs.S3FileSystem(**options | {"retry_strategy": pyarrow.fs.AwsDefaultS3RetryStrategy(RETRIES)})
 
 
-def without_credentials(place: str) -> str:
-    """A path or a URI as it may be shown."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", place) if "://" in place else place
+def patiently(request: Callable[[], T]) -> T:
+    """Makes a request over HTTP, and again after each failure that may pass, for as long as S3's client would."""
+    for attempt in range(RETRIES):
+        try:
+            return request()
+        except Exception as error:
+            if not any(map(_may_pass, _causes(error))):
+                raise
+        time.sleep(_FIRST_PAUSE_S * 2**attempt)
+    return request()
 
 
 @contextlib.contextmanager
@@ -45,21 +57,38 @@ def reaching(place: str) -> Iterator[None]:
     except StoreError:
         raise
     except Exception as error:
-        shown, node = without_credentials(place), socket.gethostname()
-        for cause in _causes(error):
-            status = getattr(getattr(cause, "response", None), "status_code", getattr(cause, "status", None))
-            if status == 401 and type(cause).__module__.startswith("huggingface_hub") and not _has_a_token():
-                raise InputError(
-                    f"{shown} is gated, private or misspelt, and the node {node} has no Hugging Face token. "
-                    "Run `hf auth login` on every node, or set HF_TOKEN there before Ray starts."
-                ) from error
-            is_silent = any(kind.__name__ in _NO_ANSWER for kind in type(cause).__mro__)
-            if is_silent or status in (429, *range(500, 600)) or _PASSING.search(str(cause)):
-                raise StoreError(
-                    f"The store that holds {shown} kept failing on the node {node}: {cause}. Check the store and the "
-                    "way to it. With max_failures, Ray starts again from the last checkpoint."
-                ) from error
-        raise
+        explained = _explained(error, place)
+        if not any(without_credentials(str(cause)) != str(cause) for cause in _causes(error)):
+            if explained is None:
+                raise
+            raise explained from error
+        # A traceback would print the URI that the error quotes.
+        raise explained or OSError(without_credentials(f"{type(error).__name__}: {error}")) from None
+
+
+def _explained(error: Exception, place: str) -> RaysplitError | None:
+    node = socket.gethostname()
+    for cause in _causes(error):
+        if _status(cause) == 401 and type(cause).__module__.startswith("huggingface_hub") and not _has_a_token():
+            return InputError(
+                f"{place} is gated, private or misspelt, and the node {node} has no Hugging Face token. "
+                "Run `hf auth login` on every node, or set HF_TOKEN there before Ray starts."
+            )
+        if _may_pass(cause):
+            return StoreError(
+                f"The store that holds {place} kept failing on the node {node}: {cause}. Check the store and the "
+                "way to it. With max_failures, Ray starts again from the last checkpoint."
+            )
+    return None
+
+
+def _status(error: BaseException) -> Any:
+    return getattr(getattr(error, "response", None), "status_code", getattr(error, "status", None))
+
+
+def _may_pass(error: BaseException) -> bool:
+    is_silent = any(kind.__name__ in _NO_ANSWER for kind in type(error).__mro__)
+    return is_silent or _status(error) in (429, *range(500, 600)) or bool(_PASSING.search(str(error)))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

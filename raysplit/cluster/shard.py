@@ -1,10 +1,11 @@
 """What a stream needs to know of its shard."""
 
+import contextlib
 import copy
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +15,8 @@ from raysplit.arrow.canonical import canonical
 from raysplit.arrow.columns import EMPTY
 from raysplit.cluster import compat
 from raysplit.errors import InputError
+
+MarkedTables = Callable[[int, int], Iterable[pa.Table]]  # takes the number of a pass, and a mark
 
 REPEATABLE = "raysplit_repeatable"  # a key in the context of a data set that is to come in one order
 RAY_CHECKPOINTING = (
@@ -35,6 +38,13 @@ class ShardFacts:
     unsteady_steps: tuple[str, ...] = ()  # of its pipeline, whose order may depend on the cluster
     is_seeded: bool = True  # False if `read_files` shuffles it with no seed
     signature: str | None = None  # of its files, if a read can start from the mark of any of their rows
+    can_be_shuffled: bool = False  # its files are not, and a read can be told to shuffle them
+
+    has_shares: bool = False  # its rows come in the order of `read_files`, and say how much of the files is read
+
+    def shuffled_by(self, seed: int) -> "ShardFacts":
+        """Returns the facts of the reads that are told to shuffle its files."""
+        return replace(self, shuffled=True, signature=self.signature and f"{self.signature} {seed}")
 
     @property
     def is_repeatable(self) -> bool:
@@ -55,7 +65,12 @@ class BlocksInTurn:
     facts: ShardFacts
     rank: int = 0
     world: int = 1
-    marked: Callable[[int, int], Iterable[pa.Table]] | None = None  # as `tables`, with their marks and from one on
+    marked: MarkedTables | None = None  # as `tables`, with their marks and from one on
+    shuffling: Callable[[int], MarkedTables] | None = None  # gives `marked` for a seed
+
+    def shuffled_by(self, seed: int) -> "BlocksInTurn":
+        assert self.shuffling is not None
+        return replace(self, marked=self.shuffling(seed))
 
     def __iter__(self) -> Iterator[pa.Table]:
         return self._dealt(self.tables(0), None)
@@ -128,9 +143,11 @@ def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> S
         compat.survive_closed_progress_bars(shard, timeout)
     context = shard.get_context() if hasattr(shard, "get_context") else shard.context
     ordered = context.execution_options.preserve_order
-    has_positions = ordered and context.get_config(REPEATABLE) and not (found.equal and world > 1)
+    has_positions = ordered and context.get_config(REPEATABLE)
     return ShardFacts(
-        rows=found.rows - found.rows % world if found.rows and found.equal else found.rows,
+        rows=found.rows,
+        can_be_shuffled=found.can_be_shuffled,
+        has_shares=found.estimate is not None and not found.unsteady_steps,
         ordered=ordered,
         estimate=found.estimate,
         shuffled=found.shuffled,
@@ -159,12 +176,22 @@ class Pass:
 
     def tables(self) -> Iterator[pa.Table]:
         if is_ray(self._shard):
-            yield from self._shard.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+            yield from self._rays_tables()
             return
         for table in self._shard:
             if not isinstance(table, pa.Table):
                 raise InputError(f"The shard gave a {type(table).__name__}. Give it pyarrow tables.")
             yield table
+
+    def _rays_tables(self) -> Iterator[pa.Table]:
+        compat.never_start_ray_unasked()
+        tables = iter(self._shard.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
+        try:
+            for table in tables:  # noqa: UP028 (`yield from` would close it, and let its error out)
+                yield table
+        finally:
+            with contextlib.suppress(Exception):  # its cluster may have gone, and then there is nothing left to end
+                tables.close()
 
     def leave(self) -> None:
         """Safe while another thread is waiting in `tables`."""

@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.fs
 
 from raysplit.cluster import compat
-from raysplit.cluster.remote import reaching, retrying, without_credentials
+from raysplit.cluster.remote import reaching, retrying
 from raysplit.errors import InputError, StoreError
 
-CONFIG_NAME = "raysplit_config.yaml"  # the command's settings, whose URIs may hold credentials
+CONFIG_NAME = "raysplit_config.yaml"  # the command's settings
 MANIFEST = "raysplit_files.json"  # in an uploaded checkpoint: its step, its output_dir and the size of every other file
 _WORKING_DIR = "working_dir_files"  # where Ray unpacks a job's --working-dir
 
@@ -44,7 +44,8 @@ def find_relative(path: str | os.PathLike[str]) -> Path:
 
 
 def resolve(uri: str) -> tuple[Any, str]:
-    filesystem, path = pa.fs.FileSystem.from_uri(uri) if is_uri(uri) else (pa.fs.LocalFileSystem(), uri)
+    with reaching(uri):
+        filesystem, path = pa.fs.FileSystem.from_uri(uri) if is_uri(uri) else (pa.fs.LocalFileSystem(), uri)
     return retrying(filesystem), path.rstrip("/")
 
 
@@ -77,9 +78,7 @@ def latest_stored(uri: str, output_dir: str | None = None) -> tuple[int, str] | 
         with reaching(uri):
             return max(_whole_checkpoints(uri, output_dir), default=None)
     except (OSError, ValueError, KeyError) as error:
-        raise InputError(
-            f"{without_credentials(uri)} cannot be read: {error}. Check the address and this node's credentials."
-        ) from error
+        raise InputError(f"{uri} cannot be read: {error}. Check the address and this node's credentials.") from error
 
 
 def _whole_checkpoints(uri: str, output_dir: str | None) -> Iterator[tuple[int, str]]:
@@ -122,9 +121,7 @@ def check_from_driver(place: str) -> None:
         filesystem.open_output_stream(probe := f"{root}/.raysplit-driver").close()
         filesystem.delete_file(probe)
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"{without_credentials(place)} cannot be written to: {error}. Check the path, and the credentials."
-        ) from error
+        raise InputError(f"{place} cannot be written to: {error}. Check the path, and the credentials.") from error
 
 
 def check_run_storage() -> None:

@@ -11,13 +11,12 @@ import ray.data
 from ray.data.block import BlockMetadata
 
 from raysplit.cluster import compat
+from raysplit.cluster.compat import WINDOWS_AT_ONCE
 from raysplit.cluster.shard import REPEATABLE
 from raysplit.errors import InputError
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import WINDOW, FileSet
-
-_WINDOWS_AT_ONCE = 4  # each takes a few times its size in memory
 
 
 def read_files(
@@ -67,7 +66,7 @@ def read_files(
 def to_ray(files: FileSet, is_seeded: bool = True) -> ray.data.Dataset:
     """The files as a Ray data set, whose blocks are `files.tables(epoch)`, cut every `files.block_rows` rows."""
     tasks = len(files.tasks(0))
-    limit = {} if files.seed is None else {"compute": ray.data.TaskPoolStrategy(size=min(tasks, _WINDOWS_AT_ONCE))}
+    limit = {} if files.seed is None else {"compute": ray.data.TaskPoolStrategy(size=min(tasks, WINDOWS_AT_ONCE))}
     dataset = ray.data.read_datasource(_Files(files, is_seeded), override_num_blocks=tasks, **limit)
     dataset.context.target_max_block_size = 4 << 20  # Ray holds a task's output back until it has this much
     dataset.context.set_config(REPEATABLE, True)
@@ -79,6 +78,7 @@ class _Files(ray.data.Datasource):
     def __init__(self, files: FileSet, is_seeded: bool) -> None:
         super().__init__()
         self._files = files
+        self._shuffled = files  # by the seed that a trainer has last asked for
         self.raysplit_facts = compat.SourceFacts(
             files.rows, files.is_counted, files.seed is not None, is_seeded, files.signature
         )
@@ -91,10 +91,11 @@ class _Files(ray.data.Datasource):
 
     def get_read_tasks(self, parallelism: int, per_task_row_limit: Any = None, data_context: Any = None) -> list[Any]:
         unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        tasks = self._files.marked_tasks(*compat.next_read(data_context) if data_context else (0, 0))
-        tasks += [partial(iter, ())] * (
-            min(parallelism, _WINDOWS_AT_ONCE) - len(tasks)
-        )  # or Ray would warn of its pool
+        epoch, mark, seed = compat.next_read(data_context) if data_context else (0, 0, None)
+        if seed is not None and self._shuffled.seed != seed:
+            self._shuffled = self._files.shuffled(seed)
+        tasks = (self._files if seed is None else self._shuffled).marked_tasks(epoch, mark)
+        tasks += [partial(iter, ())] * (min(parallelism, WINDOWS_AT_ONCE) - len(tasks))  # or Ray would warn of its pool
         return [ray.data.ReadTask(_named(task), unknown, per_task_row_limit=per_task_row_limit) for task in tasks]
 
 

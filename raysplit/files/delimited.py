@@ -1,5 +1,6 @@
 """CSV and TSV: finding the separator and the header, and reading the rows under it."""
 
+import contextlib
 import csv
 import itertools
 from collections import Counter
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from raysplit.errors import InputError
 from raysplit.files.find import File
-from raysplit.files.limits import MAX_ROW_SIZE, too_big
+from raysplit.files.limits import MAX_ROW_SIZE, SAMPLE_SIZE, too_big
 from raysplit.health.logs import logger
 
 _MOST_TITLE_LINES = 50
@@ -71,47 +72,90 @@ class Misfit(NamedTuple):
     cells: list[str]
 
 
-def read_rows(name: str, lines: Iterator[str], tabs_first: bool, dialect: Dialect) -> Iterator[tuple[int, Any]]:
-    """The header's names, and then each row as a dict or a `Misfit`. Each comes with the number of its line."""
+class Header(NamedTuple):
+    """A table's columns, and how its rows are written."""
+
+    names: list[str]
+    lines: int  # from the top of the file to the header's last
+    separator: str
+    quoting: bool
+    spaced: bool  # a space follows each separator, and is no part of the cell
+
+
+def read_header(name: str, lines: Iterator[str], tabs_first: bool, dialect: Dialect) -> tuple[Header | None, Any]:
+    """Returns the header, or None for a file with nothing in it, and the lines that follow."""
     csv.field_size_limit(MAX_ROW_SIZE)
     skipped = sum(1 for _ in itertools.islice(lines, (dialect.header_line or 1) - 1))
-    top = list(itertools.islice(lines, _SAMPLE_LINES))
+    top, is_all = _top(lines)
     if not any(map(str.strip, top)):
-        return
+        return None, iter(())
     found = _find_header(name, top, dialect.separator or ("\t,;" if tabs_first else ",;\t"), dialect)
-    quoting = _uses_quotes(top[found.above :], found) if dialect.quoting is None else dialect.quoting
-    # Where the header has a space after each separator, so do the rows, and it is no part of their text.
+    quoting = _uses_quotes(top[found.above :], found, is_all) if dialect.quoting is None else dialect.quoting
     rest, above = itertools.chain(top[found.above :], lines), skipped + found.above
     reader = _reader(rest, found.separator, quoting, skipinitialspace=found.spaced, strict=True)
-    number = above + 1
-    try:
-        header = next(reader)
-        for column, count in Counter(header).items():
-            others = [other for other in header if other != column]
-            is_wanted = dialect.has_columns(header) > dialect.has_columns(others) if dialect.has_columns else column
-            if count > 1 and is_wanted:
-                raise InputError(f"{name} has two columns named {column!r}. Rename one.")
-        yield number, header
+    with _naming_quotes(name, lambda: above + 1):
+        names = next(reader)
+    for column in (column for column, count in Counter(names).items() if count > 1):
+        others = [other for other in names if other != column]
+        if dialect.has_columns(names) > dialect.has_columns(others) if dialect.has_columns else column:
+            raise InputError(f"{name} has two columns named {column!r}. Rename one.")
+    return Header(names, above + reader.line_num, found.separator, quoting, found.spaced), rest
+
+
+def _top(lines: Iterator[str]) -> tuple[list[str], bool]:
+    """Returns the first lines, and whether they are all."""
+    top, size = [], 0
+    for line in lines:
+        top.append(line)
+        size += len(line)
+        if len(top) == _SAMPLE_LINES or (size > SAMPLE_SIZE and len(top) > 2):
+            return top, False
+    return top, True
+
+
+def read_rows(
+    name: str, lines: Iterator[str], header: Header, above: int, dialect: Dialect
+) -> Iterator[tuple[int, dict[str, str] | Misfit]]:
+    """Gives each row of these lines with the number of its first line. So many lines are `above` them."""
+    number, size, names = above + 1, 0, header.names
+
+    def within_the_limit() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            if (size := size + len(line)) > MAX_ROW_SIZE + 2:
+                raise too_big(f"{name}, line {number}")
+            yield line
+
+    csv.field_size_limit(MAX_ROW_SIZE)
+    reader = _reader(within_the_limit(), header.separator, header.quoting, skipinitialspace=header.spaced, strict=True)
+    with _naming_quotes(name, lambda: number):
         while True:
-            number = above + reader.line_num + 1
+            number, size = above + reader.line_num + 1, 0
             if (cells := next(reader, None)) is None:
                 return
             if not cells or (len(cells) == 1 and cells[0].isspace()):  # a blank line
                 continue
-            if any(map(str.strip, header[len(cells) :])) or any(cells[len(header) :]):
+            if any(map(str.strip, names[len(cells) :])) or any(cells[len(names) :]):
                 reason = (
-                    f"has {len(cells)} cells, and the header has {len(header)}. Put double quotes round cells that "
-                    f"hold {found.separator!r} or a line break, or name another --separator."
+                    f"has {len(cells)} cells, and the header has {len(names)}. Put double quotes round cells that "
+                    f"hold {header.separator!r} or a line break, or name another --separator."
                 )
                 yield number, Misfit(reason, cells)
                 continue
-            if dialect.quoting is None and _is_several_rows(cells, found.separator):
+            if dialect.quoting is None and _is_several_rows(cells, header.separator):
                 raise InputError(
                     f"{name}, line {number} opens a quote that ends on a later line, and each of those lines could be "
                     "a row by itself. Pass --quoting false if quotes are plain text here, or else --quoting true."
                 )
-            yield number, dict(zip(header, cells, strict=False))
+            yield number, dict(zip(names, cells, strict=False))
+
+
+@contextlib.contextmanager
+def _naming_quotes(name: str, line: Callable[[], int]) -> Iterator[None]:
+    try:
+        yield
     except csv.Error as error:
+        number = line()
         if "field limit" in str(error):
             raise too_big(f"{name}, line {number}") from error
         raise InputError(
@@ -124,14 +168,14 @@ def _reader(lines: Any, separator: str, quoting: bool, **settings: Any) -> Any:
     return csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE, **settings)
 
 
-def _uses_quotes(top: list[str], header: Line) -> bool:
+def _uses_quotes(top: list[str], header: Line, is_all: bool) -> bool:
     """Most TSV has no quoting. It shows where quotes cannot be read as such, and every line is a row without them."""
     if header.separator != "\t" or any(line.count("\t") != len(header.cells) - 1 for line in top if line.strip()):
         return True
     try:
         list(_reader(top, "\t", quoting=True, strict=True))
     except csv.Error as error:
-        return "end of data" in str(error) and len(top) + header.above == _SAMPLE_LINES
+        return "end of data" in str(error) and not is_all
     return True
 
 

@@ -19,11 +19,12 @@ import pyarrow.fs
 import pyzstd
 
 from raysplit.cluster import compat
-from raysplit.cluster.remote import reaching, retrying
+from raysplit.cluster.remote import patiently, reaching, retrying
 from raysplit.errors import InputError
-from raysplit.files import published
+from raysplit.files import published, splits
 from raysplit.files.ranges import RangeFile
 from raysplit.health.logs import logger
+from raysplit.safe_text import without_credentials
 
 FORMATS = {
     ".parquet": "Parquet",
@@ -48,11 +49,8 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".zstd": _open_zstd,
     ".lz4": functools.partial(pa.CompressedInputStream, compression="lz4"),
 }
-_SPLITS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
+# In a folder, these are no data, whatever their endings. `datasets` writes all but the first.
+_BESIDE_DATA = re.compile(r"/((readme|licen[cs]e|notice)\.txt|dataset_infos?\.json|cache-\w+\.arrow)$", re.IGNORECASE)
 _KNOWN = f"{', '.join(FORMATS)}, or one of those followed by {', '.join(_DECOMPRESSORS)}"
 
 
@@ -67,12 +65,22 @@ class File:
 
     @property
     def compression(self) -> str | None:
-        suffix = PurePosixPath(self.path.lower()).suffix
+        suffix = PurePosixPath(self._plain_path).suffix
         return suffix if suffix in _DECOMPRESSORS else None
 
     @property
     def extension(self) -> str:
-        return PurePosixPath(self.path.lower().removesuffix(self.compression or "")).suffix
+        return PurePosixPath(self._plain_path.removesuffix(self.compression or "")).suffix
+
+    @property
+    def _plain_path(self) -> str:
+        """In lower case, and without the query that a signed URL ends in."""
+        return (self.path.partition("?")[0] if self.is_over_http else self.path).lower()
+
+    @property
+    def identity(self) -> str:
+        """What stays the same however the file is named, and through whichever link."""
+        return os.path.realpath(self.path) if self.filesystem.type_name == "local" else self.name
 
     @property
     def format(self) -> str | None:
@@ -99,52 +107,39 @@ class File:
         return retrying(self.filesystem).open_input_file(self.path)
 
 
-def find_files(places: Sequence[str], split: str | None = None, subset: str | None = None) -> list[File]:
-    """A file that several places name is read once. Of a folder or a glob with several splits, `split` is taken."""
-    files = list({file.path: file for place in places for file in _of_place(place, split, subset)}.values())
-    by_split = _by_split(files)
-    if split == "train" and len(by_split) > 1 and (others := by_split.get("validation") or by_split.get("test")):
-        logger.warning("%s is trained on with the other files. If it is for evaluation, leave it out.", others[0].name)
-    return files
+def find_files(
+    places: Sequence[str], split: str | None = None, subset: str | None = None, held_out: Sequence[File] = ()
+) -> list[File]:
+    """Returns the files of these places, each once. Of a folder or a glob with several splits, `split` is taken.
+
+    Those that are `held_out` for evaluation are left out.
+    """
+    evaluated = {file.identity for file in held_out}
+    found = {file.path: file for place in places for file in _of_place(place, split, subset, evaluated)}
+    if evaluated and not found:
+        raise InputError(
+            f"Every file of {', '.join(places)} is also evaluated on, so the evaluation would score trained rows. "
+            "Name other files with --eval_data, or hold rows out with --eval_fraction."
+        )
+    if split == "train" and len(places) > 1:
+        splits.refuse_evaluation_files(list(found))
+    return list(found.values())
 
 
-def _of_place(place: str, split: str | None, subset: str | None) -> list[File]:
-    if (names := published.data_files(place, split, subset, is_usual_split=split in (None, *_SPLITS))) is not None:
-        return [file for name in names for file in _find(name)]
-    return _of_split(place, _find(place), split)
-
-
-def _by_split(files: list[File]) -> dict[str | None, list[File]]:
-    """A split shows in a word of a file's name or of its folders', below the folder that all the files share."""
-    shared = len(os.path.commonprefix([file.path for file in files]).rpartition("/")[0])
-    found: dict[str | None, list[File]] = {}
-    for file in files:
-        words = reversed(re.findall("[a-z]+", file.path[shared:].lower()))
-        split = next((name for word in words for name, names in _SPLITS.items() if word in names), None)
-        found.setdefault(split, []).append(file)
-    return found
-
-
-def _of_split(place: str, files: list[File], split: str | None) -> list[File]:
-    by_split = _by_split(files)
-    if split is None or len(by_split.keys() - {None}) < 2:
-        return files
-    chosen = "test" if split == "validation" and split not in by_split else split
-    if chosen not in by_split:
-        raise InputError(f"{place} holds several splits, and none is {split}. Name the files to read.")
-    left = [os.path.basename(file.path) for name, group in by_split.items() if name != chosen for file in group]
-    logger.warning("%s holds several splits, so only %s is read. Left out: %s.", place, chosen, _listed(left))
-    return by_split[chosen]
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+def _of_place(place: str, split: str | None, subset: str | None, evaluated: set[str]) -> list[File]:
+    names = published.data_files(place, split, subset, is_usual_split=split in (None, *splits.NAMES))
+    found = _find(place) if names is None else [file for name in names for file in _find(name)]
+    files = {file.path: file for file in found if file.identity not in evaluated}
+    if names is not None or not files:
+        return list(files.values())
+    return [files[path] for path in splits.of_split(place, list(files), split)]
 
 
 def _find(place: str) -> list[File]:
     try:
         if "://" in place:
-            filesystem, path = compat.resolve_path(place)
+            with reaching(place):
+                filesystem, path = _resolve(place)
         else:
             filesystem, path = pa.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(place))
         with reaching(place):
@@ -164,16 +159,23 @@ def _find(place: str) -> list[File]:
         File(filesystem, each.path, each.size, _name(place, each.path), each.mtime_ns)
         for each in sorted(listed, key=lambda each: each.path)
     ]
-    unknown = [os.path.basename(file.path) for file in files if not file.format and not _NOT_DATA.search(file.path)]
-    # Beside other data, Arrow files are what `datasets` has cached.
-    files = [file for file in files if file.format not in (None, "Arrow")] or [file for file in files if file.format]
+    below = len(_folder_of(path, is_folder))
+    # What tools leave behind, such as .cache and _SUCCESS, goes without saying. But _more.jsonl may be data.
+    unread = [file.path for file in files if file.format and re.fullmatch(r"(/[^._][^/]*)*/_[^/]*", file.path[below:])]
+    files = [file for file in files if not re.search(r"/[._]", file.path[below:])]
+    unread += [file.path for file in files if not file.format and not _NOT_DATA.search(file.path)]
+    unread += [file.path for file in files if _BESIDE_DATA.search(file.path)]
+    files = [file for file in files if file.format and not _BESIDE_DATA.search(file.path)]
     if not files and not is_folder and not listed:
         raise InputError(f"There is no file at {place}. Check the path; a relative one starts from {os.getcwd()}.")
     if not files:
         raise InputError(f"{place} holds no data files. Their names must end in {_KNOWN}.")
-    if unknown:
+    if unread:
         logger.warning(
-            "%s has files that are not read: %s. A data file's name ends in %s.", place, _listed(unknown), _KNOWN
+            "%s has files that are not read: %s. A data file's name ends in %s, and starts with neither . nor _.",
+            place,
+            splits.listed(unread),
+            _KNOWN,
         )
     examples = {file.format: file.path for file in files}
     if is_folder and len(examples) > 1:
@@ -184,18 +186,34 @@ def _find(place: str) -> list[File]:
     return files
 
 
+def _resolve(uri: str) -> tuple[Any, str]:
+    if not uri.startswith(("http://", "https://")):
+        return compat.resolve_path(uri)
+    from fsspec.implementations.http import HTTPFileSystem
+
+    filesystem = HTTPFileSystem()
+    patiently(lambda: filesystem.info(uri))  # Arrow would take a server's bad moment for a missing file
+    return pa.fs.PyFileSystem(pa.fs.FSSpecHandler(filesystem)), uri
+
+
 def _name(place: str, path: str) -> str:
-    """A URI keeps its scheme and its options, such as an endpoint, and loses any password."""
+    """A URI keeps its scheme and the options that say where its store is. It loses any password or signature."""
     uri = urllib.parse.urlsplit(place)
     if "://" not in place or uri.scheme == "file":
         return path
-    return f"{uri.scheme}://{path}" + (f"?{uri.query}" if "=" in uri.query else "")
+    if "://" in path:
+        return without_credentials(path)
+    return without_credentials(f"{uri.scheme}://{path}" + (f"?{uri.query}" if "=" in uri.query else ""))
+
+
+def _folder_of(path: str, is_folder: bool) -> str:
+    """Returns the folder itself, or the one that a glob starts from."""
+    return path.rstrip("/") if is_folder else re.split(r"[*?[]", path)[0].rpartition("/")[0]
 
 
 def _below(filesystem: Any, folder: str, recursive: bool = True) -> list[Any]:
-    """Leaves out what tools leave behind, such as .DS_Store and _SUCCESS."""
     entries = filesystem.get_file_info(pa.fs.FileSelector(folder, allow_not_found=True, recursive=recursive))
-    return [each for each in entries if each.is_file and not re.search(r"/[._]", each.path[len(folder.rstrip("/")) :])]
+    return [each for each in entries if each.is_file]
 
 
 def _matching(filesystem: Any, pattern: str) -> list[Any]:

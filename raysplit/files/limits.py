@@ -8,6 +8,7 @@ MAX_ROW_SIZE = 16 << 20  # characters
 MAX_TOKENISED = 4 << 20  # of those, the text. A tokenizer needs about 270 bytes for each character
 MAX_NESTING = 32
 MAX_WHOLE_FILE = 512 << 20  # for Parquet inside an archive, which cannot be read piece by piece
+SAMPLE_SIZE = 1 << 20  # characters at the top of a table, from which its form is worked out
 TOO_DEEP = f"has lists or objects nested more than {MAX_NESTING} deep, which is the limit. Flatten it."
 
 

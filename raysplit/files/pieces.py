@@ -1,4 +1,4 @@
-"""Cutting files into pieces, dealing the pieces to read tasks, and what one task gives.
+"""A set of files in pieces, and the read tasks that the pieces are dealt to.
 
 To shuffle, each task reads a window's worth of pieces and gives their rows in a random order. Neighbouring pieces are
 dealt to different tasks at random, so every window draws evenly on all of the data. Data that fits one window is
@@ -7,117 +7,37 @@ shuffled whole. The order depends on the seed and the epoch, and not on the clus
 
 import copy
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
 import raysplit
-from raysplit.arrow import columns, join, objects
-from raysplit.arrow.canonical import canonical
+from raysplit.arrow import columns
 from raysplit.cluster.shard import BlocksInTurn, ShardFacts, rows_in_a_block
-from raysplit.files import parquet, records
+from raysplit.files import cutting, estimate, parquet
+from raysplit.files.cutting import WHOLE, Piece
 from raysplit.files.delimited import Dialect
+from raysplit.files.estimate import RowCurve
 from raysplit.files.find import File
+from raysplit.files.piece_reader import SIDE_BY_SIDE, TABLE_CHARACTERS, PieceReader
 from raysplit.files.ranges import REQUEST_BYTES, head_size
-from raysplit.files.rows import lines_at, with_places
 
 WINDOW = 128 << 20
 _TASK_BYTES = 16 << 20  # without a shuffle
 _PIECES_IN_A_WINDOW = 512
 _MOST_PIECES = 1 << 20
 _FEWEST_PIECES = 16  # in a window, over HTTP
-_SIDE_BY_SIDE = 8  # pieces that a task reads at once
-_COMPRESSION = 4  # a guess at how much a compressed file grows
-_TABLE_CHARACTERS = 1 << 20
-_SAMPLE_CHARACTERS = 8 << 20
-_WHOLE = -1
+_STRIDES = 16  # the most tasks that share a large row group. With as many groups, no task need share one
 _TASK_ROWS = 1 << 40  # a mark is a task's number times this, plus a row's number in that task
 _COUNTED_BYTES = 1 << 30  # in larger data, counting the lines would hold up the start. Rows are then placed by byte
+_MOST_BLOCK_BYTES = 16 << 20  # where the rows are longest
 
-
-class Piece(NamedTuple):
-    file: File
-    start: int  # a byte, or a row group
-    stop: int  # `_WHOLE` for a file that can only be read from its start
-    size: int  # in bytes, uncompressed
-    line: int | None = None  # that holds the byte before its start, if the file's lines have been counted
-
-
-@dataclass(frozen=True)
-class PieceReader:
-    dialect: Dialect
-    as_records: bool  # for Parquet
-    check: Callable[[File], object] | None  # of each file, by the task that reads its start
-    select: Callable[[pa.Table], pa.Table] | None = None  # keeps some of the rows
-    table_characters: int = _TABLE_CHARACTERS
-
-    def tables(self, piece: Piece) -> Iterator[pa.Table]:
-        return map(self.select, self._all_rows(piece)) if self.select else self._all_rows(piece)
-
-    def _all_rows(self, piece: Piece) -> Iterator[pa.Table]:
-        file = piece.file
-        if self.check and not piece.start:
-            self.check(file)
-        if file.is_columnar:
-            yield from parquet.read_groups(file, piece.start, piece.stop, self.as_records)
-            return
-        if piece.stop != _WHOLE:
-            at, lines = records.read_range(file, piece.start, piece.stop, piece.line)
-            yield from [_table(lines, file, "byte" if piece.line is None else "line", at)] if len(at) else ()
-            return
-        found = iter(whole := records.Records(file, self.dialect))
-        while batch := _take(found, self.table_characters):
-            numbers, texts = zip(*batch, strict=True)
-            yield _table(texts, file, whole.unit, numbers)
-
-    def in_order(self, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
-        for piece in pieces:
-            yield from self.tables(piece)
-
-    def shuffled(self, pieces: Sequence[Piece], window: int, seed: Sequence[int]) -> Iterator[pa.Table]:
-        rng, large = np.random.default_rng(seed), window // _SIDE_BY_SIDE
-        with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
-            small = pool.map(lambda piece: list(self.tables(piece)), (each for each in pieces if each.size <= large))
-            held = [canonical(table) for tables in small for table in tables]
-        # A piece that may not fit passes through the window, in turns with the others of its kind.
-        readers, size = deque(self.tables(each) for each in pieces if each.size > large), 0
-        while readers:
-            if (table := next(reader := readers.popleft(), None)) is not None:
-                readers.append(reader)
-                held.append(canonical(table))
-                size += columns.without_places(held[-1]).nbytes
-            if size > 2 * window:
-                yield from _in_random_order(held, rng)
-                size = 0
-        yield from _in_random_order(held, rng)
-
-
-def _table(texts: Sequence[str], file: File, unit: str, numbers: Sequence[int] | np.ndarray) -> pa.Table:
-    return with_places(pa.table({columns.RECORD: objects.from_json(texts)}), file.name, unit, numbers)
-
-
-def _in_random_order(held: list[pa.Table], rng: np.random.Generator) -> Iterator[pa.Table]:
-    """Empties `held`."""
-    table = join.concat(held).combine_chunks()
-    held.clear()
-    order, step = rng.permutation(table.num_rows), max(1, 4 * _TABLE_CHARACTERS * len(table) // max(1, table.nbytes))
-    for start in range(0, len(order), step):
-        yield table.take(order[start : start + step])
-
-
-def _take(found: Iterator[tuple[int, str]], characters: int) -> list[tuple[int, str]]:
-    batch = []
-    while characters > 0 and (record := next(found, None)):
-        batch.append(record)
-        characters -= len(record[1]) + 16
-    return batch
+Task = Callable[[], Iterator[pa.Table]]
 
 
 class FileSet:
@@ -134,34 +54,82 @@ class FileSet:
 
         With `counts_lines`, rows are placed by their lines however large or remote the files are.
         """
-        files = dialect.applied_to(files)
-        self.files, self.seed, self._window = files, seed, window
-        with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
+        self.files = files = dialect.applied_to(files)
+        self.seed = seed
+        self._window = window
+        self._dialect = dialect
+        is_local = all(file.filesystem.type_name == "local" for file in files)
+        self._counts_lines = counts_lines or (is_local and sum(file.size for file in files) <= _COUNTED_BYTES)
+        with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
             columnar = [file for file in files if file.is_columnar]
-            footers = dict(zip((file.path for file in columnar), pool.map(parquet.read_footer, columnar), strict=True))
-            total = sum(file.size for file in files)
-            size = _TASK_BYTES if seed is None else max(window // _PIECES_IN_A_WINDOW, total // _MOST_PIECES, 1)
-            over_http = max(size, min(REQUEST_BYTES, window // _FEWEST_PIECES))
-            counts_lines |= total <= _COUNTED_BYTES and all(file.filesystem.type_name == "local" for file in files)
-            cut = pool.map(
-                lambda f: _cut(f, footers.get(f.path), over_http if f.is_over_http else size, counts_lines), files
-            )
-            self._pieces = list(itertools.chain.from_iterable(cut))
-        schemas = [footer.schema for footer in footers.values()]
+            footers = pool.map(parquet.read_footer, columnar)
+            self._footers = dict(zip((file.path for file in columnar), footers, strict=True))
+            others = [file for file in files if not file.is_columnar]
+            self._curves = estimate.estimate_rows(others, dialect, self._counts_lines, pool)
+        self._pieces = self._cut()
+
+        schemas = [footer.schema for footer in self._footers.values()]
         alike = len(schemas) == len(files) and all(schema == schemas[0] for schema in schemas)
         self._reader = PieceReader(dialect, not alike, check)
+
         # On the Hub a file's path has its commit.
         is_dated = all(file.changed_ns or file.name.startswith("hf://") for file in files)
         known = [(file.name, file.size, file.changed_ns) for file in files], replace(dialect, has_columns=None), window
-        self._identity = xxh3_64_hexdigest(repr([raysplit.__version__, *known]).encode()) if is_dated else None
+        self._identity = xxh3_64_hexdigest(repr([raysplit.__version__, 2, *known]).encode()) if is_dated else None
+
         self.size = sum(piece.size for piece in self._pieces)
-        rows, self.is_counted = _count([file for file in files if file.path not in footers], dialect)
-        self.rows = rows + sum(sum(footer.rows) for footer in footers.values())  # an estimate unless `is_counted`
+        self.rows = round(sum(map(self._expected_rows, self._pieces)))  # an estimate unless `is_counted`
+        self.is_counted = all(curve.is_counted for curve in self._curves.values())
+        self._most_block_rows = self._rows_where_longest()
+
+    def _cut(self) -> list[Piece]:
+        total = sum(file.size for file in self.files)
+        size = _TASK_BYTES if self.seed is None else max(self._window // _PIECES_IN_A_WINDOW, total // _MOST_PIECES, 1)
+        over_http = max(size, min(REQUEST_BYTES, self._window // _FEWEST_PIECES))
+        needs_pieces = self.seed is not None and total > self._window
+
+        def cut(file: File) -> list[Piece]:
+            own_size = over_http if file.is_over_http else size
+            if file.is_columnar:
+                return cutting.by_row_groups(file, self._footers[file.path], own_size)
+            may_scan = needs_pieces and file.size > self._window // SIDE_BY_SIDE
+            return cutting.by_bytes(file, self._dialect, own_size, self._counts_lines, may_scan)
+
+        with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
+            return list(itertools.chain.from_iterable(pool.map(cut, self.files)))
+
+    def _expected_rows(self, piece: Piece) -> float:
+        if piece.file.is_columnar:
+            rows = sum(self._footers[piece.file.path].rows[piece.start : piece.stop])
+            return rows / piece.stride[1] if piece.stride else rows
+        curve = self._curves[piece.file.path]
+        return curve.total if piece.stop == WHOLE else curve.before(piece.stop) - curve.before(piece.start)
+
+    def _rows_where_longest(self) -> float | None:
+        """Returns the fewest rows that fill a block to its limit anywhere in the files, or None if none do."""
+        first = next((file for file in self.files if file.is_columnar), None)
+        growth = parquet.growth(first, self._footers[first.path]) if first else 1
+        curves = []
+        for file in self.files:
+            if footer := self._footers.get(file.path):
+                offsets, rows = columns.offsets_of(footer.sizes) * growth, columns.offsets_of(footer.rows)
+                curves.append(RowCurve(offsets.tolist(), rows.tolist()))
+            else:
+                curve, own_growth = self._curves[file.path], cutting.COMPRESSION if file.compression else 1
+                curves.append(curve._replace(offsets=[each * own_growth for each in curve.offsets]))
+        return estimate.fewest_rows_in(_MOST_BLOCK_BYTES, curves)
 
     @property
     def signature(self) -> str | None:
         """While this stays the same, so do the rows and their order. None if that cannot be known."""
         return self._identity and f"{self._identity} {self.seed}"
+
+    def shuffled(self, seed: int) -> "FileSet":
+        """Returns the same rows, as they would have come with this seed."""
+        other = copy.copy(self)
+        other.seed = seed
+        other._pieces = other._cut()
+        return other
 
     def part(self, select: Callable[[pa.Table], pa.Table], share: float, shuffled: bool, rule: str) -> "FileSet":
         """Only the rows that `select` keeps, which are about `share` of them. `rule` tells it from other choices."""
@@ -173,29 +141,57 @@ class FileSet:
 
     @property
     def block_rows(self) -> int:
-        return rows_in_a_block(self.rows, self.size)
+        usual = rows_in_a_block(self.rows, self.size)
+        return usual if self._most_block_rows is None else max(1, min(usual, int(self._most_block_rows)))
 
-    def tasks(self, epoch: int) -> list[Callable[[], Iterator[pa.Table]]]:
-        """The read tasks of one epoch. Their number is the same in every epoch."""
-        pieces, order = self._pieces, np.arange(len(self._pieces))
-        limit, most = (_TASK_BYTES,) * 2 if self.seed is None else (self._window, self._window // _SIDE_BY_SIDE)
+    def _dealt(self, epoch: int) -> list[list[Piece]]:
+        """Returns the pieces of each read task of one epoch. The number of tasks is the same in every epoch."""
+        shared = self._shared_pieces()
+        pieces = [piece for piece in self._pieces if not any(piece is each for each in shared)]
+        limit, most = (_TASK_BYTES,) * 2 if self.seed is None else (self._window, self._window // SIDE_BY_SIDE)
         sizes = np.array([min(piece.size, most) for piece in pieces], np.int64)
-        count = max(1, -(-int(sizes.sum()) // limit))
+        strides = min(_STRIDES, -(-sum(piece.size for piece in shared) // limit))
+        count = max(1, strides, -(-int(sizes.sum()) // limit))
+
+        order = np.arange(len(pieces))
         if self.seed is not None:
             order = _spread_neighbours(len(pieces), count, np.random.default_rng([self.seed, epoch]))
         ends = columns.offsets_of(sizes[order])
         groups = np.split(order, np.searchsorted(ends[:-1], np.arange(1, count) * ends[-1] / count))
-        chosen = [[pieces[index] for index in group] for group in groups]
-        if self.seed is None:
-            return [partial(self._reader.in_order, group) for group in chosen]
-        return [partial(self._reader.shuffled, group, limit, [self.seed, epoch, n]) for n, group in enumerate(chosen)]
+        dealt = [[pieces[index] for index in group] for group in groups]
+        for part in range(strides):
+            stride = (part + epoch) % strides, strides
+            dealt[part * count // strides] += [piece._replace(stride=stride) for piece in shared]
+        return dealt
 
-    def marked_tasks(self, epoch: int, mark: int = 0) -> list[Callable[[], Iterator[pa.Table]]]:
+    def _shared_pieces(self) -> list[Piece]:
+        """Returns the row groups that are too large and too few for a shuffle. Several tasks each take part of them."""
+        if self.seed is None or self.size <= self._window:
+            return []
+        large = [each for each in self._pieces if each.file.is_columnar and each.size > self._window // SIDE_BY_SIDE]
+        return large if len(large) < _STRIDES else []
+
+    def _task(self, reader: PieceReader, pieces: list[Piece], epoch: int, number: int) -> Task:
+        if self.seed is None:
+            return partial(reader.in_order, pieces)
+        return partial(reader.shuffled, pieces, self._window, [self.seed, epoch, number])
+
+    def tasks(self, epoch: int) -> list[Task]:
+        """The read tasks of one epoch."""
+        return [self._task(self._reader, pieces, epoch, n) for n, pieces in enumerate(self._dealt(epoch))]
+
+    def marked_tasks(self, epoch: int, mark: int = 0) -> list[Task]:
         """The tasks from the row with this mark on. Each row that they give has its own."""
         first, skipped = divmod(mark, _TASK_ROWS)
-        return [
-            partial(_marked, task, n, skipped * (n == first)) for n, task in enumerate(self.tasks(epoch)) if n >= first
-        ]
+        dealt, tasks = self._dealt(epoch), list[Task]()
+        expected = np.cumsum([0, *(sum(map(self._expected_rows, pieces)) for pieces in dealt)]).tolist()
+        for number, pieces in list(enumerate(dealt))[first:]:
+            paths = {piece.file.path for piece in pieces} & self._curves.keys()
+            curves = None if self.is_counted else {path: self._curves[path] for path in paths}
+            task = self._task(replace(self._reader, curves=curves), pieces, epoch, number)
+            task = partial(_with_shares, task, expected[number], expected[-1])
+            tasks.append(partial(_marked, task, number, skipped if number == first else 0))
+        return tasks
 
     def marked_tables(self, epoch: int, mark: int) -> Iterator[pa.Table]:
         return (table for task in self.marked_tasks(epoch, mark) for table in task())
@@ -208,8 +204,12 @@ class FileSet:
             shuffled=self.seed is not None,
             block_rows=self.block_rows,
             signature=self.signature,
+            can_be_shuffled=self.seed is None,
+            has_shares=not self.is_counted,
         )
-        return BlocksInTurn(self.tables, facts, rank, world, self.marked_tables)
+        return BlocksInTurn(
+            self.tables, facts, rank, world, self.marked_tables, lambda seed: self.shuffled(seed).marked_tables
+        )
 
     def in_file_order(self) -> Iterator[pa.Table]:
         return self._reader.in_order(self._pieces)
@@ -220,8 +220,8 @@ class FileSet:
             if file.is_columnar:
                 yield from self._reader.in_order(list(pieces))
             else:
-                characters = head_size(file.size) // 2 if file.is_over_http else _TABLE_CHARACTERS
-                yield from replace(self._reader, table_characters=characters).tables(Piece(file, 0, _WHOLE, file.size))
+                characters = head_size(file.size) // 2 if file.is_over_http else TABLE_CHARACTERS
+                yield from replace(self._reader, table_characters=characters).tables(Piece(file, 0, WHOLE, file.size))
 
     def tables(self, epoch: int = 0) -> Iterator[pa.Table]:
         """What the tasks give, one after another."""
@@ -229,7 +229,17 @@ class FileSet:
             yield from task()
 
 
-def _marked(task: Callable[[], Iterator[pa.Table]], number: int, skipped: int) -> Iterator[pa.Table]:
+def _with_shares(task: Task, before: float, total: float) -> Iterator[pa.Table]:
+    """Turns the rows that each row was expected to be into the share of the whole pass that has been read with it."""
+    for table in task():
+        if len(table) and columns.SHARE in table.column_names:
+            so_far = before + np.cumsum(table[columns.SHARE].to_numpy())
+            before = so_far[-1]
+            table = table.drop_columns(columns.SHARE).append_column(columns.SHARE, pa.array(so_far / total))
+        yield table
+
+
+def _marked(task: Task, number: int, skipped: int) -> Iterator[pa.Table]:
     end = 0
     for table in task():
         start, end = end, end + len(table)
@@ -243,28 +253,3 @@ def _spread_neighbours(pieces: int, windows: int, rng: np.random.Generator) -> n
     runs = -(-pieces // windows)
     window_of = rng.permuted(np.tile(np.arange(windows), (runs, 1)), axis=1).ravel()[:pieces]
     return np.argsort(window_of + rng.random(pieces))
-
-
-def _cut(file: File, footer: parquet.Footer | None, size: int, counts_lines: bool) -> list[Piece]:
-    if footer is not None:
-        ends, count = columns.offsets_of(footer.sizes), len(footer.sizes)
-        starts = [0][:count] if file.compression else np.unique(ends[:-1] // size, return_index=True)[1].tolist()
-        return [Piece(file, a, b, int(ends[b] - ends[a])) for a, b in itertools.pairwise([*starts, count])]
-    if file.size > size and file.format != "CSV" and not file.compression and records.has_lines(file):
-        spans = list(itertools.pairwise([*range(0, file.size, size), file.size]))
-        lines = lines_at(file, [a - 1 for a, _ in spans]) if counts_lines else [None] * len(spans)
-        return [Piece(file, a, b, b - a, line) for (a, b), line in zip(spans, lines, strict=True)]
-    return [Piece(file, 0, _WHOLE, file.size * (_COMPRESSION if file.compression else 1))]
-
-
-def _count(files: Sequence[File], dialect: Dialect) -> tuple[int, bool]:
-    """The rows, and whether the sample reached their end. If not, they are estimated from it."""
-    rows = characters = done = 0
-    total = sum(file.size for file in files)
-    for file in files:
-        for _, text in (found := records.Records(file, dialect)):
-            rows, characters = rows + 1, characters + len(text) + 16
-            if characters > _SAMPLE_CHARACTERS or (file.is_over_http and characters > head_size(total) // 2):
-                return round(rows * total / (done + found.share_read() * file.size)), False
-        done += file.size
-    return rows, True

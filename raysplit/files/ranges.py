@@ -4,6 +4,8 @@ import functools
 import io
 from typing import Any
 
+from raysplit.cluster.remote import patiently
+
 REQUEST_BYTES = 8 << 20  # what a request should be worth: 120 of them make a GB
 
 
@@ -14,9 +16,13 @@ def head_size(size: int) -> int:
 
 def fetch(filesystem: Any, path: str, start: int, stop: int) -> bytes:
     """One request for exactly these bytes. `filesystem` is fsspec's, whose files would otherwise read 5 MiB ahead."""
-    with filesystem.open(path, "rb", cache_type="none") as file:
-        file.seek(start)
-        return file.read(stop - start)
+
+    def request() -> bytes:
+        with filesystem.open(path, "rb", cache_type="none") as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+    return patiently(request)
 
 
 _fetch_once = functools.lru_cache(64)(fetch)

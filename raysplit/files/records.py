@@ -23,8 +23,15 @@ from raysplit.files.limits import MAX_ROW_SIZE, TOO_DEEP, too_big
 from raysplit.files.rows import BROKEN, NOT_JSON, Place, UnreadableRowError, is_turn
 
 _CHUNK = 1 << 20
+_LARGEST_RANGE = 1 << 30  # bytes. A larger one has a row that is over the limit, which shows long before its end
 _START = 1 << 14  # characters that show how a JSON file is laid out
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_SCALAR = r'"\w+"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*'  # a key with a value that holds no rows
+# A whole file may be one object, with its rows in an array under one of these keys.
+_BEFORE_THE_ROWS = re.compile(
+    rf'\s*\{{\s*(?:{_SCALAR},\s*)*"(?:data|rows|examples|records|instances)"\s*:\s*(?=\[\s*\{{(?!\s*"(?:role|from)"))'
+)
+_AFTER_THE_ROWS = re.compile(rf"\s*(?:,\s*{_SCALAR})*\}}\s*")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that is not UTF-8
 _SKIM = json.JSONDecoder(parse_float=len, parse_int=len)  # it only has to find where a value ends
 
@@ -51,72 +58,142 @@ class Records:
         self.share_read: Callable[[], float] = lambda: 1.0
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        return (record for record in self._read() if isinstance(record[1], str))
+        file = self._file
+        with self._opened() as (start, first, text):
+            if file.format == "JSON" and not has_a_row_on_each_line(start, file):
+                self.unit = "item"
+                yield from enumerate((_unless_flawed(item) for _, item in _items(file, "".join(first), text)), 1)
+            elif file.format != "CSV":
+                lines = enumerate(_lines(file, first, text), 1)
+                yield from ((number, _as_json(line, file)) for number, line in lines if line.strip())
+            else:
+                header, rest = self._header(first, text)
+                yield from _of_table(file, rest, header, header.lines, self._dialect) if header else ()
 
-    def header(self) -> list[str]:
-        """The names above a table."""
-        return next((names for _, names in self._read()), [])
+    def header(self) -> delimited.Header | None:
+        """That of a table. None if the file has nothing in it."""
+        with self._opened() as (_, first, text):
+            return self._header(first, text)[0]
 
-    def _read(self) -> Iterator[tuple[int, Any]]:
+    def _header(self, first: list[str], text: io.TextIOWrapper) -> tuple[delimited.Header | None, Iterator[str]]:
+        file = self._file
+        return delimited.read_header(file.name, _lines(file, first, text), file.extension == ".tsv", self._dialect)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[str, list[str], io.TextIOWrapper]]:
+        """Gives the start of a JSON file, the first lines, and the text that follows them."""
         file = self._file
         with reading(file), file.open() as (stream, raw):
-            self.share_read = lambda: raw.tell() / file.size
+            self.share_read = lambda: 1.0 if raw.closed else raw.tell() / max(1, file.size)
             # A line break inside a quoted cell is part of its value.
             text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", "" if file.format == "CSV" else None)
             start = text.read(_START) if file.format == "JSON" else ""
             first = list(io.StringIO(start + text.readline(MAX_ROW_SIZE + 2), newline=""))
             if first and _NOT_TEXT.search(first[0]):
                 raise UnreadableRowError(Place(file.name, "line", 1), _flaw(first[0]))
-            if file.format == "JSON" and not has_a_row_on_each_line(start, file):
-                self.unit = "item"
-                yield from enumerate(map(_unless_flawed, self._items("".join(first), text)), 1)
-                return
-            rest = iter(lambda: text.readline(MAX_ROW_SIZE + 2), "")
-            lines = (_checked(line, file, "line", n) for n, line in enumerate(itertools.chain(first, rest), 1))
-            if file.format != "CSV":
-                yield from ((n, _as_json(line, file)) for n, line in enumerate(lines, 1) if line.strip())
-                return
-            for number, row in delimited.read_rows(file.name, lines, file.extension == ".tsv", self._dialect):
-                if isinstance(row, delimited.Misfit):
-                    yield number, _broken(row.reason, str(row.cells))
-                elif isinstance(row, dict):
-                    yield number, _unless_flawed(json.dumps(row, ensure_ascii=False), "".join(row.values()))
-                else:
-                    yield number, row
+            yield start, first, text
 
-    def _items(self, buffer: str, text: io.TextIOWrapper) -> Iterator[str]:
-        """The items of an array, or objects that are spread over lines. Only one is in memory at a time."""
-        at = len(buffer) - len(buffer.lstrip())
-        in_array, lines_before, ended = buffer.startswith("[", at), 0, False
-        at += in_array
-        while True:
-            at = _BETWEEN_ITEMS.match(buffer, at).end()  # type: ignore[union-attr]
-            if in_array and buffer.startswith("]", at):
-                at, in_array = at + 1, False
+
+def _lines(file: File, first: list[str], text: io.TextIOWrapper) -> Iterator[str]:
+    rest = iter(lambda: text.readline(MAX_ROW_SIZE + 2), "")
+    return (_checked(line, file, "line", number) for number, line in enumerate(itertools.chain(first, rest), 1))
+
+
+def _of_table(
+    file: File, lines: Iterator[str], header: delimited.Header, above: int, dialect: delimited.Dialect
+) -> Iterator[tuple[int, str]]:
+    for number, row in delimited.read_rows(file.name, lines, header, above, dialect):
+        if isinstance(row, delimited.Misfit):
+            yield number, _broken(row.reason, str(row.cells))
+        else:
+            yield number, _unless_flawed(json.dumps(row, ensure_ascii=False), "".join(row.values()))
+
+
+def rows_in_range(
+    file: File, start: int, stop: int, header: delimited.Header, above: int, dialect: delimited.Dialect
+) -> Iterator[tuple[int, str]]:
+    """Gives the rows of a table that these bytes hold whole, as `Records` would. So many lines are `above` them."""
+    with _text_of_range(file, start, stop, newline="") as text:
+        yield from _of_table(file, iter(text), header, above, dialect)
+
+
+def items_in_range(file: File, start: int, stop: int) -> list[str]:
+    """Returns the items of a JSON file that these bytes hold whole."""
+    with _text_of_range(file, start, stop, newline=None) as text:
+        return [_unless_flawed(item) for _, item in _items(file, "", text)]
+
+
+@contextlib.contextmanager
+def _text_of_range(file: File, start: int, stop: int, newline: str | None) -> Iterator[io.TextIOWrapper]:
+    with reading(file), file.open(in_order=False) as (raw, _):
+        raw.seek(start)
+        data = raw.read(min(stop - start, _LARGEST_RANGE))
+        yield io.TextIOWrapper(io.BytesIO(data), "utf-8", "surrogateescape", newline)
+
+
+def item_spans(file: File) -> Iterator[tuple[int, int]]:
+    """Gives the bytes at which each item of a JSON array starts and stops. Nothing for a file of lines."""
+    with reading(file), file.open() as (stream, _):
+        text = io.TextIOWrapper(stream, "latin-1", newline="")  # so that a character is a byte
+        start = text.read(_START).replace(codecs.BOM_UTF8.decode("latin-1"), "   ", 1)
+        for at, item in () if has_a_row_on_each_line(start, file) else _items(file, start, text):
+            yield at, at + len(item)
+
+
+def _items(file: File, buffer: str, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+    """Gives the items of an array, or objects that are spread over lines, each with the place of its first character.
+
+    Only one is in memory at a time.
+    """
+    wrapper = _wrapper(buffer, file)
+    at = wrapper.end() if wrapper else len(buffer) - len(buffer.lstrip())
+    in_array, lines_before, characters_before, ended = buffer.startswith("[", at), 0, 0, False
+    at += in_array
+    while True:
+        at = _BETWEEN_ITEMS.match(buffer, at).end()  # type: ignore[union-attr]
+        if in_array and buffer.startswith("]", at):
+            at, in_array = at + 1, False
+            if not wrapper:
                 continue
-            if ended and at == len(buffer) and not in_array:
+            if _AFTER_THE_ROWS.fullmatch(buffer[at:] + text.read(_CHUNK)):
                 return
-            try:
-                stop = _SKIM.raw_decode(buffer, at)[1]
-            except json.JSONDecodeError as error:
-                cut_short = len(buffer) - error.pos < 16 or error.msg.startswith("Unterminated")
-                if ended or not cut_short:
-                    place = Place(self._file.name, "line", lines_before + error.lineno)
-                    raise UnreadableRowError(place, NOT_JSON.format(error.msg)) from error
-                stop = None
-            if (stop or len(buffer)) - at > MAX_ROW_SIZE:
-                raise too_big(str(Place(self._file.name, "line", lines_before + buffer.count("\n", 0, at) + 1)))
-            if stop is None:
-                more = text.read(max(_CHUNK, len(buffer) - at))
-                lines_before += buffer.count("\n", 0, at)
-                buffer, at, ended = buffer[at:] + more, 0, not more
-            else:
-                yield buffer[at:stop]
-                at = stop
+            raise InputError(
+                f"{file.name} has more than its one array of rows. Save each split as a file of its own. If it has a "
+                "row on each line, end its name in .jsonl."
+            )
+        if ended and at == len(buffer) and not in_array:
+            return
+        try:
+            stop = _SKIM.raw_decode(buffer, at)[1]
+        except json.JSONDecodeError as error:
+            cut_short = len(buffer) - error.pos < 16 or error.msg.startswith("Unterminated")
+            if ended or not cut_short:
+                place = Place(file.name, "line", lines_before + error.lineno)
+                raise UnreadableRowError(place, NOT_JSON.format(error.msg)) from error
+            stop = None
+        if (stop or len(buffer)) - at > MAX_ROW_SIZE:
+            raise too_big(str(Place(file.name, "line", lines_before + buffer.count("\n", 0, at) + 1)))
+        if stop is None:
+            more = text.read(max(_CHUNK, len(buffer) - at))
+            lines_before += buffer.count("\n", 0, at)
+            characters_before += at
+            buffer, at, ended = buffer[at:] + more, 0, not more
+        else:
+            yield characters_before + at, buffer[at:stop]
+            at = stop
+
+
+def _wrapper(start: str, file: File) -> re.Match[str] | None:
+    """Matches what comes before the rows, in a file that is one object with an array of them."""
+    first, _, rest = start.lstrip().partition("\n")
+    is_followed = first.rstrip().endswith("}") and rest.lstrip().startswith("{")
+    return _BEFORE_THE_ROWS.match(start) if file.extension == ".json" and not is_followed else None
 
 
 def has_a_row_on_each_line(start: str, file: File) -> bool:
     """Of a JSON file that begins with `start`. Its first line may be one that was cut off."""
+    if _wrapper(start, file):
+        return False
     first, ends, rest = start.lstrip().partition("\n")
     first, second = first.rstrip(), rest.lstrip().partition("\n")[0].rstrip()
     if first.startswith("["):  # a chat, or the start of an array of rows

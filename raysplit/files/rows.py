@@ -19,6 +19,7 @@ from raysplit.arrow.convert import Row
 from raysplit.errors import InputError, RaysplitError
 from raysplit.files.find import File, find_files
 from raysplit.files.limits import MAX_NESTING, TOO_DEEP, is_too_deep
+from raysplit.safe_text import printable
 
 BROKEN = "\0"  # starts the text of a row that could not be read. What is wrong follows, and then this again
 NOT_JSON = "is not valid JSON: {}. The file must hold one object on each line, or one array of objects."
@@ -53,7 +54,7 @@ class UnreadableRowError(InputError):
     """Its arguments are the row's place, and what is wrong as the rest of a sentence."""
 
     def __str__(self) -> str:
-        return "{} {}".format(*self.args)
+        return printable("{} {}".format(*self.args))
 
 
 def lines_at(file: File, offsets: Sequence[int]) -> list[int]:
@@ -133,8 +134,10 @@ def expanded(table: pa.Table, only: str | None = None) -> pa.Table:
         if only in (None, field.name) and columns.holds(field.type, lambda kind: isinstance(kind, pa.JsonType)):
             found[field.name] = [_from_json(field.type, each) for each in convert.to_values(table[field.name])]
     records = records_of(table)
-    for name in dict.fromkeys(name for record in records for name in record or () if only in (None, name)):
-        own = found.get(name) or (convert.to_values(table[name]) if name in table.column_names else [None] * len(table))
+    present = set(table.column_names)
+    wanted = [(record or {}).keys() & {only} if only else record or () for record in records]
+    for name in columns.names_of_all(wanted):
+        own = found.get(name) or (convert.to_values(table[name]) if name in present else [None] * len(table))
         found[name] = [
             value if record is None else record.get(name) for record, value in zip(records, own, strict=True)
         ]

@@ -5,6 +5,8 @@ import logging
 import os
 import sys
 
+from raysplit.safe_text import printable
+
 
 def current_rank() -> int:
     """This process's rank as it stands now: torch's if there is a process group, else the launcher's, else 0."""
@@ -43,7 +45,15 @@ def _is_in_a_job() -> bool:
     return "RANK" in os.environ or (dist is not None and hasattr(dist, "is_initialized") and dist.is_initialized())
 
 
+def _made_printable(record: logging.LogRecord) -> bool:
+    """A message may quote a URI, or a name from a user's file."""
+    record.msg = printable(record.getMessage())
+    record.args = None
+    return True
+
+
 logger = logging.getLogger("raysplit")
+logger.addFilter(_made_printable)
 _by_rank = RankFilter()
 logger.addFilter(lambda record: _by_rank.filter(record) if _is_in_a_job() else True)
 

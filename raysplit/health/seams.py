@@ -69,6 +69,8 @@ SEAMS = (
     Seam("transformers.modeling_utils:PreTrainedModel", calls="gather_sharded_state_dict_for_save"),
     Seam("transformers.configuration_utils:PreTrainedConfig", has="_attn_implementation"),
     Seam("transformers.trainer_jit_checkpoint:CheckpointManager", has="setup_signal_handler"),
+    Seam("transformers.core_model_loading", has="revert_weight_conversion"),
+    Seam("transformers.integrations.neftune:neftune_post_forward_hook", uses="neftune_noise_alpha"),
     Seam("trl.trainer.base_trainer", has="_BaseTrainer"),
     Seam(
         "trl.trainer.sft_trainer:SFTTrainer",
@@ -109,8 +111,6 @@ SEAMS = (
     Seam("accelerate.state:PartialState", has="_shared_state"),
     Seam("datasets.iterable_dataset:IterableDataset", has="_resolve_features"),
     Seam("datasets.iterable_dataset", has="ExamplesIterable"),
-    Seam("torch.utils.data", has="_utils"),
-    Seam("torch.utils.data._utils.worker", has="_worker_info"),
     Seam("torch.distributed.distributed_c10d", has="_set_pg_timeout"),
     Seam("torch.distributed:PrefixStore", has="_underlying_non_prefix_store"),
     Seam("torch.distributed:ProcessGroup", has="_get_sequence_number_for_group"),
@@ -123,7 +123,10 @@ SEAMS = (
     ),
     Seam("deepspeed.runtime.lr_schedules:WarmupDecayLR", uses="inverse_log_warm_up total_num_steps warmup_num_steps"),
     Seam("ray._private.ray_constants", has="ENABLE_RAY_CLUSTER"),
+    Seam("ray._private.auto_init_hook", has="enable_auto_connect"),
     Seam("ray._raylet:Config", has="initialize"),
+    Seam("ray.data._internal.logical.operators.streaming_split_operator:StreamingSplit", uses="equal"),
+    Seam("ray.data._internal.logical.operators.read_operator:Read", uses="compute datasource"),
     Seam("ray.data.context:DataContext", uses="_execution_idx"),
     Seam(
         "ray.data._internal.logical.operators.map_operator:StreamingRepartition",

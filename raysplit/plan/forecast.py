@@ -41,7 +41,9 @@ def forecast(
         trained_to / rows, backlog.goals, amount * rows, _ratios(made, used_up) * rows, counter, rules, epochs
     )
     to_stage = rules.updates_to_next_stage(counter)
-    if backlog.ended and len(ahead) == len(backlog.queue) and (to_stage or np.inf) * rules.shape.size >= len(ahead):
+    is_all = backlog.ended and len(ahead) == len(backlog.queue)
+    starts_a_stage = (backlog.weights != mixing.weights_at(counter)).any()  # so the queue is about to be planned anew
+    if is_all and not starts_a_stage and (to_stage or np.inf) * rules.shape.size >= len(ahead):
         found[0] = len(ahead)
     return found
 

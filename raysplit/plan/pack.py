@@ -73,15 +73,34 @@ def pack(documents: np.ndarray, packing: Packing, in_order: bool, is_last: bool)
         return NO_BUNDLES, NO_BUNDLES
     if isinstance(packing, Wrapping):
         packs = _wrap(documents, packing.max_length)
+    elif len(set(passes := documents[["source", "pass"]].tolist())) > len(np.unique(documents["source"])):
+        groups = binpack.assign_in_order(documents["length"].tolist(), packing.max_length, passes)
+        packs = Bundles.of_groups(documents, list(map(sorted, groups)))
     else:
         packs = Bundles.of_groups(documents, _assign(documents["length"].tolist(), packing.max_length, in_order))
     filled = packs.sums(packs.items["length"])
+    if not isinstance(packing, Wrapping):
+        filled[: run_bounds(packs)[-2]] = packing.max_length  # none of these may wait until after a later pass
     emptiest_first = np.argsort(filled, kind="stable")
     unfinished = int((filled < packing.max_length * (1 if isinstance(packing, Wrapping) else _FULL_ENOUGH)).sum())
     # At most half are carried, so that the first steps never wait for a long read.
     most = min(_MOST_CARRIED_IN_ORDER if in_order else _MOST_CARRIED, (len(packs) + 1) // 2)
     carried = 0 if is_last else min(unfinished, most)
     return packs.take(np.sort(emptiest_first[carried:])), packs.take(np.sort(emptiest_first[:carried]))
+
+
+def run_bounds(packs: Bundles) -> np.ndarray:
+    """Returns the bounds of the runs of packs that may come in any order, since no source starts a new pass in them.
+
+    A pack in which one does is a run by itself.
+    """
+    items, starts_a_pass = packs.items, np.zeros(len(packs), bool)
+    for source in np.unique(items["source"]):
+        is_own = items["source"] == source
+        _, firsts = np.unique(items["pass"][is_own], return_index=True)
+        starts_a_pass[packs.numbers()[is_own][firsts[1:]]] = True
+    places = np.flatnonzero(starts_a_pass)
+    return np.unique([0, *places, *(places + 1), len(packs)])
 
 
 def _assign(lengths: list[int], capacity: int, in_order: bool) -> list[list[int]]:

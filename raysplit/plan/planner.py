@@ -5,6 +5,7 @@ below waits until more rows could not change its result, so nothing depends on h
 """
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -131,10 +132,15 @@ def _in_even_shares(packs: Bundles, carry: Bundles, backlog: Backlog, rules: Rul
     items, mixing = packs.items, rules.mixing
     amounts = mix.amounts_by_source(items["source"], mixing.amounts(items), packs.numbers(), len(backlog.waiting))
     before = backlog.served_before(joined([items, carry.items]), rules)
-    order, errors = mix.even_order(amounts, before, backlog.weights / backlog.weights.sum())
+    order, errors = np.empty(len(packs), np.int64), np.empty(len(packs))
+    for start, stop in pairwise(pack.run_bounds(packs).tolist()):
+        own, errors[start:stop] = mix.even_order(amounts[start:stop], before, backlog.weights / backlog.weights.sum())
+        order[start:stop] = start + own
+        before = before + amounts[start:stop].sum(axis=0)
     is_even = errors <= amounts.sum(axis=1).max() / 2
     count = len(order) if backlog.ended else max(np.flatnonzero(is_even).max(initial=-1) + 1, len(order) - _MOST_HELD)
-    return packs.take(order[:count]), carry + packs.take(np.sort(order[count:]))
+    held = packs.take(np.sort(order[count:]))
+    return packs.take(order[:count]), held + carry if len(pack.run_bounds(packs + carry)) > 2 else carry + held
 
 
 def _group(backlog: Backlog, rules: Rules, is_cramped: bool) -> Backlog:
@@ -153,7 +159,11 @@ def _group(backlog: Backlog, rules: Rules, is_cramped: bool) -> Backlog:
     # The cheapest bundles make the short last update, unless that is dropped.
     if size < len(queue) or not backlog.ended or shape.drop_last:
         size = min(size, len(queue) - (0 if backlog.ended else shape.kept_back)) // shape.size * shape.size
-    window, rng = queue.slice(0, size), generator("groups", rules.seed, backlog.epoch, backlog.counter)
+    # The counter will not do for a seed: in a torch loop it counts steps, which depend on the number of ranks.
+    window, rng = (
+        queue.slice(0, size),
+        generator("groups", rules.seed, backlog.epoch, backlog.tallied_bundles // shape.size),
+    )
     if size:
         window = updates.group_by_length(window, _costs(window, rules), shape.size, rules.mixing, rng)
     return replace(backlog, queue=window + queue.slice(size), grouped=size or len(queue))

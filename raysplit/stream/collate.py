@@ -1,7 +1,7 @@
 """Turning units into batches."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,11 @@ from raysplit.arrow.units import Units
 from raysplit.cluster import compat
 from raysplit.errors import InputError, missing_column
 from raysplit.plan.pack import Packing
+from raysplit.turns import users_code
 
 Cut = Callable[[int, int], Any]
+# Goes with every packed batch. With a cache, transformers ignores where `position_ids` says that documents start.
+NO_CACHE = {"use_cache": False}
 
 
 class Collator:
@@ -45,7 +48,7 @@ class TensorCollator(Collator):
                 name: _tensor(values, self._dtype(name)) for name, values in _padded(units, self._packing).items()
             }
             self._check_names(list(padded))
-            return lambda start, stop: {name: values[start:stop] for name, values in padded.items()}
+            return lambda start, stop: {name: values[start:stop] for name, values in padded.items()} | NO_CACHE
         table, bounds = columns.visible(units.table), units.bounds.tolist()
         self._check_names(table.column_names)
         cuts = {name: self._column(name, columns.whole(table[name])) for name in table.column_names}
@@ -57,7 +60,7 @@ class TensorCollator(Collator):
         for name in batch.keys() - LENGTH_ARGUMENTS:
             is_index = name.startswith(("cu_seq_lens", "seq_idx")) and not isinstance(self._dtypes, Mapping)
             batch[name] = _tensor(batch[name], None if is_index else self._dtype(name))  # the kernels need int32
-        return batch
+        return batch | NO_CACHE
 
     def _dtype(self, name: str) -> Any:
         return self._dtypes.get(name) if isinstance(self._dtypes, Mapping) else self._dtypes
@@ -139,7 +142,7 @@ class UserCollator(Collator):
         if not callable(collate_fn):
             raise InputError(f"collate_fn must be callable, not {collate_fn!r}.")
         self._collate_fn, self._packing = collate_fn, packing
-        self.window, self.threads = max(1, prefetch_batches), min(4, prefetch_batches)
+        self.window, self.threads = max(1, prefetch_batches), min(1, prefetch_batches)
         self._format: Callable[[pa.Table], Any] = convert.to_columns
         if classes := sys.modules.get("ray.data.collate_fn"):
             if isinstance(collate_fn, classes.ArrowBatchCollateFn):
@@ -153,11 +156,18 @@ class UserCollator(Collator):
         def cut(start: int, stop: int) -> Any:
             part = units.slice(start, stop)
             if self._packing and self._packing.flatten:
-                return _join_chunks(self._collate_fn(flatten_packs(part)))
+                return self._collated(flatten_packs(part))
             table = convert.to_table(_padded(part, self._packing)) if self._packing else columns.visible(part.table)
-            return _join_chunks(self._collate_fn(self._format(table)))
+            return self._collated(self._format(table))
 
         return cut
+
+    def _collated(self, given: Any) -> Any:
+        with users_code:
+            batch = _join_chunks(self._collate_fn(given))
+        if self._packing and isinstance(batch, MutableMapping) and "position_ids" in batch:
+            batch.update(NO_CACHE)
+        return batch
 
 
 def _as_ray_block(table: pa.Table) -> pa.Table:

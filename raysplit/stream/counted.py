@@ -122,7 +122,7 @@ class CountedRounds:
         planned, source = float(self._schedule.sizes[done:].sum()), self._source
         if self._schedule.is_last:
             return [planned]
-        if (size := source.rows or sizes[0]) is None:
+        if (size := source.rows or source.estimated_rows(source.pulled) or sizes[0]) is None:
             return None
         rows, units = self._usage()
         unread = max(0, size - source.used - source.accounts.earlier(self._start.epoch))

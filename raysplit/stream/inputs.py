@@ -19,21 +19,27 @@ from raysplit.plan.mix import ONE_SOURCE, WHOLE, Mixing
 from raysplit.stream.mix import Mix
 from raysplit.stream.options import Lengths, Options
 from raysplit.stream.reader import Reader
+from raysplit.stream.shuffle import BUFFER_BYTES
 from raysplit.stream.state import Position, SourcePosition
 
+_BUFFER_ROWS = 8192  # of a shuffle that the user has not sized
 _OF_A_SOURCE = ("transform", "id_column", "screening", "trial", "expected_rows")
 
 
 class ShardInput:
     facts: ShardFacts  # once `describe` has been called
 
-    def __init__(self, shard: Any, facts: ShardFacts | None = None, reader: Reader | None = None) -> None:
-        """The last two are for a shard that has been opened already. The first pass goes on with `reader`."""
+    def __init__(
+        self, shard: Any, facts: ShardFacts | None = None, reader: Reader | None = None, row_bytes: float | None = None
+    ) -> None:
+        """The last three are for a shard that has been opened already. The first pass goes on with `reader`."""
         check_shard(shard)
         self.shard, self._reader, self._is_described = shard, reader, facts is not None
         self.facts = facts or ShardFacts()
         self._block_rows: int | None = None  # if they have been changed
-        self._is_marked = False  # Ray's next read would start in the middle
+        self._row_bytes = row_bytes  # in its first block
+        self._seed: int | None = None  # that its files are to be shuffled by
+        self._is_prepared = False  # Ray's next read would start in the middle, or shuffle the files
         self._moved = False  # to a stored position, since the last read began
 
     def describe(self, meeting: Meeting) -> ShardFacts:
@@ -44,11 +50,27 @@ class ShardInput:
             self._is_described = True
         return self.facts
 
-    def forget_mark(self, timeout: float) -> None:
-        """Once Ray has made its tasks, or the read is given up."""
-        if self._is_marked:
-            self._is_marked = False
-            compat.forget_mark(self.shard, timeout)
+    def shuffle_files(self, seed: int) -> None:
+        """Makes every later read shuffle the files, as `read_files` would have with this seed."""
+        self._seed = seed
+        self.facts = self.facts.shuffled_by(seed)
+        if isinstance(self.shard, BlocksInTurn):
+            self.shard = self.shard.shuffled_by(seed)
+
+    @property
+    def buffer_rows(self) -> int:
+        """The size of a shuffle buffer that fits in memory. It must not depend on the number of ranks."""
+        if not self.facts.block_rows:
+            return _BUFFER_ROWS  # such a buffer holds fewer when it finds them large
+        if self._row_bytes is None:
+            return 4 * self.facts.block_rows
+        return min(_BUFFER_ROWS, 2 ** int(math.log2(max(2, BUFFER_BYTES / max(1, self._row_bytes)))))
+
+    def forget_preparations(self, timeout: float) -> None:
+        """Call it once Ray has made its tasks, or the read is given up."""
+        if self._is_prepared:
+            self._is_prepared = False
+            compat.forget_preparations(self.shard, timeout)
 
     def seek(self) -> None:
         """The next read may be of any pass."""
@@ -67,14 +89,15 @@ class ShardInput:
             return Reader(self.shard.of_pass(number, block_rows, mark)), first_read
         # Ray seeds its shuffles by counting reads. A restarted job would get its first epoch's order again.
         is_another_pass = moved and facts.shuffled and not (reader and first_read + number == facts.reads)
-        if mark or is_another_pass or block_rows not in (None, self._block_rows or facts.block_rows):
+        has_other_blocks = block_rows not in (None, self._block_rows or facts.block_rows)
+        if mark or is_another_pass or has_other_blocks or self._seed is not None:
             if reader:
                 reader.close()
             meeting.gather()
             with meeting.fail_together():
                 if meeting.rank == 0:
-                    compat.prepare_read(self.shard, first_read + number, block_rows, mark, meeting.timeout)
-                    self._is_marked = bool(mark)
+                    compat.prepare_read(self.shard, first_read + number, block_rows, mark, self._seed, meeting.timeout)
+                    self._is_prepared = bool(mark) or self._seed is not None
             self._block_rows = block_rows
         return (reader if reader and not reader.closed else Reader(self.shard)), first_read
 
@@ -100,6 +123,17 @@ class Inputs:
         own = [replace(options, local_shuffle_buffer_size=size and math.ceil(size * share)) for share in shares]
         pairs = zip(shard.sources.items(), own, strict=True)
         return Inputs({name: Part(ShardInput(source), each) for (name, source), each in pairs}, shard)
+
+    def shuffled(self, seed: int) -> "Inputs":
+        """Returns the inputs with each source shuffled that is not yet: wholly for files, and else by a buffer."""
+        parts = {}
+        for name, (shard, options) in self.parts.items():
+            if not shard.facts.shuffled and shard.facts.can_be_shuffled:
+                shard.shuffle_files(seed)
+            elif not shard.facts.shuffled and options.local_shuffle_buffer_size is None:
+                options = replace(options, local_shuffle_buffer_size=shard.buffer_rows, local_shuffle_seed=seed)
+            parts[name] = Part(shard, options)
+        return replace(self, parts=parts)
 
     def mixing(self, options: Options) -> Mixing:
         if self.mix is None:

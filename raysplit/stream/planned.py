@@ -254,9 +254,10 @@ class PlannedRounds:
         backlog = self._after(done)
         # A source's true size counts only once it has been trained past: how early it is read must not show.
         is_known = (backlog.tally["pass"] > 0) | (not self._in_order)
+        trained = (backlog.tally["reach"] // ROW).tolist()
         rows = [
-            each.rows if known and each.rows else size
-            for each, known, size in zip(self.sources, is_known, sizes, strict=True)
+            (known and each.rows) or each.estimated_rows(so_far) or size
+            for each, known, so_far, size in zip(self.sources, is_known, trained, sizes, strict=True)
         ]
         return forecast(backlog, self.rules, rows, epochs, self._in_order)
 

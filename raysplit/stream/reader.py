@@ -86,6 +86,7 @@ class Reader(Cursor):
         self.marks: list[
             tuple[int, int, int]
         ] = []  # of each block: the rows before it, its first mark, and that row's line
+        self.shares: list[tuple[int, float]] = []  # of each block: the rows before it, and its first row's `SHARE`
         self._rows = 0
         self._closing: Future[None] | None = None
         weakref.finalize(self, self.worker.stop)
@@ -108,8 +109,10 @@ class Reader(Cursor):
             return block
         if len(block) and columns.AT in block.column_names:
             self.marks.append((self._rows, block[columns.MARK][0].as_py(), block[columns.AT][0].as_py()))
+        if len(block) and columns.SHARE in block.column_names:
+            self.shares.append((self._rows, block[columns.SHARE][0].as_py() or 0.0))
         self._rows += len(block)
-        return block.drop_columns(columns.MARK)
+        return columns.without(block, (columns.MARK, columns.SHARE))
 
     def close(self) -> Future[None]:
         if self._closing is None:

@@ -19,6 +19,7 @@ from raysplit.record.exclusion import Exclusion, Line, Matcher
 from raysplit.record.folder import LEFT_OUT_LINES
 from raysplit.record.notes import BAD, LEFT_OUT, SAME_SIDES, Note
 from raysplit.record.remarks import Remarks
+from raysplit.safe_text import printable
 
 TO_PASS_OVER = "To pass over such rows, raise max_bad_rows (--max_bad_rows). `raysplit plan` lists them all."
 ALL_THE_SAME = (
@@ -81,7 +82,7 @@ class Findings:
         numbers, notes = zip(*self.notes, strict=True)
         known = origins.as_table([note.origin for note in notes])
         labels = pa.table({SOURCE: numbers, **dict(zip(known.column_names, known.columns, strict=True))})
-        why = {"kind": [note.kind for note in notes], "reason": [note.reason[:_REASON] for note in notes]}
+        why = {"kind": [note.kind for note in notes], "reason": [printable(note.reason)[:_REASON] for note in notes]}
         return pa.table({"epoch": [epoch] * len(notes), **origins.as_lines(labels, self.sources), **why})
 
     def tell(self, rank: int, names: Iterable[str] | None = None) -> None:

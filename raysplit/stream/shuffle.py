@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from raysplit.arrow import columns, join
 
+BUFFER_BYTES = 256 << 20  # that a shuffle buffer holds on a rank, at most
+
 
 class RowQueue:
     """Gives rows out in the order of their arrival. With `whole`, it never cuts a table."""
@@ -44,9 +46,15 @@ class ShuffleBuffer:
     """
 
     def __init__(self, size: int, rng: np.random.Generator) -> None:
-        self.size = size
+        self._most_rows = size
         self.rng = rng
         self._tables: list[tuple[pa.Table, int]] = []  # the rows left, and how many rows their memory holds
+
+    @property
+    def size(self) -> int:
+        """The rows that it keeps back. They are fewer than was asked for where those would not fit in memory."""
+        held = sum(table.nbytes for table, _ in self._tables)
+        return min(self._most_rows, BUFFER_BYTES * len(self) // held) if held else self._most_rows
 
     def __len__(self) -> int:
         return sum(table.num_rows for table, _ in self._tables)

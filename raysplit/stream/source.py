@@ -26,6 +26,7 @@ from raysplit.stream.options import Options
 from raysplit.stream.pool import Pool
 from raysplit.stream.preparer import PreparedRows, RowPreparer, measured
 from raysplit.stream.reader import SMALL_BYTES, Reader
+from raysplit.stream.row_estimate import SAMPLE, RowEstimate
 from raysplit.stream.screening import ASSUMED_ROWS, Findings, Screen
 from raysplit.stream.source_pass import FIRST_ROWS, Header, SourcePass
 from raysplit.stream.state import SourcePosition
@@ -62,6 +63,8 @@ class Source:
         self._jumps, self._jump = Jumps(self.facts.signature, at.records, may_be_kept=bool(name)), NO_JUMP
         self._telling = Telling(name, self._jumps.files_have_changed)
         self._small: pa.Table | None = None
+        self._estimate = RowEstimate()
+        self._shares_told = 0  # of the reader's
         self._held: pa.Table | InputError = state.held_rows(at, self._rank, self._world)
         stored = Made(*state.loose_rows(at, self._rank, self._world))
         self._has_made = bool(at.loose or at.held or self.accounts.earlier(at.reading))
@@ -127,7 +130,24 @@ class Source:
         # A slow transform must keep up with the steps of the round before.
         growth = 2 if transform else 8
         self._read = SourcePass(rows, preparer, self._reader.worker, self.accounts, first_rows, growth)
-        self.used, self.pulled = 0, self._jump.position
+        self.used, self.pulled, self._shares_told = 0, self._jump.position, 0
+
+    def estimated_rows(self, trained: int) -> int | None:
+        """Returns the rows of its files, going by the bytes that the first `trained` rows of the first pass took."""
+        return self._estimate.at(trained)
+
+    def _correct_estimate(self, meeting: Meeting) -> None:
+        """Collective. Tells all ranks how much of the files the blocks that have come since the last call took."""
+        assert self._read is not None and self._reader is not None
+        rows, facts = self._read.rows, self.facts
+        is_estimated = facts.estimate and not (facts.rows or self.options.expected_rows or self.options.is_evaluation)
+        if not (is_estimated and facts.has_shares) or self.frontier.of_pass or not isinstance(rows, NumberedRows):
+            return
+        samples = np.array(self._reader.shares[self._shares_told :], SAMPLE)
+        self._shares_told += len(samples)
+        before = rows.positions(samples["rows"]) if rows.block_rows else samples["rows"] * self._world
+        samples["rows"] = before + 1
+        self._estimate.add(meeting, samples)
 
     def _read_whole(self, meeting: Meeting) -> None:
         """Collective. After a resume, fetches a small source's rows again. One that has grown is no longer kept."""
@@ -190,9 +210,10 @@ class Source:
             and self._reader
             and (headers.pulled[0] or headers.pulled_all[0])
         ):
-            self._shard.forget_mark(meeting.timeout)
+            self._shard.forget_preparations(meeting.timeout)
             self._jumps.check(meeting, self._jump, self._reader)
         self._judge(meeting, headers)
+        self._correct_estimate(meeting)
         self.stats.skipped += self._read.agree(meeting, headers)
         if self._rank == 0 and headers.doubtful.any() and (total := self.accounts.earlier(self.frontier.of_pass)):
             self._telling.note(max(0, total - self.accounts.unclaimed), total)
@@ -300,7 +321,7 @@ class Source:
     def close(self) -> None:
         if self._reader is not None:
             self._reader.close()
-        self._shard.forget_mark(self.options.timeout)
+        self._shard.forget_preparations(self.options.timeout)
 
 
 def _in_batches(block_rows: int, batch_rows: int) -> int:

@@ -1,5 +1,6 @@
 """The stream: its epochs, and its position between them."""
 
+import math
 import secrets
 import weakref
 from collections.abc import Generator, Iterator, Mapping
@@ -36,6 +37,7 @@ from raysplit.stream.waiting import WaitWatch
 
 _AGREED = ("batch_size", "drop_last", "steps_multiple_of", "resumable", "balance", "max_tokens", "cost_model")
 
+_MULTIPLE = "steps_multiple_of"  # among a state's settings, where it has been stored
 Shuffles = dict[str, tuple[int | None, int]]  # by source: the size of the buffer, and the seed
 
 
@@ -219,7 +221,7 @@ class Stream:
         if shelf := self.options.shelf:
             records = (record for each in position.sources.values() for record in each.records.values())
             shelf.keep_only(self._at("state_dict()"), {name for record in records for name in record.shelved})
-        return state.encode(position, self.options.resume_settings())
+        return state.encode(position, self.options.resume_settings() | {_MULTIPLE: self.options.steps_multiple_of})
 
     def _between_epochs(self, position: Position, meeting: Meeting) -> Position:
         """Collective. The position with all that a mix's sources carry into the next epoch."""
@@ -236,7 +238,10 @@ class Stream:
         self._need_ledger()
         position = state.decode(state_dict, self.options.resume_settings(), self.options.is_mixed)
         self.inputs.check_ids(position)
-        return position
+        # A loop ends an update on every so many steps, so the step's number must be that of today's updates.
+        multiple = self.options.steps_multiple_of
+        updates, further = divmod(position.step, state_dict["settings"].get(_MULTIPLE, multiple))
+        return position if further else replace(position, step=updates * multiple)
 
     def seek(self, position: Position) -> None:
         self._leave_epoch()
@@ -249,6 +254,20 @@ class Stream:
         for part in self.inputs.parts.values():
             part.shard.seek()
         self._position, self._mixing, self._under_way = position, None, False
+
+    def shuffle(self, seed: int) -> list[str]:
+        """Collective. From the next epoch on, shuffles each source that nothing shuffles yet.
+
+        Returns the names of those that get only a buffer, and may be larger than it.
+        """
+        all_facts, before = self.facts, self.inputs.parts
+        self.inputs = self.inputs.shuffled(seed)
+        partly = []
+        for (name, part), facts in zip(self.inputs.parts.items(), all_facts, strict=True):
+            size = part.options.local_shuffle_buffer_size
+            if size and size != before[name].options.local_shuffle_buffer_size and size < (facts.rows or math.inf):
+                partly.append(name)
+        return partly
 
     def join_group(self, leader: int) -> None:
         """From the next epoch on, this rank gets the batches of `leader`."""

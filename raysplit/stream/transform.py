@@ -10,11 +10,14 @@ import pyarrow as pa
 
 from raysplit.arrow import columns, convert
 from raysplit.arrow.columns import EMPTY
+from raysplit.arrow.fingerprint import fingerprints
 from raysplit.errors import InputError, JobError, missing_column
 from raysplit.plan.items import ITEM, LOOSE, NO_ITEMS, ROW, joined
 from raysplit.record.notes import BAD, DROPPED, EMPTY_TEXT, EXCLUDED, Note, reason_and_trace, sift
 from raysplit.record.origins import Origin, glimpse, origins_of
+from raysplit.stream.row_order import OrderCheck, order_by_a_shared_column
 from raysplit.stream.stats import Stats
+from raysplit.turns import users_code
 
 T = TypeVar("T")
 
@@ -109,19 +112,43 @@ class ColumnTransform(Transform):
         if not callable(function):
             raise InputError(f"transform must be callable, not {function!r}.")
         self._function = function
+        self._order_check = OrderCheck()
+        self._has_changed_the_count = False
+
+    def start(self, held: pa.Table, of_pass: int, begun: Container[int]) -> Transform:
+        super().start(held, of_pass, begun)
+        return ColumnTransform(self._function)  # each source's rows are checked by themselves
 
     def apply(self, rows: pa.Table, items: np.ndarray, stats: Stats, flush: bool) -> Made:
         result, good = Made(rows, items).sifted(self._called) if len(rows) else (None, Made(rows, items))
         table = convert.to_table(result) if len(good.items) else EMPTY
-        if 0 < len(table) == len(good.items):  # they are taken to be in the order in which they were given
-            table = columns.with_origins_of(table, good.table)
+        if len(table) != len(good.items):
+            self._has_changed_the_count = True
+        elif len(table) and (sources := self._source_rows(good.table, table)) is not None:
+            table = columns.with_origins_of(table, sources)
         return good.then(Made(table, products_of(good.items, len(table)), good.items))
+
+    def _source_rows(self, given: pa.Table, made: pa.Table) -> pa.Table | None:
+        """Returns the rows of `given` in the order of those that were made of them. None if that cannot be told."""
+        if set(given.column_names).isdisjoint(columns.ORIGIN):
+            return None
+        if (order := order_by_a_shared_column(given, made)) is not None:
+            return columns.select(given, order)
+        if self._has_changed_the_count:  # it may carry rows over from call to call, and so must get no extra ones
+            return None
+
+        def is_the_same_alone(index: int) -> bool:
+            alone = convert.to_table(self._called(given.slice(index, 1)))
+            return np.array_equal(fingerprints(alone), fingerprints(made.slice(index, 1)))
+
+        return given if self._order_check.holds(len(given), is_the_same_alone) else None
 
     def _called(self, rows: pa.Table) -> Any:
         given = convert.to_columns(columns.visible(rows))
         names = list(given)
         try:
-            return self._function(given)
+            with users_code:
+                return self._function(given)
         except KeyError as error:
             # Only a look-up in the columns themselves fails for no rows as well.
             if error.args and error.args[0] not in names and self._fails_on_nothing(rows, error):
@@ -130,7 +157,8 @@ class ColumnTransform(Transform):
 
     def _fails_on_nothing(self, rows: pa.Table, error: KeyError) -> bool:
         try:
-            self._function({name: np.zeros(0, object) for name in columns.visible(rows).column_names})
+            with users_code:
+                self._function({name: np.zeros(0, object) for name in columns.visible(rows).column_names})
         except Exception as other:
             return isinstance(other, KeyError) and other.args == error.args
         return False

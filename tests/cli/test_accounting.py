@@ -207,7 +207,6 @@ LEFT_OUT = {
     "critique": lambda row: {"messages": [USER, {**ASSISTANT, "critique": THOUGHT}]},
     "reasoning_content": lambda row: {"messages": [USER, {**ASSISTANT, "reasoning_content": "dry"}]},
     "thinking": lambda row: SAME_CHATS["thinking"][0],
-    "system": lambda row: {"system": "Speak like a pirate.", "messages": [SYSTEM, USER, ASSISTANT]},
     "tools": lambda row: {**row, "tools": TOOLS},
 }
 
@@ -230,6 +229,12 @@ def test_prose_that_is_left_out_is_named_with_its_count_and_first_place_until_it
     assert plan(rows, *re.search(r"(--drop_columns) (\w+)", said).groups())[1] == ""
 
 
+def test_a_system_column_beside_a_system_turn_is_refused_until_it_is_dropped(plan):
+    rows = [{"system": "Speak like a pirate.", "messages": [SYSTEM, USER, ASSISTANT]}]
+    assert "error" in (said := plan(rows)[1]) and "--drop_columns system" in said
+    assert plan(rows, "--drop_columns", "system")[1] == ""
+
+
 def test_a_dropped_key_is_not_trained_though_the_template_has_a_place_for_it(plan):
     report, _ = plan([SAME_CHATS["thinking"][1]], "--drop_columns", "reasoning_content", template="qwen3")
     assert THOUGHT not in shown(report)[0] and ANSWER in shown(report)[0]
@@ -245,7 +250,7 @@ def test_a_script_is_told_too_and_few_of_its_rows_are_decoded(kit, caplog, monke
     check, checked = accounting.Accountant._check, []
     monkeypatch.setattr(accounting.Accountant, "_check", lambda *given: checked.append(1) or check(*given))
     rows = [{"id": n, "text": "ab", "aside": THOUGHT if n >= 250 else ""} for n in range(300)]
-    in_a_script(kit, rows, per_device_train_batch_size=50).train()
+    in_a_script(kit, rows, per_device_train_batch_size=50, train_sampling_strategy="sequential").train()
     assert (
         caplog.text.count("under 'aside' is left out of training in 50 of the 300 rows, first at the row {'id': 250")
         == 1

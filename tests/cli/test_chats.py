@@ -145,10 +145,7 @@ def test_a_turn_with_weight_0_has_no_loss(flags, capsys, only):
         ("user", "a"), ("assistant", "Wrong", {"weight": 0}), ("user", "b"), ("assistant", "Right", {"weight": 1})
     )
     _, spans = shown(capsys, flags(PLAIN, {"messages": chat}, assistant_only_loss=only))
-    everything = [("user:a;assistant:", True), ("Wrong<eos>", False), ("user:b;assistant:Right<eos>", True)]
-    assert spans == (
-        [("user:a;assistant:Wrong<eos>user:b;assistant:", False), ("Right<eos>", True)] if only else everything
-    )
+    assert spans == [("user:a;assistant:Wrong<eos>user:b;assistant:", False), ("Right<eos>", True)]
 
 
 def test_alpaca_and_templates_put_the_loss_on_the_answer(flags, capsys):
@@ -198,16 +195,16 @@ FAULTS = {
     "an unknown role": ({"messages": turns(("user", "a"), ("narrator", "b"))}, {}, "unknown role 'narrator'"),
     "a call that is not rendered": (CALLING, {}, "cannot render the call of 'tide'"),
     "text that is not rendered": (
-        {"messages": turns(("developer", "A riddle"))},
+        {"messages": turns(("developer", "A riddle"), ("assistant", "b"))},
         {"chat_template_path": QWEN},
-        "rendering holds none of this chat's text",
+        "leaves out the text of the 'developer' turns",
     ),
     "a role that is not rendered": (
         {"messages": turns(("user", "a"), ("ipython", "Forty-two"), ("assistant", "b"))},
         {"chat_template_path": QWEN},
         "leaves out the text of the 'ipython' turns",
     ),
-    "no answer": ({"messages": turns(("user", "a"))}, {"assistant_only_loss": True}, "no assistant tokens"),
+    "no answer": ({"messages": turns(("user", "a"))}, {}, "The chat has no"),
     "another key": ({"messages": [{"role": "user", "text": "a"}]}, {}, "has no content. Its keys are ['role', 'text']"),
     "half a weight": ({"messages": turns(("user", "a"), ("assistant", "b", {"weight": 0.5}))}, {}, "weight 0.5"),
     "pictures": (PLAIN | {"images": ["a.jpg"]}, {}, "'images'"),
@@ -244,16 +241,15 @@ def test_a_mask_under_another_name_is_refused(flags, capsys):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        (PLAIN | {"weight": 0.5}, "'weight' is left out"),
-        ({"instruction": "Sum up.", "context": "A tide.", "output": "Wet."}, "'context' is left out of training"),
+        (PLAIN | {"weight": 0.5}, "--drop_columns weight"),
+        ({"instruction": "Sum up.", "context": "A tide.", "output": "Wet."}, "--drop_columns context"),
         ({"prompt": "Sum up: A tide.", "context": "A tide.", "completion": "Wet."}, None),
-        ({"messages": turns(("user", "a"), ("assistant", "b", {"train": False}))}, "'train' on a turn has no effect"),
         ({"messages": turns(("user", "a", {"train": False}), ("assistant", "b", {"train": True}))}, None),
     ],
 )
-def test_what_would_change_a_sound_example_gets_a_warning(flags, capsys, caplog, row, words):
-    assert planned(capsys, *flags(row))["rows"] == 1
-    assert words in caplog.text if words else not caplog.text
+def test_what_would_change_a_sound_example_is_refused(flags, capsys, caplog, row, words):
+    assert main(["plan", *flags(row)]) == bool(words)
+    assert words in capsys.readouterr().err if words else not caplog.text
 
 
 @pytest.mark.parametrize(

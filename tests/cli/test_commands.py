@@ -22,6 +22,7 @@ from tests.helpers.places import SAMPLES
 
 @pytest.mark.slow
 def test_plan_counts_what_the_rows_hold_and_draws_it(settings, capsys, tmp_path):
+    settings = [*settings, "--packing_strategy", "bfd"]
     report = planned(capsys, CONFIGS / "zero3.yaml", *settings, "--plot", tmp_path / "plan.png")
     lengths = [len(f"q\n{answer}") + 1 for answer in ANSWERS]
     assert (report["rows"], report["tokens"], report["empty_rows"]) == (600, sum(lengths), 1)
@@ -33,8 +34,8 @@ def test_plan_counts_what_the_rows_hold_and_draws_it(settings, capsys, tmp_path)
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_plan_prints_a_table_and_follows_the_packing_strategy(settings, capsys):
-    assert main(["plan", *settings, "--packing_strategy", "bfd_split"]) == 0
+def test_plan_prints_a_table_and_by_default_truncates_nothing_that_is_packed(settings, capsys):
+    assert main(["plan", *settings]) == 0
     shown = capsys.readouterr().out
     assert re.search(rf"rows split +{sum(len(answer) + 3 > 64 for answer in ANSWERS)}\b", shown)
     assert re.search(r"tokens truncated +0\b", shown)
@@ -61,7 +62,7 @@ def test_mistakes_are_named_before_any_model_loads(settings, tmp_path, capsys, n
 
 @pytest.mark.slow
 def test_plan_follows_as_many_workers_as_it_says_with_no_thread_for_each(settings, capsys):
-    report = planned(capsys, *settings, "--workers", 1024)
+    report = planned(capsys, *settings, "--workers", 1024, "--packing_strategy", "bfd")
     assert (report["steps"], report["filler_batches"]) == (1, 1024 - 600)
 
 

@@ -62,9 +62,10 @@ def test_held_out_rows_depend_on_their_content_alone(model, tmp_path):
 @pytest.mark.parametrize("method", ["dpo", "reward"])
 def test_plan_takes_pairs_and_every_flag_of_train_and_shows_what_balancing_gains(model, tmp_path, capsys, method):
     write_rows(tmp_path / "a.jsonl", map(pair, TEXTS))
+    write_rows(tmp_path / "b.jsonl", (pair(text + "?") for text in TEXTS))
     flags = (
         "--eval_data",
-        "a.jsonl",
+        "b.jsonl",
         "--resume",
         "--max_failures",
         2,
@@ -144,7 +145,7 @@ def test_a_folder_laid_out_like_the_hubs_gives_the_subset_and_split_that_are_nam
     ]
     words = ["plan", *map(str, model), "--data", str(folder)]
     assert main(words) == 1 and "['north', 'south']" in capsys.readouterr().err
-    assert main([*words, "--dataset_config", "north", "--dataset_train_split", "all"]) == 1
+    assert main([*words, "--dataset_config", "north", "--dataset_train_split", "other"]) == 1
     assert "Its splits are ['train', 'held']" in capsys.readouterr().err
 
 

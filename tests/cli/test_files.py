@@ -184,7 +184,7 @@ def test_a_row_under_the_limit_reads_and_one_over_it_is_refused(tmp_path, name, 
 def test_a_missing_file_and_a_folder_of_mixed_formats(tmp_path):
     with pytest.raises(ValueError, match="There is no file at .*gone.csv"):
         examples(tmp_path / "gone.csv")
-    write(tmp_path / "a.jsonl", LINES), write(tmp_path / "LICENSE.txt", "MIT")
+    write(tmp_path / "a.jsonl", LINES), write(tmp_path / "more.txt", "A line")
     with pytest.raises(ValueError, match="several formats.*Choose with a glob"):
         examples(tmp_path)
 
@@ -215,8 +215,9 @@ def test_a_folder_with_splits_gives_one_of_them_and_says_so(tmp_path, caplog, na
     assert texts(tmp_path / names.format("test")) == ["test"]
 
 
-def test_a_file_for_evaluation_among_files_of_no_split_gets_a_warning(tmp_path, caplog):
+def test_a_file_for_evaluation_among_files_of_no_split_is_refused(tmp_path, caplog):
     for name in ("rows", "validation"):
         write(tmp_path / f"{name}.jsonl", json.dumps({"text": name}))
     assert texts(tmp_path / "validation.jsonl") == ["validation"] and not caplog.text
-    assert texts(tmp_path) == ["rows", "validation"] and "validation.jsonl is trained on with" in caplog.text
+    with pytest.raises(ValueError, match="suggest splits, but some files belong to none"):
+        texts(tmp_path)

@@ -71,7 +71,7 @@ def test_reads_listings_and_uploads_outlast_eight_seconds_of_503(store, tmp_path
 def test_an_outage_that_lasts_is_no_fault_of_the_input_and_a_cut_file_is(store, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="cannot be read as JSON"):
         opened(store.uri("cut.jsonl.gz"))
-    monkeypatch.setattr(remote, "S3_RETRIES", 1)
+    monkeypatch.setattr(remote, "RETRIES", 1)
     files, store.down_until = opened(store.uri("a.jsonl")), float("inf")
     (tmp_path / "weights").write_bytes(b"abc")
     for work in (

@@ -36,7 +36,7 @@ def test_packed_documents_give_the_logits_that_they_give_alone(folder, flatten, 
         [pa.Table.from_pylist(ROWS)], batch_size=2, packing=packing, device=DEVICE
     ):
         starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()[1:].cpu()
-        logits = model(**batch, use_cache=False).logits.flatten(0, 1)
+        logits = model(**batch).logits.flatten(0, 1)
         for tokens, packed in zip(
             *(each.tensor_split(starts) for each in (batch["input_ids"].flatten(), logits)), strict=True
         ):

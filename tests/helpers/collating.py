@@ -24,6 +24,7 @@ def collated(data, folder, resume=None, **settings):
         return {"x": torch.ones(1)}
 
     settings = {"remove_unused_columns": False, "num_train_epochs": 1, "lr_scheduler_type": "constant", **settings}
+    settings.setdefault("train_sampling_strategy", "sequential")
     trainer = hf.Trainer(AnyRows(), tiny.arguments(hf.TrainingArguments, folder, **settings), collate, data)
     raysplit.prepare_trainer(trainer, watchdog=False).train(resume)
     return rows

@@ -91,7 +91,7 @@ def test_a_crash_in_mid_save_leaves_the_checkpoint_before_it_usable(models, tmp_
     first = build(models, tmp_path, True, save_strategy="steps", save_steps=3, save_total_limit=1, **SETTINGS)
     save = first._save_optimizer_and_scheduler
     first._save_optimizer_and_scheduler = lambda folder: (crash if first.state.global_step == 6 else save)(folder)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(raysplit.RaysplitError, match="checkpoint-6 could not be written whole, because its disk is"):
         first.train()
     assert (tmp_path / "checkpoint-6").exists()
     second = build(models, tmp_path, True, **SETTINGS)

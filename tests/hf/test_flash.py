@@ -45,9 +45,10 @@ def test_a_flattened_batch_is_what_transformers_own_collator_makes_and_keeps_its
     theirs, seen = hf.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True), []
     for batch in packs(flatten=True):
         documents = batch["input_ids"][0].tensor_split(batch["cu_seq_lens_q"][1:-1].long())
-        torch.testing.assert_close(batch, theirs([{"input_ids": each.tolist()} for each in documents]))
+        wanted = theirs([{"input_ids": each.tolist()} for each in documents])
+        torch.testing.assert_close(batch, wanted | {"use_cache": False})
         alone = torch.cat([model(each[None]).logits for each in documents], dim=1)
-        torch.testing.assert_close(model(**batch, use_cache=False).logits, alone, atol=2e-2, rtol=0)
+        torch.testing.assert_close(model(**batch).logits, alone, atol=2e-2, rtol=0)
         seen += [each.tolist() for each in documents]
     assert sorted(seen) == sorted(row["input_ids"] for row in ROWS)
 

@@ -80,6 +80,7 @@ ADAM = {"optim": "adamw_torch", "learning_rate": 1e-2, "gradient_accumulation_st
 
 def one_leg(kind, kit, batch_size, resume):
     saving = {"save_strategy": "steps", "save_steps": 2, "per_device_train_batch_size": batch_size}
+    saving["train_sampling_strategy"] = "sequential"
     trainer, seen = causal(replace(under(kind, kit, **ADAM, **saving), texts=tiny.texts(13))), []
     collate = trainer.data_collator
     trainer.data_collator = lambda rows: seen.append([tuple(row["input_ids"]) for row in rows]) or collate(rows)

@@ -44,7 +44,8 @@ def all_masked(kit):
 
 def masked_at_first(kit):
     texts = [*tiny.texts(59, longest=30), "the one row that has labels, at the end"]
-    return outcome(masked(replace(kit, texts=texts, settings={"num_train_epochs": 1}), lambda text: text == texts[-1]))
+    settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
+    return outcome(masked(replace(kit, texts=texts, settings=settings), lambda text: text == texts[-1]))
 
 
 @pytest.fixture(scope="module")

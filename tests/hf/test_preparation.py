@@ -44,7 +44,7 @@ def test_an_error_on_a_worker_names_its_row_and_keeps_its_traceback(kit, path):
 
 
 def test_a_worker_that_dies_ends_the_run(kit, path):
-    with pytest.raises(RuntimeError, match="DataLoader worker"):
+    with pytest.raises(RuntimeError, match="One of dataloader_num_workers' processes has died"):
         train(
             kit,
             path,

@@ -75,7 +75,7 @@ def test_data_seed_and_not_seed_sets_the_order(tmp_path):
 def test_a_training_set_that_nothing_shuffles_gets_one_warning(tmp_path, caplog, shuffled, strategy, warned):
     data = raysplit.as_dataset(ROWS)
     collated(data.shuffle() if shuffled else data, tmp_path, train_sampling_strategy=strategy, num_train_epochs=2)
-    assert caplog.text.count("is not shuffled") == warned
+    assert caplog.text.count("Nothing shuffles the training set") == warned
 
 
 def test_resume_from_checkpoint_in_the_arguments_resumes(models, tmp_path):
@@ -94,10 +94,9 @@ class OwnLoaders(hf.Trainer):
     get_train_dataloader = get_eval_dataloader = _get_train_sampler
 
 
-def test_each_override_that_is_never_called_is_named(models, tmp_path, caplog):
-    build(models, tmp_path, True, kind=OwnLoaders)
-    for name in ("get_train_dataloader", "_get_train_sampler", "get_eval_dataloader"):
-        assert caplog.text.count(f"OwnLoaders.{name} is never called") == 1
+def test_each_override_that_would_never_be_called_is_refused(models, tmp_path):
+    with pytest.raises(ValueError, match="get_train_dataloader and OwnLoaders._get_train_sampler would never be"):
+        build(models, tmp_path, True, kind=OwnLoaders)
 
 
 @pytest.mark.slow

@@ -136,6 +136,7 @@ def test_a_model_whose_packed_documents_would_see_each_other_is_refused(models, 
 
 def test_wrapped_packing_equals_trls(models, tmp_path):
     settings = {"per_device_train_batch_size": 9, "gradient_accumulation_steps": 1}
+    settings["train_sampling_strategy"] = "sequential"
     got, wanted = (
         packed_sft(Kit(models, tmp_path, streamed, settings), packing_strategy="wrapped", max_length=32)
         for streamed in (True, False)

@@ -33,7 +33,8 @@ TEXTS = tiny.texts(40, shortest=4, longest=20)
 def sft(kit, path, prepare=lambda data: data, screening=(), **settings):
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3 // world, "num_train_epochs": 1}
-    args = kit.args(trl.SFTConfig, **{**sizes, "lr_scheduler_type": "constant", **settings})
+    plain = {"lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
+    args = kit.args(trl.SFTConfig, **{**sizes, **plain, **settings})
     data = raysplit.as_dataset(file_shard(path, rank, world), timeout=60, **dict(screening))
     return kit.ready(trl.SFTTrainer(kit.path("llama"), args=args, train_dataset=prepare(data)))
 
@@ -200,11 +201,11 @@ def test_a_corrupt_image_that_only_the_collator_decodes_is_named_or_passed_over(
         )
 
     with pytest.raises(
-        BadRowError, match=r"The row with id 45: A value in column 'image' cannot be decoded.*checkpoint-14"
+        BadRowError, match=r"The row with id 45: A value in column 'image' cannot be decoded.*is saved as checkpoint-"
     ):
         run()
     run(True, max_bad_rows=1)
-    assert raysplit.trained_rows(kit.output)["id"].to_pylist() == [n for n in range(60) if n != 45]
+    assert raysplit.trained_rows(kit.output)["id"].sort().to_pylist() == [n for n in range(60) if n != 45]
 
 
 @pytest.mark.parametrize(
@@ -213,7 +214,9 @@ def test_a_corrupt_image_that_only_the_collator_decodes_is_named_or_passed_over(
         (lambda data: data.map(lambda row: {"text": row["txt"]}), "There is no column 'txt'"),
         (lambda data: data.filter(lambda row: row["txt"]), "There is no column 'txt'"),
         (
-            lambda data: data.map(lambda row: {"messages": [{"role": "user", "content": row["text"]}] * 2}),
+            lambda data: data.map(
+                lambda row: {"messages": [{"role": who, "content": row["text"]} for who in ("user", "assistant")]}
+            ),
             "none of this chat's text",
         ),
     ],

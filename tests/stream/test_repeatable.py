@@ -83,10 +83,15 @@ def test_a_buffer_with_the_seed_of_the_files_shuffle_does_not_undo_it(tmp_path, 
     assert abs(np.corrcoef(order, range(600))[0, 1]) < 0.15
 
 
-def test_the_stored_sample_of_a_plan_goes_on_as_the_unbroken_run_does():
+def tokens_by_epoch(updates):
+    return sorted((epoch, token) for epoch, units in updates for unit in units for row in unit for token in row)
+
+
+def test_the_stored_sample_of_a_plan_goes_on_with_the_tokens_that_are_left():
     sample = torch.load(SAMPLES / "repeatable_state_v3.pt")
     steps, _, _ = run_leg(BUSY, Ranks(3, 1), sample)
-    assert [(epoch, sorted(units)) for epoch, _, _, units in steps] == train(BUSY, [Ranks(1, 1)]).updates[5:]
+    resumed = tokens_by_epoch((epoch, units) for epoch, _, _, units in steps)
+    assert resumed == tokens_by_epoch(train(BUSY, [Ranks(1, 1)]).updates[5:])
 
 
 def in_turn(columns, world):

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import tempfile
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 from raysplit.cli.config import rewards
 from raysplit.cli.config.model import Model
 from raysplit.cli.config.settings import Settings
-from raysplit.cli.data.corpus import Corpus, Reading
+from raysplit.cli.data.corpus import Corpus, Examples, Reading
 from raysplit.cli.data.entries import TEMPLATES, Entry, read_entries, weights_of
 from raysplit.cli.data.layout import ALPACA
 from raysplit.cli.data.split import Split
@@ -20,6 +21,7 @@ from raysplit.cluster.storage import is_uri, join
 from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError
 from raysplit.files.delimited import Dialect
+from raysplit.files.find import File
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.trl.trainers import BY_METHOD, Kind
 from raysplit.stream.mix import mix
@@ -148,16 +150,27 @@ class Job(Settings):
         """Those to train on and those to evaluate on, by name."""
         most = sys.maxsize if any_bad_rows else self.max_bad_rows
         screening, for_evaluation = Screening.of(self.exclude, most), Screening.of(None, most)
-        trained = {each.name: self._corpus(each, screening, training=True) for each in self.sources}
         if self.split:
+            trained = {each.name: self._corpus(each, screening, training=True) for each in self.sources}
             halves = {name: corpus.hold_out(self.split, for_evaluation) for name, corpus in trained.items()}
             return {name: pair[0] for name, pair in halves.items()}, {name: pair[1] for name, pair in halves.items()}
         entries = read_entries("eval_data", self.eval_data)
         if self.dataset_test_split and not entries:
             entries = [replace(each, split=None) for each in self.sources]
-        return trained, {each.name: self._corpus(each, for_evaluation, training=False) for each in entries}
+        evaluated = {each.name: self._corpus(each, for_evaluation, training=False) for each in entries}
+        held_out = [file for corpus in evaluated.values() for file in corpus.files.files]
+        return {each.name: self._corpus(each, screening, True, held_out) for each in self.sources}, evaluated
 
-    def _corpus(self, entry: Entry, screening: Screening, training: bool) -> Corpus:
+    def packing_for(self, sources: Iterable[Examples]) -> dict[str, str]:
+        """The setting that splits long documents, where TRL's default would cut them short, unless the user has one."""
+        splits = self._chooses_packing and any(each.are_documents for each in sources)
+        return {"packing_strategy": "bfd_split"} if splits else {}
+
+    @property
+    def _chooses_packing(self) -> bool:
+        return bool(self.training.get("packing")) and "packing_strategy" not in self.training
+
+    def _corpus(self, entry: Entry, screening: Screening, training: bool, held_out: Sequence[File] = ()) -> Corpus:
         def setting(name: str) -> Any:
             return getattr(self, name) if getattr(entry, name) is None else getattr(entry, name)
 
@@ -171,11 +184,12 @@ class Job(Settings):
             dialect=Dialect.of_flags(setting("separator"), setting("quoting"), setting("header_line")),
             drop_columns=setting("drop_columns") or (),
             method=self.method,
-            split=entry.split or split,
+            split=None if (entry.split or split) == "all" else entry.split or split,
+            passed_over=held_out,
+            splits_only_documents=self._chooses_packing,
             subset=setting("dataset_config"),
             seed=seed if training and self.shuffle_dataset else None,
             screening=screening,
-            is_thorough=screening.max_bad_rows == sys.maxsize,
         )
         corpus = Corpus.open(entry.path, reading)
         if training and (not self.is_mixed or any(getattr(entry, name) is not None for name in _OF_TABLES)):

@@ -12,13 +12,27 @@ from typing import Any
 import yaml
 
 from raysplit.cli.config.job import Job
-from raysplit.cli.config.settings import NAMES, OTHER_NAMES
+from raysplit.cli.config.settings import NAMES, OTHER_NAMES, as_typed
 from raysplit.cli.data.entries import listed
 from raysplit.errors import InputError
 from raysplit.hf.trl.trainers import BY_METHOD, REFUSED, refusal
+from raysplit.safe_text import without_secrets
 from raysplit.zero.config import read_config
 
 _NOT_ROW_MEANS = ("aot", "aot_unpaired", "sft")  # DPO losses that depend on how rows fall into batches
+
+
+# Names that published configs have, and what transformers and TRL call those settings today.
+_RENAMED = {
+    "torch_dtype": "dtype",
+    "warmup_ratio": "warmup_steps",
+    "max_seq_length": "max_length",
+    "evaluation_strategy": "eval_strategy",
+    "group_by_length": "train_sampling_strategy",
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs",
+    "batch_size": "per_device_train_batch_size",
+}
 
 
 def read_job(flags: argparse.Namespace) -> Job:
@@ -27,7 +41,7 @@ def read_job(flags: argparse.Namespace) -> Job:
     for other, name in OTHER_NAMES.items():
         if other in written and written.setdefault(name, written[other]) != written.pop(other):
             raise InputError(f"{config} has both {other} and {name}, which are one setting. Take one out.")
-    own = {key: value for key in NAMES if (value := written.get(key)) is not None}
+    own = {key: as_typed(key, value) for key in NAMES if (value := written.get(key)) is not None}
     own |= {key: value for key in NAMES if (value := getattr(flags, key, None)) is not None}
     method = own["method"] = _method(own.get("method", "sft"))
     training, loading = _trls_settings(method, config, written, flags.rest)
@@ -68,9 +82,9 @@ def _trls_settings(
     """What was given of the method's config, and of `ModelConfig`."""
     parser = _parser(method)
     actions = {action.dest: action for action in reversed(parser._actions)}
-    for key in written:
-        if key not in NAMES and key not in actions:
-            raise _unknown(f"{config} has the key", "", str(key), method, [*NAMES, *actions])
+    known = [*NAMES, *actions]
+    if keys := [str(key) for key in written if key not in known]:
+        raise InputError("\n".join(_unknown(f"{config} has the key", "", key, method, known) for key in keys))
     try:
         typed, unknown = parser.parse_known_args(words)
     except argparse.ArgumentError as error:
@@ -78,7 +92,8 @@ def _trls_settings(
     if unknown and not unknown[0].startswith("-"):
         raise InputError(f"{unknown[0]} belongs to no flag. If it is the config, put it before the flags.")
     if unknown:
-        raise _unknown("There is a flag", "--", unknown[0].partition("=")[0].lstrip("-"), method, [*NAMES, *actions])
+        flags = [word.partition("=")[0].lstrip("-") for word in unknown if word.startswith("--")] or unknown[:1]
+        raise InputError("\n".join(_unknown("There is a flag", "--", flag, method, known) for flag in flags))
     given = {key: _typed(actions[key], value) for key, value in written.items() if key not in NAMES}
     if isinstance(given.get("deepspeed"), str):
         given["deepspeed"] = str(Path(config).parent / given["deepspeed"])
@@ -137,29 +152,24 @@ def _typed(action: argparse.Action, value: Any) -> Any:
         raise InputError(f"The config has {action.dest}: {value!r}, which is not a value for it ({error}).") from error
 
 
-def _unknown(where: str, prefix: str, name: str, method: str, known: list[str]) -> InputError:
+def _unknown(where: str, prefix: str, name: str, method: str, known: list[str]) -> str:
     if name.startswith("packing") and BY_METHOD[method].generates:
         from raysplit.hf.trl.prompts import EQUAL_SLICES
 
-        return InputError(f"{name} cannot work with --method {method}: {EQUAL_SLICES}")
+        return f"{name} cannot work with --method {method}: {EQUAL_SLICES}"
     owners = [other for other in BY_METHOD if any(action.dest == name for action in _parser(other)._actions)]
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(_RENAMED.get(name, name), known, n=1, cutoff=0.8)
     advice = f"Did you mean {prefix}{nearest[0]}?" if nearest else "See `raysplit train --help`."
     advice = f"It belongs to --method {owners[0]}." if owners else advice
-    return InputError(
-        f"{where} {prefix}{name}, which neither raysplit nor {BY_METHOD[method].prefix}Config has. {advice}"
-    )
+    return f"{where} {prefix}{name}, which neither raysplit nor {BY_METHOD[method].prefix}Config has. {advice}"
 
 
 def as_config(job: Job) -> str:
-    """YAML that runs the job again from its start. It leaves out the Hub's token."""
+    """YAML that runs the job again from its start. It leaves out tokens, and the credentials in URIs."""
     defaults = {
         each.name: each.default for each in fields(Job) if each.default is not MISSING and each.name != "method"
     }
     own = {key: getattr(job, key) for key in NAMES if key != "resume" and getattr(job, key) != defaults.get(key)}
-    given = {
-        key: value
-        for key, value in (own | job.loading | job.training).items()
-        if value is not None and key != "hub_token"
-    }
-    return yaml.safe_dump(json.loads(json.dumps(given)) | {"data": job.data}, sort_keys=False, allow_unicode=True)
+    plain = json.loads(json.dumps(own | job.loading | job.training)) | {"data": job.data}
+    given = {key: value for key, value in without_secrets(plain).items() if value is not None}
+    return yaml.safe_dump(given, sort_keys=False, allow_unicode=True)

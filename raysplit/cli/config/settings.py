@@ -1,6 +1,7 @@
 """The command line's own settings. Each is declared here once, as a config key, a flag and a checked value."""
 
 import argparse
+import contextlib
 import json
 from collections.abc import Callable, Collection
 from dataclasses import MISSING, dataclass, field, fields
@@ -77,7 +78,7 @@ class Settings:
         "what of a pair decides its side of that split (default: prompt)",
     )
     dataset_config: str | None = _setting(_TEXT, "the subset of a data set on the Hub")
-    dataset_train_split: str | None = _setting(_TEXT, "the split to train on (default: train)")
+    dataset_train_split: str | None = _setting(_TEXT, "the split to train on (default: train), or all for every file")
     dataset_test_split: str | None = _setting(_TEXT, "the split to evaluate on, of --eval_data or else of --data")
     mix_by: str | None = _setting(Kind({"choices": ("rows", "tokens")}), "what a mix's weights count (default: rows)")
     mix_stop: str | None = _setting(Kind({"choices": ("first", "all")}), "which sources end an epoch (default: first)")
@@ -117,6 +118,14 @@ class Settings:
 
 NAMES = [each.name for each in fields(Settings)]
 OTHER_NAMES = {each.metadata["also"]: each.name for each in fields(Settings) if each.metadata["also"]}
+
+
+def as_typed(name: str, value: Any) -> Any:
+    """Reads a config's value as its flag would be read, if it is in quotes. What cannot be read is refused later."""
+    read = next(each for each in fields(Settings) if each.name == name).metadata["kind"].flag.get("type")
+    with contextlib.suppress(ValueError, argparse.ArgumentTypeError):
+        return read(value) if read and isinstance(value, str) else value
+    return value
 
 
 def add_flags(command: argparse.ArgumentParser, names: Collection[str] = NAMES) -> None:

@@ -50,9 +50,10 @@ def _columns(file: File, dialect: Dialect) -> list[str]:
     if file.is_columnar:
         return parquet.read_footer(file).schema.names
     records = Records(file, dialect)
-    first = list(itertools.islice(records, 0 if file.format == "CSV" else _ROWS_TO_NAME_COLUMNS))
-    if file.format == "CSV" or not first:
-        return records.header()
+    if file.format == "CSV":
+        return header.names if (header := records.header()) else []
+    if not (first := list(itertools.islice(records, _ROWS_TO_NAME_COLUMNS))):
+        return []
     numbers, texts = zip(*first, strict=True)
     table = with_places(pa.table({RECORD: objects.from_json(texts)}), file.name, records.unit, numbers)
     rows, failures = sift(len(table), lambda own: records_of(table.take(list(own))))

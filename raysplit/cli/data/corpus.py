@@ -10,6 +10,8 @@ import pyarrow as pa
 
 from raysplit.arrow.canonical import canonical
 from raysplit.arrow.convert import Row
+from raysplit.arrow.tokens import IGNORE_INDEX
+from raysplit.cli.data import completeness
 from raysplit.cli.data import layout as layouts
 from raysplit.cli.data.choosing import USE_DPO, choose_layout
 from raysplit.cli.data.layout import Layout
@@ -19,13 +21,13 @@ from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError
 from raysplit.files.delimited import Dialect
 from raysplit.files.features import Decoder
-from raysplit.files.find import find_files
+from raysplit.files.find import File, find_files
 from raysplit.files.pieces import FileSet
 from raysplit.health.logs import logger, warn_once
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.source import PeekedShard
-from raysplit.hf.trl import chats, guards, pairs, parts
+from raysplit.hf.trl import chats, guards, marks, pairs, parts
 from raysplit.legacy.command_rows import as_recorded
 from raysplit.plan.items import ITEM
 from raysplit.record.notes import EMPTY_TEXT, Note, sift
@@ -33,10 +35,10 @@ from raysplit.stream.screening import TO_PASS_OVER, Screening
 from raysplit.stream.transform import Made
 
 _SAMPLE_BYTES = 2 << 20
+_EMPTY_BYTES = 64 << 20  # that are searched for any text in a column that a template names
 _FILES_CHECKED_EARLY = 64
-_ROW_WEIGHTS = ("margin", "weight", "sample_weight", "loss_weight")  # a row is a sound example without these
-_LABELS = ("chosen", "rejected", "label", "labels", "kto_tag", "loss_mask", *guards.MASKS)
-_CHANGE_THE_MEANING = (*parts.MEDIA, *_LABELS, *_ROW_WEIGHTS)
+_LABELS = ("chosen", "rejected", "label", "labels", "kto_tag", "loss_mask", *marks.MASKS)
+_CHANGE_THE_MEANING = (*parts.MEDIA, *_LABELS, "margin")
 # Beside a pair that has no prompt, one of these is an error. Other text that is left out gets a warning.
 _MAY_BE_THE_PROMPT = ("prompt", "question", "instruction", "input", "query", "context", "messages", "conversation")
 
@@ -50,12 +52,13 @@ class Reading:
     dialect: Dialect = Dialect()
     drop_columns: Sequence[str] = ()
     method: str = "sft"
-    split: str = "train"
+    split: str | None = "train"
+    passed_over: Sequence[File] = ()  # those that are evaluated on
+    splits_only_documents: bool = False  # the user has not said what becomes of a row that is longer than a pack
     subset: str | None = None
     seed: int | None = None  # of the shuffle, if there is one
     as_chat: bool = False  # the model has a chat template
     screening: Screening = Screening()
-    is_thorough: bool = False  # every row is going to be read before a run
 
     @property
     def layouts(self) -> Sequence[Layout]:
@@ -69,6 +72,14 @@ class Examples:
     layout: Layout
     reading: Reading
     first: Row | None = None  # the first example that has text
+    needed: tuple[str, ...] = ()  # the columns in which a row must have text
+
+    @property
+    def are_documents(self) -> bool:
+        """Whether they are plain text, or its tokens, any piece of which makes sense alone."""
+        first = self.first or {}
+        has_loss_everywhere = IGNORE_INDEX not in first.get("labels", ()) and first.keys().isdisjoint(marks.MASKS)
+        return "text" in first or ("input_ids" in first and has_loss_everywhere)
 
     def recipe(self, head: pa.Table) -> Recipe:
         decoder = replace(Decoder.of_schema(head.schema), numbers_as_text=bool(self.layout.templates))
@@ -83,7 +94,12 @@ class Examples:
         )
         recorded = partial(as_recorded, self.layout if self.layout.is_chosen else None)
         return Recipe(
-            replace(decoder, features=used), (call,), version_1_rows=recorded, silenced=tuple(self.reading.drop_columns)
+            replace(decoder, features=used),
+            (call,),
+            version_1_rows=recorded,
+            silenced=tuple(self.reading.drop_columns),
+            keeps_order=self.reading.seed is None,
+            is_never_split=self.reading.splits_only_documents and not self.are_documents,
         )
 
     def dataset(self, shard: Any, timeout: float = DEFAULT_TIMEOUT_S) -> StreamDataset:
@@ -109,7 +125,12 @@ class Examples:
                 self._check_left_out(name, example)
             elif layouts.plain(name) in _MAY_BE_THE_PROMPT and example and layouts.has_text(row[name]):
                 self._check_prompt(name, row[name], example)
-        return example
+        if example is None:
+            return None
+        completeness.refuse_empty_cells(row, self.needed)
+        completeness.refuse_left_out_parts(row, self.layout, example)
+        weights = {layouts.plain(name): row[name] for name in unused if layouts.plain(name) in marks.ROW_WEIGHTS}
+        return example | weights
 
     def select(self, split: Split, held_out: bool, table: pa.Table) -> pa.Table:
         """The rows of one side."""
@@ -127,7 +148,7 @@ class Examples:
         if kind in ("chosen", "rejected"):
             is_sound = not turns or turns[-1]["role"] == "assistant"
         else:
-            is_sound = kind not in parts.MEDIA and ("text" in example or "chosen" in example or kind in _ROW_WEIGHTS)
+            is_sound = kind not in parts.MEDIA and ("text" in example or "chosen" in example or kind == "margin")
         if not (is_sound or self.layout.is_chosen):
             fix = USE_DPO if kind in ("chosen", "rejected") else ""
             raise InputError(
@@ -159,7 +180,8 @@ class Corpus:
     @staticmethod
     def open(places: Sequence[str], reading: Reading) -> "Corpus":
         """Reads a sample, so that most faults show before a cluster starts."""
-        files, tried = reading.dialect.applied_to(find_files(places, reading.split, reading.subset)), reading.layouts
+        files = reading.dialect.applied_to(find_files(places, reading.split, reading.subset, reading.passed_over))
+        tried = reading.layouts
         found = [choose_layout(reading.dialect, tried, file) for file in files[:_FILES_CHECKED_EARLY]]
         layout, names = next(filter(None, found), (tried[0], []))
         for file, other in zip(files, found, strict=False):
@@ -173,32 +195,56 @@ class Corpus:
         dialect = replace(reading.dialect, has_columns=layout.fits)
         check = partial(choose_layout, reading.dialect, [layout])
         corpus = Corpus(FileSet(files, dialect, reading.seed, check=check), Examples(layout, reading))
-        first, size, bad, checked = None, 0, list[Note](), 0
-        unfilled = set(layout.columns if layout.is_chosen else ())
-        for table in corpus.files.from_the_start():
-            examples, notes = corpus.examples_in(table)
-            if (bad := bad or notes) and not reading.screening.passes_over_rows:
+        first = corpus._first_example(places)
+        corpus = replace(corpus, examples=replace(corpus.examples, first=first, needed=corpus._needed_columns()))
+        if corpus.examples.needed:
+            corpus._first_example(places)  # to meet a row that lacks one
+        return corpus
+
+    def _first_example(self, places: Sequence[str]) -> Row:
+        """Makes examples of the first rows. Raises if one is bad, unless bad rows are to be passed over."""
+        first, size, bad = None, 0, list[Note]()
+        for table in self.files.from_the_start():
+            examples, notes = self.examples_in(table)
+            if (bad := bad or notes) and not self.examples.reading.screening.passes_over_rows:
                 raise InputError(f"{str(bad[0]).rstrip('.')}. {TO_PASS_OVER}")
             first, size = first or next(iter(examples), None), size + table.nbytes
-            unfilled, checked = unfilled and corpus._always_empty(unfilled, table), checked + len(table)
-            if first and (size > _SAMPLE_BYTES or files[0].is_over_http) and not (unfilled and reading.is_thorough):
+            if first and self._is_enough(size):
                 break
         if first is None and bad:
             raise InputError(str(bad[0]))
         if first is None:
-            cause = f"All {corpus.files.rows} rows have empty text" if corpus.files.rows else "It has no rows"
+            cause = f"All {self.files.rows} rows have empty text" if self.files.rows else "It has no rows"
             raise InputError(f"The data set {', '.join(places)} is empty. {cause}. Check the path and the columns.")
-        for name in sorted(unfilled):
-            logger.warning(
-                "A template names column %r, which is empty in all %s rows that were checked.", name, f"{checked:,}"
-            )
-        return replace(corpus, examples=replace(corpus.examples, first=first))
+        return first
 
-    def _always_empty(self, names: set[str], table: pa.Table) -> set[str]:
+    def _is_enough(self, sampled_bytes: int) -> bool:
+        return sampled_bytes > _SAMPLE_BYTES or self.files.files[0].is_over_http
+
+    def _needed_columns(self) -> tuple[str, ...]:
+        """Returns the columns that a row must fill, going by the first rows. Raises if a template's has no text."""
+        layout = self.examples.layout
+        if len(layout.columns) < 2 or not (layout.is_chosen or self.files.files[0].format == "CSV"):
+            return ()
+        cells, size, needed = completeness.FilledCells(layout), 0, None
+        for table in self.files.from_the_start():
+            cells.count(self._readable_rows(table))
+            size += table.nbytes
+            if self._is_enough(size):
+                needed = cells.needed if needed is None else needed
+                if not (cells.always_empty and layout.is_chosen) or size > _EMPTY_BYTES:
+                    break
+        if cells.always_empty and layout.is_chosen:
+            name = cells.always_empty[0]
+            raise InputError(
+                f"A template names column {name!r}, which is empty in all {cells.rows:,} rows that were checked. "
+                f"Name another. If it may be empty, write it as {{{name}:optional}}."
+            )
+        return cells.needed if needed is None else needed
+
+    def _readable_rows(self, table: pa.Table) -> list[Row]:
         decoder, rows = self.examples.recipe(table).decoder, canonical(table)
-        found = sift(len(rows), lambda own: decoder.rows(rows.take(list(own))))[0] or []
-        filled = {layouts.plain(name) for row in found for name, value in row.items() if layouts.has_text(value)}
-        return {name for name in names if layouts.plain(name) not in filled}
+        return sift(len(rows), lambda own: decoder.rows(rows.take(list(own))))[0] or []
 
     def hold_out(self, split: Split, screening: Screening) -> tuple["Corpus", "Corpus"]:
         """The rows to train on, and the rest, which have this `screening`."""

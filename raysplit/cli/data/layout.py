@@ -11,16 +11,18 @@ from raysplit.arrow.convert import Row
 from raysplit.errors import InputError
 from raysplit.files.features import CHAT_COLUMNS
 from raysplit.files.rows import is_turn, with_numbers
-from raysplit.hf.trl import chats, guards, parts
+from raysplit.hf.trl import chats, guards, marks, parts
 from raysplit.hf.trl.trainers import BY_METHOD
 
 _CHAT_EXTRAS = chats.EXTRAS
-_TOKEN_EXTRAS = ("labels", *guards.MASKS, "attention_mask")
+_TOKEN_EXTRAS = ("labels", *marks.MASKS, "attention_mask")
+_OPTIONAL = "optional"  # after a colon, as in {context:optional}
 
 
 @dataclass(frozen=True)
 class Template:
     parts: tuple[tuple[str, str | None], ...]  # literal text, and the column after it
+    optional: tuple[str, ...] = ()  # the columns that any row may leave empty
 
     @staticmethod
     def parse(template: str, flag: str) -> "Template":
@@ -29,15 +31,17 @@ class Template:
             pieces = list(string.Formatter().parse(template.replace("\\n", "\n").replace("\\t", "\t")))
         except ValueError as error:
             raise InputError(f"The {flag} template {template!r} cannot be read: {error}. {fix}") from error
-        if not any(name for _, name, _, _ in pieces) or any(name == "" or spec or how for _, name, spec, how in pieces):
+        has_options = any(name == "" or spec not in (None, "", _OPTIONAL) or how for _, name, spec, how in pieces)
+        if has_options or not any(name for _, name, _, _ in pieces):
             raise InputError(f"The {flag} template {template!r} must name columns, with no format options. {fix}")
-        return Template(tuple((literal, name) for literal, name, _, _ in pieces))
+        optional = tuple(name for _, name, spec, _ in pieces if name and spec)
+        return Template(tuple((literal, name) for literal, name, _, _ in pieces), optional)
 
     def fill(self, values: Row) -> Any:
         """Text, or the chat in the one column that the template is."""
         (literal, column), *others = self.parts
         value = values[column] if column and not literal and not others else None
-        value = value.get("messages", value) if isinstance(value, dict) else value
+        value = chats.unwrapped(value)
         if chats.is_chat(value) or is_turn(value):
             return with_numbers(value if isinstance(value, list) else [value])
         return "".join(literal + (as_text(values[name], name) if name else "") for literal, name in self.parts)
@@ -58,6 +62,10 @@ class Layout:
         templates = {name: Template.parse(template, name) for name, template in given.items()}
         names = dict.fromkeys(name for template in templates.values() for _, name in template.parts if name)
         return Layout(tuple(names), templates=tuple(templates.items()), is_chosen=True)
+
+    @property
+    def optional(self) -> list[str]:
+        return [name for _, template in self.templates for name in template.optional]
 
     @property
     def is_labelled(self) -> bool:
@@ -83,7 +91,7 @@ class Layout:
             return {**with_numbers(record), "prompt": prompt if isinstance(prompt, list) else as_text(prompt, "prompt")}
         if self.is_labelled:
             label = _as_label(values.pop("label"))
-            return {**self._example(record, values, as_chat), "label": label}
+            return {**_last_turn_apart(self._example(record, values, as_chat)), "label": label}
         example = self._example(record, values, as_chat)
         if "margin" in self.extras:  # TRL goes by a batch's first row, so all rows must have one
             return {**example, "margin": _as_number(margin) if has_text(margin := look_up(record, "margin")) else 0.0}
@@ -102,6 +110,7 @@ class Layout:
             return _from_alpaca(values | extras, as_chat)
         if "input_ids" in values:
             return _from_tokens(values | extras)
+        values = chats.with_usual_names(values)
         if not any(isinstance(value, list | dict) for value in values.values()) and len(values) > 1:
             return {name: as_text(value, name) for name, value in (values | extras).items() if name not in _CHAT_EXTRAS}
         return _from_chats(values | extras)
@@ -118,6 +127,7 @@ FOR_SFT = (
     TEXT,
     ALPACA,
     Layout(("contents",), _CHAT_EXTRAS),
+    Layout(("conversation",), _CHAT_EXTRAS),
 )
 
 
@@ -136,7 +146,8 @@ def candidates(templates: Mapping[str, str], text_column: str | None, method: st
             raise InputError(f"--method {method} makes its own completions. Name the columns with --prompt alone.")
         return [replace(Layout.of_templates(**templates) if templates else Layout(("prompt",)), keeps_rest=True)]
     if row == "labelled" and not templates:
-        return (Layout(("prompt", "completion", "label"), (*_CHAT_EXTRAS, "label")), *FOR_PAIRS)
+        extras = (*_CHAT_EXTRAS, "label")
+        return (Layout(("prompt", "completion", "label"), extras), *FOR_PAIRS, Layout(("messages", "label"), extras))
     if row == "labelled" and not templates.keys() & {"text", "chosen", "rejected"}:
         named = Layout.of_templates(**{"prompt": "{prompt}", "completion": "{completion}", **templates})
         return [replace(named, columns=(*named.columns, "label"), extras=("label",))]
@@ -169,12 +180,23 @@ def _from_chats(values: Row) -> Row:
         if is_answer and isinstance(values[name], str) and (name != "prompt" or "chosen" not in values):
             values[name] = [{"role": "user" if name == "prompt" else "assistant", "content": values[name]}]
         elif not (chats.is_chat(values[name]) or is_answer and (is_turn(values[name]) or name == "prompt")):
+            is_plain = isinstance(values[name], str) and not values[name].lstrip().startswith(("[", "{"))
             raise InputError(
                 f'The row must have a list of {{"role": ..., "content": ...}} objects in column {name!r}. '
-                f'Save it so, as JSON or Parquet. If it is plain text, pass --text "{{{name}}}".'
+                "Save it so, as JSON or Parquet." + f' If it is plain text, pass --text "{{{name}}}".' * is_plain
             )
     example = chats.plain_chats(values)
     return {name: value for name, value in example.items() if name in (*CHAT_COLUMNS, "tools", "chat_template_kwargs")}
+
+
+def _last_turn_apart(example: Row) -> Row:
+    """A label on a whole chat judges its last turn."""
+    if "messages" not in example:
+        return example
+    *prompt, answer = example.pop("messages")
+    if not prompt or answer["role"] != "assistant":
+        raise InputError("The chat must end with the assistant's turn that its label judges. Add that turn.")
+    return {**example, "prompt": prompt, "completion": [answer]}
 
 
 def _from_alpaca(values: Row, as_chat: bool) -> Row:
@@ -194,6 +216,8 @@ def _from_alpaca(values: Row, as_chat: bool) -> Row:
 
 def _from_tokens(values: Row) -> Row:
     for name, value in values.items():
+        if isinstance(value, list) and float in set(map(type, value)):  # as pandas and numpy save a mask
+            values[name] = value = [int(each) if type(each) is float and each.is_integer() else each for each in value]
         if not isinstance(value, list) or not set(map(type, value)) <= {int, bool}:
             raise InputError(
                 f"The row must have a list of token ids in column {name!r}. Save it so, as JSON or Parquet."
@@ -205,8 +229,7 @@ def _from_tokens(values: Row) -> Row:
 
 def _as_label(value: Any) -> Any:
     """A table has it as text. TRL's side checks what is left."""
-    words = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
-    return words.get(plain(value), value) if isinstance(value, str) else value
+    return marks.as_bool(value) if isinstance(value, str) and marks.as_bool(value) is not None else value
 
 
 def _as_number(value: Any) -> float:

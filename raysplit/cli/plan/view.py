@@ -8,6 +8,7 @@ from rich.text import Text
 
 from raysplit.cli import tables
 from raysplit.record.notes import about_a_row
+from raysplit.safe_text import printable
 
 _OF_GENERATIONS = ("prompts", "prompts_per_generation", "generations")
 
@@ -16,9 +17,9 @@ def show_rows(rows: list[dict[str, Any]]) -> None:
     console = Console(soft_wrap=True)
     for row in rows:
         console.print(
-            Text(f"\n{tables.printable(row['place'])}: {row['tokens']:,} tokens, with loss on those in [[ ]]", "bold")
+            Text(f"\n{printable(row['place'])}: {row['tokens']:,} tokens, with loss on those in [[ ]]", "bold")
         )
-        spans = [(tables.printable(span["text"]), span["loss"]) for span in row["spans"]]
+        spans = [(printable(span["text"]), span["loss"]) for span in row["spans"]]
         parts: list[Any] = [(f"[[{text}]]", "green") if loss else text for text, loss in spans]
         if "cut_tokens" in row:
             mark = f"<<cut here: {row['cut_tokens']:,} tokens are not trained>>", "red"
@@ -33,7 +34,7 @@ def bad_row(found: dict[str, Any]) -> str:
 def show(report: dict[str, Any]) -> None:
     show_rows(report["shown"])
     for each in report["bad_rows"]:
-        print(tables.printable(bad_row(each)))
+        tables.say(bad_row(each))
     lengths, sizes, alone = report["lengths"], report["deepspeed"], report["per_worker"]
     limit = f"rows over {report['max_length']:,} tokens" if report["max_length"] else "rows over max_length"
     product = (
@@ -67,7 +68,7 @@ def show(report: dict[str, Any]) -> None:
     tables.show([f"With raysplit on {report['workers']} workers", ""], rows)
     if left_out := report["left_out"]:
         rows = [
-            [tables.printable(key), each["rows"], "yes" if each["prose"] else "no", each["place"]]
+            [printable(key), each["rows"], "yes" if each["prose"] else "no", each["place"]]
             for key, each in left_out.items()
         ]
         tables.show(["not in the tokens", "rows", "prose", "first at"], rows)

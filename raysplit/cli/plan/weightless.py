@@ -19,7 +19,9 @@ def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> Any:
     tokenizer = job.loader.tokenizer()
     parts = {name: corpus.examples.dataset([corpus.first_table()]) for name, corpus in corpora.items()}
     kind = transformers.LlamaForSequenceClassification if job.method == "reward" else transformers.LlamaForCausalLM
-    model, reference = (kind(transformers.LlamaConfig(vocab_size=len(tokenizer), **_SIZES)) for _ in range(2))
+    vocabulary = getattr(job.loader.config().get_text_config(), "vocab_size", len(tokenizer))
+    model, reference = (kind(transformers.LlamaConfig(vocab_size=vocabulary, **_SIZES)) for _ in range(2))
+    packing = job.packing_for(corpus.examples for corpus in corpora.values())
     with tempfile.TemporaryDirectory() as folder:
         off: dict[str, Any] = {
             "eval_strategy": "no",
@@ -40,7 +42,7 @@ def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> Any:
             trainer = job.trl_class("Trainer")(
                 model,
                 **others,
-                args=job.driver_config(output_dir=folder, **off),
+                args=job.driver_config(output_dir=folder, **packing, **off),
                 train_dataset=parts.get("") or job.mixed(parts),
                 processing_class=tokenizer,
             )

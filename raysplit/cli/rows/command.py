@@ -111,7 +111,7 @@ def _show_lines(lines: Lines) -> None:
         text = line["text"] or ""
         more = f" [and {len(text) - _SHOWN:,} more characters]" * (len(text) > _SHOWN)
         body = "\n".join(filter(None, (line["note"], text[:_SHOWN] + more)))
-        print(tables.printable(f"{head}\n{body}".replace("\n", "\n    ")))
+        tables.say(f"{head}\n{body}".replace("\n", "\n    "))
 
 
 def _show_batches(worst: pa.Table) -> None:
@@ -134,5 +134,5 @@ def _show_summary(trained: pa.Table, left_out: pa.Table) -> None:
         print(f"Rows that were left out as {kind!r}, over all epochs: {count:,}.")
     bad = left_out.filter(pc.field("kind") == BAD)[:_BAD_LISTED].to_pylist()
     for said in dict.fromkeys(about_a_row(_name(line), line["reason"]) for line in bad):
-        print(tables.printable(said))
+        tables.say(said)
     print("To see rows, pass --update N, --find FILE:LINE or --worst K.")

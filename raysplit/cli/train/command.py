@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raysplit.background import in_background
-from raysplit.cli import launch
+from raysplit.cli import launch, tables
 from raysplit.cli.config import rewards
 from raysplit.cli.config.job import Job
 from raysplit.cli.config.reading import read_job
@@ -69,11 +69,11 @@ def train(job: Job) -> int:
     output = job.training["output_dir"]
     if step := progress.latest.get("stopped_at"):
         place = job.rays_storage if storage.is_uri(job.rays_storage) else f"{output}/checkpoint-{step}"
-        print(f"Stopped, and saved step {step} in {place}. To go on, run the same command with --resume.")
+        tables.say(f"Stopped, and saved step {step} in {place}. To go on, run the same command with --resume.")
         return 128 + (signalled or 0)
     view.print_summary(progress.latest["results"])
     merged = f", and the merged model to {storage.join(output, 'merged')}" if job.merge_adapter else ""
-    print(f"Saved the {'adapter' if job.loader.has_adapter else 'model'} to {output}{merged}")
+    tables.say(f"Saved the {'adapter' if job.loader.has_adapter else 'model'} to {output}{merged}")
     return 0
 
 

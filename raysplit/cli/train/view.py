@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from raysplit.cli import launch, tables
+from raysplit.safe_text import printable
 from raysplit.stream.stats import Stats
 
 _ESTIMATED = "{l_bar}{bar}| {n_fmt}/~{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
@@ -48,7 +49,7 @@ class ProgressDisplay:
                 before = dict(latest)
                 latest.update(ray.get(self.actor.tell.remote({}), timeout=600))
                 for line in ray.get(self.actor.take_lines.remote(), timeout=600):
-                    bar.write(line) if bar else print(line, flush=True)
+                    bar.write(printable(line)) if bar else tables.say(line)
                 if self.has_terminal and "step" in latest and latest != before:
                     if bar is None:
                         bar = stack.enter_context(

@@ -97,7 +97,8 @@ def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, d
     """The prepared trainer."""
     # On CPUs, bf16 is slower than fp32 unless the processor has instructions for it.
     precision = {} if use_gpu or "bf16" in job.training else {"bf16": False}
-    args, timeout = prepare_arguments(job.config(**precision, disable_tqdm=True)), job.collective_timeout_s
+    config = job.config(**precision, **job.packing_for(corpora["train"].values()), disable_tqdm=True)
+    args, timeout = prepare_arguments(config), job.collective_timeout_s
     args.model_init_kwargs = job.loader.init_kwargs(args.model_init_kwargs)
     trained, evaluated = (
         {name: each.dataset(shards[kind][name], timeout) for name, each in corpora[kind].items()}
@@ -113,7 +114,6 @@ def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, d
         )
     trainer = prepare_trainer(trainer, timeout=timeout)
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.raysplit.order_is_meant = not job.shuffle_dataset
     if job.split:
         trainer.raysplit.own_files[SPLIT_NAME] = job.split.as_text()
         trainer.add_callback(_SameSplit(job.split, trainer.raysplit, job.method != "sft"))

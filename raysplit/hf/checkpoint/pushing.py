@@ -1,67 +1,99 @@
-"""What a push to the Hugging Face Hub may hold.
+"""What a trainer may write down of its arguments, and what it may push to the Hugging Face Hub.
 
-`Trainer` uploads all of `output_dir` but `_*` and `checkpoint-*`, to a repository that is public by default.
+`Trainer` pickles its arguments beside every model. It also uploads all of `output_dir` but `_*` and `checkpoint-*`, to
+a repository that is public by default.
 """
 
 import contextlib
 import glob
-import os
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers.trainer
-from transformers.trainer import TRAINING_ARGS_NAME
 
-from raysplit.cluster import storage
-from raysplit.cluster.storage import CONFIG_NAME
 from raysplit.health.logs import warn_once
 from raysplit.hf.checkpoint.resume import STATE_NAME
 from raysplit.hf.train.context import TrainerMixin
 from raysplit.record.folder import FOLDER as RECORD_FOLDER
+from raysplit.safe_text import without_secrets
 
-# A folder with one of these holds a checkpoint, or is that of a Ray Train run, where one may arrive at any time.
-_MARKS = {STATE_NAME, storage.MANIFEST, ".validate_storage_marker", "checkpoint_manager_snapshot.json"}
+# The paths that `save_pretrained` writes for a model, an adapter, a tokenizer or a processor.
+_OF_A_MODEL = re.compile(
+    r"""
+    (\d+_\w+/)?                                   # sentence-transformers has a folder for each module
+    (   README\.md
+      | (adapter_model|model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?
+      | ((adapter|generation|tokenizer|processor|preprocessor|video_preprocessor|sentence_bert)_)?config\.json
+      | (tokenizer|special_tokens_map|added_tokens|chat_template|modules|config_sentence_transformers)\.json
+      | (chat_template|additional_chat_templates/\w+)\.jinja
+      | (modeling|configuration|tokenization|processing|image_processing|feature_extraction)_\w+\.py
+    )
+    """,
+    re.VERBOSE,
+)
 
 
-def private_patterns(folder: str, args: Any) -> list[str]:
-    """The patterns of what lies below `folder` and holds rows, optimizer state or credentials."""
-    patterns = [CONFIG_NAME, "*raysplit-upload-*", f"*{RECORD_FOLDER}*"]
-    for inner, _, names in os.walk(folder):
-        if _MARKS.intersection(names) and not os.path.samefile(inner, folder):
-            patterns.append(f"{glob.escape(Path(inner).relative_to(folder).as_posix())}/*")
-    if args.hub_token or storage.is_uri(args.resume_from_checkpoint):  # the file is a pickle of all the arguments
-        patterns.append(TRAINING_ARGS_NAME)
-    return patterns
+def model_files(folder: Path, processing_class: Any) -> list[str]:
+    """Returns the paths below `folder` that belong to the model. Nothing else is pushed."""
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    vocabulary = getattr(tokenizer, "vocab_files_names", {}).values()
+    paths = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
+    return [path for path in paths if path in vocabulary or _OF_A_MODEL.fullmatch(path)]
 
 
-class _FilteringApi:
-    """The Hub's client, whose uploads leave out what is private."""
+@contextlib.contextmanager
+def hiding_secrets(args: Any, keep: Container[str] = ()) -> Iterator[None]:
+    """Inside, the training arguments hold no token or password, other than those named in `keep`."""
+    given = {name: value for name, value in vars(args).items() if isinstance(value, str | list | dict)}
+    hidden = {name: value for name, value in without_secrets(given).items() if value != given[name]}
+    hidden = {name: value for name, value in hidden.items() if name not in keep}
+    vars(args).update(hidden)
+    try:
+        yield
+    finally:
+        vars(args).update({name: given[name] for name in hidden})
 
-    def __init__(self, api: Any, args: Any) -> None:
-        self._api, self._args = api, args
+
+class _ModelOnlyApi:
+    """Stands in for the Hub's client, and limits what `upload_folder` sends."""
+
+    def __init__(self, api: Any, processing_class: Any, token: str | None) -> None:
+        self._api = api
+        self._processing_class = processing_class
+        self._token = token
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._api, name)
 
-    def upload_folder(self, *, folder_path: str, ignore_patterns: Any = None, **keywords: Any) -> Any:
-        ignored = [*(ignore_patterns or ()), *private_patterns(folder_path, self._args)]
-        return self._api.upload_folder(folder_path=folder_path, ignore_patterns=ignored, **keywords)
+    def upload_folder(self, *, folder_path: str, token: str | None = None, **keywords: Any) -> Any:
+        if keywords.get("path_in_repo"):  # a whole checkpoint, which `hub_strategy` has asked for
+            keywords["ignore_patterns"] = [f"{RECORD_FOLDER}/*"]
+        else:
+            files = model_files(Path(folder_path), self._processing_class)
+            keywords["allow_patterns"] = list(map(glob.escape, files))
+        return self._api.upload_folder(folder_path=folder_path, token=token or self._token, **keywords)
 
 
 class Pushing(TrainerMixin):
     def push_to_hub(self, *arguments: Any, **keywords: Any) -> Any:
-        with self._filtering_uploads():
+        with self._limiting_uploads():
             return super().push_to_hub(*arguments, **keywords)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        with self.raysplit.at("pushing to the Hub").working(), self._filtering_uploads():
+        with self.raysplit.at("pushing to the Hub").working(), self._limiting_uploads(), hiding_secrets(self.args):
             super()._push_from_checkpoint(checkpoint_folder)
 
+    def _save(self, *arguments: Any, **keywords: Any) -> None:
+        with hiding_secrets(self.args):
+            super()._save(*arguments, **keywords)
+
     @contextlib.contextmanager
-    def _filtering_uploads(self) -> Iterator[None]:
+    def _limiting_uploads(self) -> Iterator[None]:
         make_api = transformers.trainer.hf_api
-        transformers.trainer.hf_api = lambda: _FilteringApi(make_api(), self.args)
+        token = self.args.hub_token
+        transformers.trainer.hf_api = lambda: _ModelOnlyApi(make_api(), self.processing_class, token)
         try:
             with self.raysplit.comm.pulse.during("pushing to the Hub", patient=True):
                 yield

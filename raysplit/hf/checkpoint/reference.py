@@ -7,11 +7,12 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
 
+# Its tensors have the trained model's names, and a server such as vLLM loads every file that lies beside a model.
+FOLDER = "_raysplit_reference"
 NAME = "raysplit_reference-{:05}.safetensors"
 VERSION = 1
 
@@ -26,17 +27,17 @@ def save(trainer: Any, folder: Path) -> None:
     """Collective."""
     for number, parameters in enumerate(_by_file(trainer)):
         with _gathered(parameters):
-            whole = {
-                name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in parameters.items()
-            }
             if trainer.args.should_save:
-                safetensors.torch.save_file(whole, folder / NAME.format(number), {"version": str(VERSION)})
+                (folder / FOLDER).mkdir(exist_ok=True)
+                path = folder / FOLDER / NAME.format(number)
+                safetensors.torch.save_file(parameters, path, {"version": str(VERSION)})
 
 
 @torch.no_grad()
 def load(trainer: Any, folder: Path) -> None:
     """Collective."""
-    paths = [folder / NAME.format(number) for number in range(len(_by_file(trainer)))]
+    home = folder if (folder / NAME.format(0)).exists() else folder / FOLDER  # older checkpoints have no such folder
+    paths = [home / NAME.format(number) for number in range(len(_by_file(trainer)))]
     if not any(map(Path.exists, paths)):
         if trainer.is_world_process_zero():
             logger.warning("%s has no reference model, so sync_ref_model starts again from the original one.", folder)
@@ -47,10 +48,7 @@ def load(trainer: Any, folder: Path) -> None:
             raise InputError(f"{path} is missing, or is of another model. Resume from an earlier checkpoint.")
         with _gathered(parameters):
             for name, each in parameters.items():
-                is_split = isinstance(each, DTensor)
-                each.copy_(
-                    distribute_tensor(saved[name], each.device_mesh, each.placements) if is_split else saved[name]
-                )
+                each.copy_(saved[name])
 
 
 def _by_file(trainer: Any) -> list[dict[str, Any]]:

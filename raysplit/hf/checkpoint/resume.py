@@ -11,7 +11,7 @@ import torch
 from transformers.trainer import TRAINER_STATE_NAME
 
 from raysplit.cluster import reporting, storage
-from raysplit.cluster.remote import reaching, retrying, without_credentials
+from raysplit.cluster.remote import reaching, retrying
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
 from raysplit.hf.checkpoint.intact import check_intact
@@ -77,7 +77,7 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
         if asked is None:
             return None
         folder = _downloaded(asked, stack) if storage.is_uri(asked) else _asked_folder(asked, args.output_dir)
-        return _read(trainer, folder, without_credentials(asked) if storage.is_uri(asked) else str(folder))
+        return _read(trainer, folder, asked if storage.is_uri(asked) else str(folder))
 
     resume = context.at("fetching the checkpoint").transfer(lambda: None if asked is False else find())
     steps = context.at("finding the checkpoint").gather_json(resume and resume.step)
@@ -130,9 +130,9 @@ def _downloaded(uri: str, stack: contextlib.ExitStack) -> Path:
     try:
         folder = _as_folder(ray.train.Checkpoint(found), stack)
     except OSError as error:
-        raise InputError(f"There is no complete checkpoint at {without_credentials(uri)}: {error}") from error
+        raise InputError(f"There is no complete checkpoint at {uri}: {error}") from error
     if found is uri and any(folder.rglob(storage.MANIFEST)):
-        raise InputError(f"The upload of the checkpoint at {without_credentials(uri)} was cut short. Name another.")
+        raise InputError(f"The upload of the checkpoint at {uri} was cut short. Name another.")
     return _asked_folder(folder, None)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +12,28 @@ import torch
 from transformers.trainer_utils import rotate_checkpoints
 
 from raysplit.cluster import compat, reporting, storage
-from raysplit.errors import InputError
+from raysplit.errors import InputError, RaysplitError
 from raysplit.hf.checkpoint import reference
 from raysplit.hf.checkpoint.resume import STATE_NAME, VERSION
 from raysplit.hf.train.context import TrainerMixin
+
+# How the system, and then torch, say that a write found no room.
+_NO_ROOM = re.compile("No space left|quota exceeded|unexpected pos|file write failed", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """Gives an error of a write that found no room its cause and its fix."""
+    try:
+        yield
+    except Exception as error:
+        if not _NO_ROOM.search(str(error)):
+            raise
+        rank = re.match(r"On rank \d+", str(error))
+        raise RaysplitError(
+            f"{f'{rank[0]}: ' if rank else ''}{folder} could not be written whole, because its disk is full. Free some "
+            "space, lower save_total_limit or choose another output_dir. The earlier checkpoints are sound."
+        ) from error
 
 
 class Saving:

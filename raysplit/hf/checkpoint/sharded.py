@@ -4,16 +4,22 @@ Each rank saves its own shards with `torch.distributed.checkpoint`, and any numb
 stored as safetensors, because that package's own format keeps its index in a pickle.
 """
 
+import copy
 import json
+import re
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.trainer import SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
@@ -26,6 +32,7 @@ VERSION = 2
 SHARDS = "raysplit_shards"  # a folder, beside the file that lists what it holds
 
 _FILE_BYTES = 2 << 30
+_LAYER = re.compile(r"(?<=\d)\..*")  # what follows a layer's number in a tensor's name
 _BY_RANK = states.StateDictOptions(ignore_frozen_params=True, strict=False)
 _WHOLE = states.StateDictOptions(full_state_dict=True, strict=False)
 
@@ -69,9 +76,7 @@ class Sharded(TrainerMixin):
                 weights = states.get_model_state_dict(self.model, options=_BY_RANK)
                 weights = {name: each for name, each in weights.items() if f"model/{name}" in saved["sizes"]}
             else:
-                weights = dict(saved["model"]) if saved else {}
-                for path in () if saved else folder.glob("*.safetensors"):  # it was saved with `save_only_model`
-                    weights |= safetensors.torch.load_file(path)
+                weights = dict(saved["model"]) if saved else _published_weights(self.model, folder)
             trained = {name for name, each in self.model.named_parameters() if each.requires_grad}
             if missing := sorted(trained - weights.keys()):
                 raise InputError(f"{folder} has no weights named {missing[0]}. Resume from a checkpoint of this model.")
@@ -94,6 +99,17 @@ class Sharded(TrainerMixin):
         options = _BY_RANK if by_rank else _WHOLE
         states.set_optimizer_state_dict(self.model, self._torch_optimizer(), optimizer, options=options)
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+
+
+def _published_weights(model: Any, folder: Path) -> dict[str, Any]:
+    """Returns the whole weights of a checkpoint that was saved with `save_only_model`, under the model's own names."""
+    if not isinstance(model, PreTrainedModel):
+        return {}
+    kind: Any = next(each for each in type(model).__mro__ if not issubclass(each, FSDPModule))
+    config = copy.deepcopy(model.config)
+    config.distributed_config = None
+    whole, loading = kind.from_pretrained(folder, config=config, dtype=model.dtype, output_loading_info=True)
+    return {name: each for name, each in whole.state_dict().items() if name not in loading["missing_keys"]}
 
 
 def _named(prefix: str, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -126,19 +142,37 @@ def _save_in_turns(model: Any, folder: Path, rank: int, world: int) -> None:
     """Collective. Writes the weights as `from_pretrained` reads them, with the ranks taking a file each in turn."""
     own_names = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()  # a tied weight has one
     weights = {name: each for name, each in model.state_dict().items() if name in own_names}
-    sizes = torch.tensor([each.nbytes for each in weights.values()])
-    turns = (sizes.cumsum(0) - sizes) // min(_FILE_BYTES, -(-int(sizes.sum()) // world))
-    numbers, file_of = turns.unique_consecutive(return_inverse=True)[1].tolist(), {}
-    for number in range(count := numbers[-1] + 1):
-        file = f"model-{number + 1:05}-of-{count:05}.safetensors"
-        mine: dict[str, torch.Tensor] = {}
-        for name in (name for name, own in zip(weights, numbers, strict=True) if own == number):
+    size = sum(each.nbytes for each in weights.values())
+    files = _in_files(weights, min(_FILE_BYTES, -(-size // world)))
+    file_of: dict[str, str] = {}
+    for number, names in enumerate(files):
+        is_mine = number % world == rank
+        mine = {}
+        for name in names:
             whole = weights[name].full_tensor() if isinstance(weights[name], DTensor) else weights[name]
-            mine |= {name: whole.cpu().contiguous()} if number % world == rank else {}
-            file_of[name] = file
-        if mine:
-            safetensors.torch.save_file(mine, folder / file, {"format": "pt"})
+            if is_mine:
+                mine[name] = whole.cpu()
+        if is_mine:
+            # In memory some models, such as those with experts, have other tensors than they are published with.
+            published = {name: each.contiguous() for name, each in revert_weight_conversion(model, mine).items()}
+            file = f"model-{number + 1:05}-of-{len(files):05}.safetensors"
+            safetensors.torch.save_file(published, folder / file, {"format": "pt"})
+            file_of |= dict.fromkeys(published, file)
+    by_rank: list[Any] = [None] * world
+    dist.all_gather_object(by_rank, file_of)
     if rank == 0:
         (folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
-        index = {"metadata": {"total_size": int(sizes.sum())}, "weight_map": file_of}
+        weight_map = {name: file for own in by_rank for name, file in own.items()}
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2))
+
+
+def _in_files(weights: dict[str, Any], file_bytes: int) -> list[list[str]]:
+    """Returns the names of each file's tensors. A layer stays in one file, since saving may join its tensors."""
+    files: dict[int, list[str]] = {}
+    size = 0
+    for _, of_layer in groupby(weights, lambda name: _LAYER.sub("", name)):
+        names = list(of_layer)
+        files.setdefault(size // file_bytes, []).extend(names)
+        size += sum(weights[name].nbytes for name in names)
+    return list(files.values())

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError, missing_column
 from raysplit.files.features import Decoder, described_features
-from raysplit.hf import patches  # noqa: F401 (the trainers' constructors need them)
 from raysplit.hf.data.dataset import MixedDataset, StreamDataset
 from raysplit.hf.data.recipe import Recipe
 from raysplit.hf.data.source import BEFORE_THE_GROUP, PeekedShard

@@ -1,8 +1,7 @@
 """The streams that stand in for a trainer's data loaders, and the batches that come out of them."""
 
-import contextlib
 import inspect
-import threading
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -28,16 +27,17 @@ from raysplit.hf.data.workers import Workers
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.parallel.ulysses import check_ulysses
 from raysplit.hf.train.overrides import is_sentence_transformers
-from raysplit.hf.trl import accounting, chats, pairs
+from raysplit.hf.trl import accounting, chats, marks, pairs
 from raysplit.hf.trl.prompts import Generations, Prompting, Slicer
 from raysplit.hf.trl.trainers import kind_of
 from raysplit.plan.pack import Packing, Wrapping
-from raysplit.stream.collate import Collator, Cut
+from raysplit.stream.collate import NO_CACHE, Collator, Cut
 from raysplit.stream.device import Placement
 from raysplit.stream.inputs import Inputs, Part
 from raysplit.stream.options import Options
 from raysplit.stream.step import Step
 from raysplit.stream.stream import Stream
+from raysplit.turns import users_code
 
 _UNPAIRED_AT_ONCE = 64
 
@@ -65,20 +65,24 @@ def for_the_trainer(trainer: Any, data: StreamDataset) -> StreamDataset:
             Call("spread", {"function": pairs.unpaired, "batched": True, "batch_size": _UNPAIRED_AT_ONCE}),
             {},
         )
+    elif kind.mean_over == "labels":
+        return data.each(partial(_with_known_tokens, trainer))
     else:
         return data
 
     def finished(part: StreamDataset) -> StreamDataset:
         recipe = part.recipe.settled()
-        if (
-            kind.generates
-            and trainer.args.shuffle_dataset
-            and not (recipe.shuffle_buffer or part.source.facts.shuffled)
-        ):
-            recipe = part.shuffle().recipe.settled()
         return StreamDataset(part.source, replace(recipe, calls=(*recipe.calls, call), **changes))
 
     return data.each(finished)
+
+
+def _with_known_tokens(trainer: Any, data: StreamDataset) -> StreamDataset:
+    """Rows that bring their own tokens are checked against the model's vocabulary."""
+    if not data.recipe.calls or data.recipe.find("tokenize_fn"):
+        return data
+    check = Call("convert", {"function": partial(marks.check_ids, trainer.model.config.get_text_config().vocab_size)})
+    return StreamDataset(data.source, replace(data.recipe, calls=(*data.recipe.calls, check)))
 
 
 def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool, any_order: bool = False) -> Stream:
@@ -105,9 +109,7 @@ def open_stream(trainer: Trainer, data: StreamDataset | Stream, training: bool, 
         return data
     if data.source.comm.world == 1 < args.world_size:
         raise InputError(BEFORE_THE_GROUP)
-    own = {
-        key: _with_recipe(trainer, options, part, training, data.mix is not None) for key, part in data.parts.items()
-    }
+    own = {key: _with_recipe(trainer, options, part, training, key) for key, part in data.parts.items()}
     first = next(iter(own.values()))
     placement = Placement(pin_memory=args.dataloader_pin_memory and args.device.type == "cuda")
     decoder = Decoder() if first.transform else data.recipe.decoder  # the calls get decoded rows, and so give them
@@ -200,13 +202,16 @@ def stream_options(trainer: Trainer, data: StreamDataset, training: bool, any_or
     return replace(options, batch_size=sizes.prompts, accumulation=accumulation, updates_at_once=sizes.cycle_updates)
 
 
-def _with_recipe(trainer: Trainer, options: Options, data: StreamDataset, training: bool, is_mixed: bool) -> Options:
+def _with_recipe(trainer: Trainer, options: Options, data: StreamDataset, training: bool, name: str) -> Options:
+    """The options of one source. Only a source of a mix has a `name`."""
+    is_mixed = bool(name)
     args, source, recipe = trainer.args, data.source, data.recipe.settled() if is_mixed else data.recipe
     removes = args.remove_unused_columns and not (recipe.on_access or is_sentence_transformers(trainer))
     trainer._set_signature_columns_if_needed()
     keep = [*trainer._signature_columns, source.id_column, args.length_column_name]
     recipe = replace(recipe, silenced=(*recipe.silenced, source.id_column or ""))
     how = {"count": args.dataloader_num_workers, "context": args.dataloader_multiprocessing_context}
+    how["seed"] = [args.seed, source.comm.rank, training, zlib.crc32(name.encode())]
     workers = partial(Workers, **how, timeout=source.timeout) if args.dataloader_num_workers and recipe.calls else None
     cut = accounting.Cut.of(args, recipe.packing)
     return replace(
@@ -239,8 +244,6 @@ class RowCollator(Collator):
     ) -> None:
         self._decoder, self._is_mixed = decoder, is_mixed
         self._collate, self._packing, self.threads = collate, packing, min(workers, self.window)
-        # Trials run on the reader's thread, and a tokenizer that pads must not be used by two at once.
-        self._turn = threading.Lock() if self.threads <= 1 else contextlib.nullcontext()
 
     def prepare(self, units: Units) -> Cut:
         return lambda start, stop: self._batch(units.slice(start, stop))
@@ -251,8 +254,9 @@ class RowCollator(Collator):
             self._batch(Units(rows, np.arange(len(rows) + 1)))
 
     def _batch(self, units: Units) -> Any:
-        with self._turn:
-            return self._collate(self._rows(units))
+        rows = self._rows(units)
+        with users_code:
+            return self._collate(rows)
 
     def _rows(self, units: Units) -> list[Row]:
         if self._packing is None:
@@ -283,8 +287,10 @@ def model_inputs(trainer: Trainer, stream: Stream, batch: Any) -> Any:
             unused = trainer.args.remove_unused_columns and name not in (*trainer._signature_columns, *LENGTH_ARGUMENTS)
             if unused and (not isinstance(inputs[name], torch.Tensor) or name == stream.options.id_column):
                 del inputs[name]
-    if stream.options.packing and _takes_use_cache(trainer.accelerator.unwrap_model(trainer.model)):
-        inputs["use_cache"] = False  # with a cache, transformers ignores the document boundaries in position_ids
+    if stream.options.packing:
+        inputs |= NO_CACHE
+        if not _takes_use_cache(trainer.accelerator.unwrap_model(trainer.model)):
+            del inputs["use_cache"]
     return inputs
 
 

@@ -15,11 +15,12 @@ from raysplit.arrow.convert import Row
 from raysplit.errors import InputError, JobError, RaysplitError, missing_column
 from raysplit.files.features import Decoder
 from raysplit.health.logs import logger
-from raysplit.hf.trl import accounting, guards, pairs
+from raysplit.hf.trl import accounting, guards, marks, pairs
 from raysplit.hf.trl.chats import plain_chats
 from raysplit.plan.pack import Packing, Wrapping
 from raysplit.record.notes import BAD, DROPPED, NO_LOSS, TOO_LONG, Note, is_of_the_job, reason_and_trace, sift
 from raysplit.record.origins import glimpse, origins_of
+from raysplit.turns import users_code
 
 _GUARDS: dict[str | None, Any] = {
     "tokenize_fn": guards.Tokenizing,
@@ -102,6 +103,16 @@ class Call:
         return Trace(made, parents, failures)
 
     def _made(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Gives up its turn after each row, so that a collator never waits for long."""
+        made = self._lazily(rows)
+        while True:
+            with users_code:
+                row = next(made, None)
+            if row is None:
+                return
+            yield row
+
+    def _lazily(self, rows: Iterator[Row]) -> Iterator[Row]:
         if self.method == "convert":
             return (made for row in rows if (made := self.keywords["function"](dict(row))) is not None)
         given = ExamplesIterable(lambda: enumerate(map(dict, rows)), {})
@@ -130,6 +141,10 @@ class Call:
             raise JobError(str(said)) from error
 
 
+def _cut_short(length: int, row: Row) -> Row:
+    return {name: tokens[:length] for name, tokens in row.items()}
+
+
 def _lacking(error: BaseException, row: Row) -> str | None:
     """The column that this error misses in the row, if any."""
     name = error.args[0] if isinstance(error, KeyError) and error.args else None
@@ -148,6 +163,9 @@ class Recipe:
     silenced: tuple[str, ...] = ()  # columns, and keys of turns, that are meant to be left out
     accounted: tuple[str, ...] | None = None  # the only columns whose text belongs in the tokens, if not all
     keeps_rows_whole: bool = False  # a row travels as one value, so that it gains no column and no type of another's
+
+    keeps_order: bool = False  # the user has asked for no shuffle
+    is_never_split: bool = False  # a row that is longer than a pack is cut short, also where other sources' are split
 
     def settled(self) -> "Recipe":
         """The recipe with `on_access` as a call on each row, for what needs its results before batches are made."""
@@ -170,8 +188,12 @@ class Recipe:
             packing = kind(settings["seq_length"], overflow=overflow)
             # Without packing, TRL drops such rows itself. Wrapped rows are context for those after them.
             with_loss = partial(accounting.with_loss, accounting.Cut.of(None, packing))
-            dropping = [Call("convert", {"function": with_loss}, drops=_NO_LOSS)] * (kind is Packing)
-            return replace(self, calls=(*self.calls, *dropping), packing=packing)
+            calls = list(self.calls)
+            if self.is_never_split and overflow == "split":
+                calls.append(Call("convert", {"function": partial(_cut_short, packing.max_length)}, "truncate"))
+            if kind is Packing:
+                calls.append(Call("convert", {"function": with_loss}, drops=_NO_LOSS))
+            return replace(self, calls=tuple(calls), packing=packing)
         if call.keywords.get("batched") and not call.batch_size:
             logger.warning(
                 "%s() asks for the whole data set as one batch, and on a stream it gets up to 128 rows at a time. "
@@ -182,6 +204,11 @@ class Recipe:
             raise InputError(f"{call.method}() cannot follow packing on a stream. Call it before the rows are packed.")
         before = self.for_trl() if call.trl_function in _READ_CHATS else self
         return replace(self, calls=(*before.calls, call))
+
+    def honouring_marks(self, args: Any) -> "Recipe":
+        """The recipe with a call that reads each row's weight and masks, for a trainer with these arguments."""
+        drops = DROPPED, "Its weight is 0."
+        return self.then(Call("convert", {"function": marks.RowMarks(args)}, drops=drops))
 
     def for_trl(self) -> "Recipe":
         """The recipe with chats in their plain form. The user's own functions get them earlier, as written."""
@@ -227,4 +254,5 @@ class Recipe:
                 call.check_columns([row], failures)
                 raise failures[0]
             row = made[0] if made else call.instead or row
-        return self.on_access([row])[0] if self.on_access else row
+        with users_code:
+            return self.on_access([row])[0] if self.on_access else row

@@ -54,6 +54,8 @@ class RecipeTransform(Transform):
         self._stored: dict[int, list[pa.Table]] = {index: [] for index in self._waiting}  # their first loose rows
 
     def close(self) -> None:
+        if self._workers:
+            self._workers.close()
         self._workers = None
 
     def start(self, held: pa.Table, of_pass: int, begun: Container[int]) -> Transform:
@@ -63,7 +65,10 @@ class RecipeTransform(Transform):
         started._begin(begun)
         items["pass"] = of_pass
         for row, item in zip(convert.to_rows(held), loosened(items).tolist(), strict=True):
-            if (index := row.pop(_CALL)) not in started._waiting:
+            index = row.pop(_CALL)
+            if self._recipe.calls[-1].method == "spread" and index == len(self._recipe.calls) - 2:
+                index += 1  # an older state knew one call fewer before this one
+            if index not in started._waiting:
                 raise InputError(HELD_BY_ANOTHER)
             started._waiting[index].append(Traced({name: row[name] for name in row.pop(_NAMES)}, Origin(), item))
         return started
@@ -140,5 +145,5 @@ def _whole(rows: list[Traced]) -> pa.Table:
 
 
 def _columns(rows: list[Traced]) -> dict[str, list[Any]]:
-    names = dict.fromkeys(name for each in rows for name in each.row)
+    names = columns.names_of_all([each.row for each in rows])
     return {name: [each.row.get(name) for each in rows] for name in names}

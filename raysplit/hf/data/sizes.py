@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from raysplit.cluster.shard import describe
 from raysplit.dist.meeting import Meeting
@@ -11,7 +11,8 @@ from raysplit.stream.inputs import ShardInput
 from raysplit.stream.source import Source
 from raysplit.stream.stream import Stream
 
-_MOST_ERROR = 0.1
+_MOST_ERROR = 0.1  # before a warning
+_MOST_EXCESS = 1.5  # before the run is stopped
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,37 @@ class Size:
         epochs = [size * weights.sum() / weight for size, weight in zip(sizes, weights, strict=True) if weight]
         return Size(round((min if mixing.stop == "first" else max)(epochs)), False, sizes)
 
-    def warnings(self, sources: Sequence[Source]) -> Iterator[tuple[str, str]]:
-        """For each source whose size has turned out wrong: its name, and what to tell the user."""
+    def errors(self, sources: Sequence[Source]) -> Iterator["Misjudged"]:
+        """Gives each source whose size has turned out wrong, and that does not correct it by itself."""
         for source, size in zip(sources, self.by_source, strict=True):
             rows = source.rows or (0 if source.is_kept else source.pulled)
-            if not size or not rows:
+            if not size or not rows or (source.facts.has_shares and not source.options.expected_rows):
                 continue
-            is_over = rows * (1 - _MOST_ERROR) > size
-            if is_over or (source.rows and rows * (1 + _MOST_ERROR) < size):
-                which = f"Source {source.name!r}" if source.name else "The training set"
-                effect = "fall to almost nothing too early" if is_over else "not fall as far as it should"
-                found = f"was taken to have {size:,} rows, and has {'' if source.rows else 'at least '}{rows:,}"
-                fix = "Give as_dataset the right num_rows, or set max_steps."
-                yield source.name, f"{which} {found}. A decaying learning rate may {effect}. {fix}"
+            if rows * (1 - _MOST_ERROR) > size or (source.rows and rows * (1 + _MOST_ERROR) < size):
+                yield Misjudged(source.name, size, rows, is_counted=bool(source.rows))
+
+
+class Misjudged(NamedTuple):
+    """A source that has turned out to have another number of rows than it was taken to have."""
+
+    name: str
+    expected: int
+    found: int
+    is_counted: bool  # `found` is all of them
+
+    @property
+    def ends_the_schedule_early(self) -> bool:
+        """Whether a good part of the run would be trained at a rate of almost nothing."""
+        return self.found > self.expected * _MOST_EXCESS
+
+    def __str__(self) -> str:
+        which = f"Source {self.name!r}" if self.name else "The training set"
+        found = f"{'' if self.is_counted else 'at least '}{self.found:,}"
+        effect = "fall to almost nothing too early" if self.found > self.expected else "not fall as far as it should"
+        return (
+            f"{which} was taken to have {self.expected:,} rows, and has {found}. A decaying learning rate would "
+            f"{effect}. Give as_dataset the right num_rows, or set max_steps."
+        )
 
 
 def _of_shard(source: ShardInput, given: int | None, meeting: Meeting, footers: bool) -> tuple[int | None, bool]:

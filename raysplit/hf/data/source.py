@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow import columns
+from raysplit.arrow.canonical import row_bytes
 from raysplit.arrow.units import from_bytes, to_bytes
 from raysplit.cluster.shard import check_shard, describe
 from raysplit.dist.comm import shared_comm
@@ -43,7 +44,7 @@ class PeekedShard:
             self.facts = describe(shard, self.comm.world, timeout)
         self._reader: Reader | None = Reader(shard)
         try:
-            head = self._fetch_head(self._reader)
+            head, self._row_bytes = self._fetch_head(self._reader)
             readable, failures = sift(len(head), lambda rows: expanded(head.take(list(rows))))
             if readable is None:
                 raise failures[0]
@@ -56,15 +57,19 @@ class PeekedShard:
     def open(self) -> ShardInput:
         """The first stream to be opened carries on with the read that fetched the head."""
         reader, self._reader = self._reader, None
-        return ShardInput(self.shard, self.facts, reader)
+        return ShardInput(self.shard, self.facts, reader, self._row_bytes)
 
     def _first_rows(self, block: pa.Table) -> pa.Table:
         """Where rows may be passed over, the first may be one of those."""
         count = min(len(block), _HEAD_ROWS, _HEAD_BYTES * len(block) // max(1, block.nbytes))
         return block.take(np.arange(max(1, count * self.screening.passes_over_rows)))
 
-    def _fetch_head(self, reader: Reader) -> pa.Table:
-        """Goes on as soon as any rank has a row: another may get none until the stream is consumed."""
+    def _fetch_head(self, reader: Reader) -> tuple[pa.Table, float]:
+        """Returns the first rows, and the bytes of a row in their block.
+
+        It goes on as soon as any rank has a row: another may get none until the stream is consumed. Rows that come in
+        one order start on rank 0, so there it waits for that.
+        """
         block, deadline = reader.worker.submit(reader.peek), time.monotonic() + self.timeout
         while True:
             done = bool(wait([block], POLL_S).done)
@@ -72,10 +77,11 @@ class PeekedShard:
             has_row = done and error is None and block.result().num_rows > 0
             mine = [has_row, done, time.monotonic() > deadline]
             rows, ended, overdue = self._meeting.gather(mine, error).T
-            if rows.any():
+            if rows.any() and (ended[0] or not self.facts.block_rows):
                 row = to_bytes(self._first_rows(block.result())) if has_row else b""
                 first = self._meeting.gather_bytes(row)[rows.argmax()]
-                return from_bytes(first)
+                size = self._meeting.gather([int(row_bytes(block.result())) if has_row else 0])[rows.argmax(), 0]
+                return from_bytes(first), int(size)
             if ended.all():
                 which = f'The data set "{self.facts.name}"' if self.facts.name else "The data set"
                 raise InputError(f"{which} is empty. Check its path and its filters.")

@@ -1,6 +1,5 @@
 """Making a recipe's calls on rows, and following each row through them."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,10 +13,10 @@ from raysplit.hf.trl.accounting import Accountant, sides_of
 from raysplit.plan.items import ITEM
 from raysplit.record.notes import Note
 from raysplit.record.origins import Origin
+from raysplit.stream.row_order import OrderCheck
 from raysplit.stream.stats import Stats
 from raysplit.stream.transform import note_on, products_of
 
-_TRIAL_ROWS = 1000  # on which a batched map has to show that it works row by row
 _LACKING_ROWS = 8  # if so many lack a column that a call reads, and no row has had it, the job lacks it
 
 
@@ -53,8 +52,7 @@ class Tracer:
         self._calls, tokenizing = recipe.calls, recipe.find("tokenize_fn")
         tokenizer = tokenizing and tokenizing.keywords["fn_kwargs"]["processing_class"]
         self._accountant = Accountant(tokenizer, recipe.silenced, recipe.accounted, is_thorough)
-        self._tried: Counter[int] = Counter()
-        self._suspect: set[int] = set()  # the calls that have once shown that they do not
+        self._order_checks = [OrderCheck() for _ in recipe.calls]
         self._has_passed: set[int] = set()  # the calls that have made a row
 
     def __call__(self, job: Job) -> tuple[Outcome, Stats]:
@@ -106,23 +104,14 @@ class Tracer:
             return None if -1 in found else found
         if not call.keywords.get("batched"):  # an asynchronous map keeps its rows' order
             return list(range(len(rows)))
-        is_on_trial = self._tried[index] < _TRIAL_ROWS or index in self._suspect
-        self._tried[index] += len(given)
-        # One row is tried first, so that a map which always fails costs little.
-        tried = (_works_alone(call, given[part], rows[part]) for part in (slice(1), slice(1, None)))
-        if len(rows) == len(given) and (not is_on_trial or len(rows) == 1 or all(tried)):
-            return list(range(len(rows)))
-        self._suspect.add(index)
-        return None
+        if len(rows) != len(given):
+            return None
 
+        def is_the_same_alone(n: int) -> bool:
+            alone = _singly(call).trace([given[n].row]).rows
+            return objects.from_values(alone).equals(objects.from_values([rows[n]]))
 
-def _works_alone(call: Call, given: list[Traced], products: list[Row]) -> bool:
-    """Whether a batched map makes the same of each row by itself. One that sorts or pads its batch does not."""
-    try:
-        rows, parents, _ = _singly(call).trace([each.row for each in given])
-        return parents == list(range(len(given))) and objects.from_values(rows).equals(objects.from_values(products))
-    except Exception:
-        return False
+        return list(range(len(rows))) if self._order_checks[index].holds(len(rows), is_the_same_alone) else None
 
 
 def _singly(call: Call) -> Call:

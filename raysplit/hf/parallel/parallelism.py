@@ -27,6 +27,11 @@ class Parallelism:
         )
         if (given.get("cp_size") or 1) > 1 or (given.get("tp_size") or 1) > 1:
             raise InputError(f"torch's own context and tensor parallelism are untested on a stream. {_INSTEAD}")
+        if (deepspeed or {}).get("expert_parallel", {}).get("enabled"):
+            raise InputError(
+                "DeepSpeed's AutoEP cannot run on a stream: only the first rank's experts would be saved. "
+                "Take expert_parallel out of the DeepSpeed config, and use ZeRO-3 or FSDP2."
+            )
         found = Parallelism(tensor_parallel_size(deepspeed or {}), given.get("sp_size") or 1)
         if found.sequence > 1 and (found.tensor > 1 or deepspeed is None):
             raise InputError("Ulysses sequence parallelism needs a DeepSpeed config, and one without AutoTP.")

@@ -18,7 +18,7 @@ from raysplit.health.logs import current_rank, logger
 from raysplit.health.preflight import check_network
 from raysplit.health.watchdog import STARTUP_TIMEOUT_S
 from raysplit.hf.parallel.parallelism import Parallelism
-from raysplit.hf.patches import this_process
+from raysplit.hf.train import as_given
 from raysplit.zero.comm import start_deepspeed
 from raysplit.zero.config import batch_sizes, read_config
 
@@ -29,7 +29,8 @@ def prepare_arguments(args: Arguments) -> Arguments:
     """Fits `args` to this worker, in place, and returns them. Call it on every rank, before the model is loaded.
 
     Arguments remember the device and the world size of the process that built them, which may have been the driver.
-    This works both out again, and starts DeepSpeed's comm layer so that ZeRO-3 shards the model as it loads.
+    This works out again all that depends on those, and starts DeepSpeed's comm layer so that ZeRO-3 shards the model
+    as it loads.
     """
     if not isinstance(args, TrainingArguments):
         raise InputError(f"prepare_arguments takes TrainingArguments or a TRL config, not a {type(args).__name__}.")
@@ -44,12 +45,15 @@ def prepare_arguments(args: Arguments) -> Arguments:
         args.deepspeed_plugin = None
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
         integration.unset_hf_deepspeed_config()
+    is_foreign = as_given.is_from_another_process(args)
     if is_cpu_worker():
         args.use_cpu, args.dataloader_pin_memory = True, False
-    elif args.use_cpu and compat.in_train_worker() and getattr(args, "_raysplit_process", None) != this_process():
+    elif args.use_cpu and compat.in_train_worker() and is_foreign:
         # A driver with no GPU cannot build TRL's arguments without it.
         logger.warning("use_cpu was set where the arguments were built. This worker has a GPU, so it is turned off.")
         args.use_cpu, args.dataloader_pin_memory = False, True
+    if is_foreign:
+        as_given.fit_again(args, _world())
     if args.fsdp and args.use_cpu and current_rank() == 0:
         logger.warning(
             "On CPUs fsdp=True shards nothing: each worker holds the whole model. To shard it, load it with "

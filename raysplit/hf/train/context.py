@@ -9,6 +9,7 @@ from raysplit.dist.comm import Comm
 from raysplit.dist.meeting import Meeting
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.trl.trainers import Kind
+from raysplit.zero.modules import ModuleWatch
 
 LossWeight = Literal["auto", "tokens", "rows"]
 
@@ -40,7 +41,7 @@ class TrainerContext:
     own_files: dict[str, str] = field(default_factory=dict)  # texts that go into each checkpoint, by name
     in_checkpoint: bool = False  # all ranks are saving one
     evaluating: bool = False
-    order_is_meant: bool = False  # the user has asked for no shuffle
+    module_watch: ModuleWatch | None = None  # while train() is running under ZeRO
     stop_asked: bool = False  # any thread or signal handler may set it, on any rank
 
     def at(self, label: str) -> Meeting:

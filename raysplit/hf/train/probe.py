@@ -26,14 +26,15 @@ def check_packing(trainer: TrainerMixin, stream: Stream) -> None:
     if context.probed or packing is None or isinstance(packing, Wrapping) or packing.max_length < 4:
         return
     model, length = trainer.model_wrapped, min(_LENGTH, packing.max_length // 2)
-    was_training = model.training
-    for each in model.modules():
+    modes = {each: each.training for each in model.modules()}  # in an evaluation, DDP's differs from its model's
+    for each in modes:
         each.training = type(each).__name__ == "Linear4bit"  # which on CPUs would repack itself for inference, for good
     with context.at("the check of packed attention").fail_together():
         # A compiled model that met the probe's shapes would be compiled for any shape from then on.
         with torch.compiler.set_stance("force_eager"), _without_outliers(trainer.model):
             one, other = (_second_outputs(trainer, stream, first, length) for first in (3, 3 + _LENGTH))
-        model.train(was_training)
+        for each, is_training in modes.items():
+            each.training = is_training
         if (one - other).abs().max() > _slack(trainer) * one.abs().max():
             flatten = "" if packing.flatten or isinstance(stream.collator, RowCollator) else _FLATTEN
             raise InputError(

@@ -14,7 +14,7 @@ from raysplit.cluster import compat
 from raysplit.errors import BadRowError, InputError
 from raysplit.health.logs import logger
 from raysplit.hf.checkpoint.resume import Resume
-from raysplit.hf.data.loader import batch_tokens, model_inputs, open_stream
+from raysplit.hf.data.loader import batch_tokens, data_seed, model_inputs, open_stream
 from raysplit.hf.data.sizes import Size
 from raysplit.hf.parallel.ulysses import sequence_slice
 from raysplit.hf.train import learning_rate
@@ -23,7 +23,7 @@ from raysplit.hf.train.loss import Weighting
 from raysplit.hf.train.probe import check_packing
 from raysplit.hf.train.progress import BatchGeometry, Progress
 from raysplit.hf.train.recorder import Recorder
-from raysplit.hf.train.settings import order_warning
+from raysplit.hf.train.settings import order_warning, wants_random_order
 from raysplit.stream import shelf, waiting
 from raysplit.stream.state import Position, SourcePosition
 from raysplit.stream.stats import Stats
@@ -33,7 +33,12 @@ NO_LOSS_FIX = (
     "Every label is -100: max_length may cut each row before its answer starts, or the masks may be empty. "
     "`raysplit plan --show 3` shows which tokens have loss."
 )
+_ONLY_A_BUFFER = (
+    "Nothing shuffles the training set, so it gets a buffer, which mixes only rows that lie within some thousands of "
+    "each other. To shuffle all of it, use raysplit.read_files or Ray Data's random_shuffle()."
+)
 _PATIENCE = 50  # updates without any loss, from the start, after which a run is stopped
+_SCHEDULE_SPENT = 0.99
 _LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "dropped_tokens", "truncated", "filler", "bad", "excluded")
 
 
@@ -47,7 +52,9 @@ class Run:
             self.stream.options = replace(self.stream.options, shelf=shelf.Shelf(Path(args.output_dir, shelf.FOLDER)))
         options = self.stream.options
         warning = order_warning(trainer, self.stream)  # every rank asks, since that is collective
-        if warning and self._comm.rank == 0 and not trainer.raysplit.order_is_meant:
+        if wants_random_order(trainer, data) and self.stream.shuffle(data_seed(args)):
+            warning = _ONLY_A_BUFFER
+        if warning and self._comm.rank == 0:
             logger.warning("%s", warning)
         self._size = Size.of(data, self.stream, self._context.at("reading the files' row counts"), args.max_steps <= 0)
         self._wrongly_sized: set[str] = set()  # the sources that the user has been told of
@@ -233,11 +240,19 @@ class Run:
         progress.advance(geometry, steps, units, self.epoch_is_over, ahead[0] + waiting if ahead else None, ahead[1:])
         if self._deepspeed_pacing:
             self._deepspeed_pacing.pace(progress)
-        is_told = self._comm.rank == 0 and self._trainer.args.max_steps <= 0
-        for name, warning in self._size.warnings(stream.current.rounds.sources) if is_told else ():
-            if name not in self._wrongly_sized:
-                self._wrongly_sized.add(name)
-                logger.warning("%s", warning)
+        if self._trainer.args.max_steps <= 0:
+            self._check_sizes()
+
+    def _check_sizes(self) -> None:
+        """Stops a run whose learning rate has run out long before its rows. Smaller errors get a warning."""
+        assert self.stream.current is not None
+        has_run_out = (self.paces_schedule or self._deepspeed_pacing) and self.progress.schedule > _SCHEDULE_SPENT
+        for error in self._size.errors(self.stream.current.rounds.sources):
+            if has_run_out and error.ends_the_schedule_early and not error.is_counted:
+                raise InputError(f"{error} Then start again, or resume from an earlier checkpoint.")
+            if self._comm.rank == 0 and error.name not in self._wrongly_sized:
+                self._wrongly_sized.add(error.name)
+                logger.warning("%s", error)
 
     def _meet(self, mine: Any) -> list[Any]:
         """Collective. Gathers `mine`. The same message carries the stats, and whatever else an update must agree on."""

@@ -9,7 +9,7 @@ from transformers import Trainer
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.lengths import STRATEGIES
 from raysplit.hf.data.loader import is_streamed
-from raysplit.hf.train import overrides
+from raysplit.hf.trl.trainers import kind_of
 from raysplit.stream.stream import Stream
 
 _ALWAYS = "its workers last as long as it does, work a round ahead, and keep the rows in order"
@@ -63,12 +63,6 @@ def warnings(trainer: Trainer) -> Iterator[str]:
     ):
         found["per_device_eval_batch_size"] = "iter_torch_batches has its own batch_size"
     yield from (f"{name} has no effect on a stream: {why}." for name, why in found.items())
-    methods = overrides.FOR_TRAINING * is_streamed(train) + overrides.FOR_EVALUATION * bool(evaluated)
-    for name in dict.fromkeys(overrides.passed_over(trainer, methods)):
-        yield (
-            f"{name} is never called on a stream, which makes the batches itself. Whatever it does to the rows or to "
-            "their order must be done in Ray Data, in a map or in the collator."
-        )
 
 
 def _is_seeded(args: Any, data: StreamDataset) -> bool:
@@ -76,33 +70,43 @@ def _is_seeded(args: Any, data: StreamDataset) -> bool:
         data.recipe.shuffle_buffer is not None
         or getattr(args, "shuffle_dataset", False)
         or args.train_sampling_strategy == "group_by_length"
+        or (args.train_sampling_strategy != "sequential" and not data.source.facts.shuffled)
     )
 
 
 def _overruled(args: Any, stream: Stream) -> dict[str, str]:
-    strategy = STRATEGIES.get(args.train_sampling_strategy)
+    strategy, options = STRATEGIES.get(args.train_sampling_strategy), stream.options
+    has_buffer = options.local_shuffle_buffer_size is not None
     given = {
         "dataloader_drop_last": (args.dataloader_drop_last and not stream.options.drop_last, "drop_last"),
         "train_sampling_strategy": (strategy not in (None, stream.options.balance), f'balance="{strategy}"'),
         "dataloader_num_workers": (args.dataloader_num_workers, "prefetch_batches"),
-        "data_seed": (args.data_seed not in (None, stream.options.local_shuffle_seed), "local_shuffle_seed"),
+        "data_seed": (has_buffer and args.data_seed not in (None, options.local_shuffle_seed), "local_shuffle_seed"),
     }
     return {name: f"pass {own} to iter_torch_batches" for name, (is_set, own) in given.items() if is_set}
 
 
+def wants_random_order(trainer: Any, data: StreamDataset | Stream) -> bool:
+    """Whether the stock trainer would shuffle these rows if they were in memory, which it does without being asked."""
+    if isinstance(data, StreamDataset) and data.recipe.keeps_order:
+        return False
+    args = trainer.args
+    if kind_of(type(trainer)).generates:
+        return bool(args.shuffle_dataset)
+    return args.train_sampling_strategy != "sequential" or getattr(args, "shuffle_dataset", False)
+
+
 def order_warning(trainer: Any, stream: Stream) -> str | None:
-    """`Trainer` shuffles data in memory without being asked, so a script that is ported has no line for it."""
+    """Collective. Says where "sequential" does not give the order that a user may expect of it."""
     is_shuffled = all(each.shuffled for each in stream.facts) or stream.options.local_shuffle_buffer_size is not None
-    args, kind = trainer.args, trainer.raysplit.kind
-    if kind.generates:  # shuffle_dataset says what is meant
+    data, kind = trainer.train_dataset, trainer.raysplit.kind
+    if kind.generates or trainer.args.train_sampling_strategy != "sequential":
         return None
-    if args.train_sampling_strategy == "sequential" and not kind.keeps_batches:  # KTO needs that setting
+    if not kind.keeps_batches:
         return 'train_sampling_strategy is "sequential", but the training set is shuffled.' if is_shuffled else None
-    if is_shuffled:
+    if is_shuffled or (isinstance(data, StreamDataset) and data.recipe.keeps_order):
         return None
     return (
-        "The training set is not shuffled, so rows are trained in the order in which they are stored. Use "
-        "raysplit.read_files(shuffle=True) or Ray Data's random_shuffle()."
-    ) + ' If the order is random already, or is meant, set train_sampling_strategy="sequential".' * (
-        not kind.keeps_batches
+        "The training set is not shuffled, and KTO trains rows in the order in which they are stored, as it does in "
+        "memory. Use raysplit.read_files(shuffle=True)."
     )

@@ -11,11 +11,11 @@ from raysplit.health.logs import current_rank, logger
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.loader import for_the_trainer, is_streamed
 from raysplit.hf.parallel.parallelism import Parallelism
+from raysplit.hf.train import overrides
 from raysplit.hf.train.arguments import check_batch_sizes, check_output_dir
-from raysplit.hf.train.overrides import check_batch_sampler
 from raysplit.hf.train.settings import warnings
 from raysplit.hf.trl.prompts import check_settings
-from raysplit.hf.trl.trainers import check_kind, is_unknown, kind_of
+from raysplit.hf.trl.trainers import check_kind, is_sharded, is_unknown, kind_of
 from raysplit.zero.config import read_config
 
 _MUST_MATCH = (
@@ -74,7 +74,12 @@ def check_trainer(trainer: Trainer) -> None:
     if has_streams(trainer):
         _check_kind(trainer)
     if is_streamed(trainer.train_dataset):
-        check_batch_sampler(trainer)
+        overrides.check_batch_sampler(trainer)
+        overrides.refuse_overrides(trainer, overrides.FOR_TRAINING)
+    if any(map(is_streamed, _sets(trainer)[1:])):
+        overrides.refuse_overrides(trainer, overrides.FOR_EVALUATION)
+    if is_sharded(trainer.model) and getattr(trainer.args, "sync_ref_model", False):
+        raise InputError("sync_ref_model fails at its first sync under FSDP2. Turn it off, or use ZeRO-3.")
     if isinstance(trainer.train_dataset, StreamDataset):
         _check_completions(trainer.args, trainer.train_dataset)
     for warning in warnings(trainer) if current_rank() == 0 else ():

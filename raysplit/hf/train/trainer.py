@@ -18,13 +18,14 @@ from raysplit.health import watchdog as watchdogs
 from raysplit.health.preflight import preflight
 from raysplit.health.seams import check_seams
 from raysplit.hf.checkpoint import reference
-from raysplit.hf.checkpoint.pushing import Pushing, warn_of_pushed_checkpoints
+from raysplit.hf.checkpoint.pushing import Pushing, hiding_secrets, warn_of_pushed_checkpoints
 from raysplit.hf.checkpoint.resume import find_resume
-from raysplit.hf.checkpoint.saving import Saving
+from raysplit.hf.checkpoint.saving import Saving, naming_a_full_disk
 from raysplit.hf.checkpoint.sharded import Sharded
 from raysplit.hf.data.loader import is_streamed
 from raysplit.hf.parallel.parallelism import Parallelism, check_head_is_whole, keep_head_whole
 from raysplit.hf.parallel.ulysses import Slicing, fit_ulysses
+from raysplit.hf.patches import make_tokenizers_take_turns
 from raysplit.hf.train import support
 from raysplit.hf.train.context import LossWeight, TrainerContext
 from raysplit.hf.train.evaluate import Evaluation
@@ -34,6 +35,7 @@ from raysplit.hf.train.training import Pacing, Recording, Stopping, Training
 from raysplit.hf.trl.trainers import NOT_TRLS, is_sharded, kind_of
 from raysplit.zero import universal
 from raysplit.zero.comm import start_deepspeed
+from raysplit.zero.modules import ModuleWatch
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -58,6 +60,7 @@ def prepare_trainer(
         trainer.raysplit.watchdog, trainer.raysplit.loss_weight = watchdog, loss_weight
         return trainer
     check_seams(imported_only=True)
+    make_tokenizers_take_turns()
     if trainer.is_deepspeed_enabled:
         start_deepspeed(trainer.args.use_cpu)
     preflight(support.settings(trainer), trainer.args.device, min(timeout, watchdogs.STARTUP_TIMEOUT_S))
@@ -134,6 +137,8 @@ class Prepared(Evaluation, Pushing):
             raise InputError("train_dataset was replaced by another kind. Set it before calling prepare_trainer.")
         asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         with self._watched(), contextlib.ExitStack() as stack:
+            stack.enter_context(hiding_secrets(self.args, keep=["hub_token"]))  # trackers write the arguments down
+            stack.callback(self._stop_watching_modules)
             warn_of_pushed_checkpoints(self.args)
             call, rays = reporting.begin_call()
             saving, resume = Saving(self, call), find_resume(self, asked, call, rays, stack)
@@ -188,11 +193,26 @@ class Prepared(Evaluation, Pushing):
                 reference.load(self, Path(checkpoint))
         if self.is_deepspeed_enabled:
             universal.finish_loading(self.model_wrapped, self.accelerator.state.deepspeed_plugin.deepspeed_config)
+            if comm.world > 1 and (stage := self.accelerator.state.deepspeed_plugin.zero_stage):
+                self.raysplit.module_watch = ModuleWatch(self.model, stage)
         if self.raysplit.parallelism.tensor > 1 and self.raysplit.kind is not NOT_TRLS:
             check_head_is_whole(self)
         # The other ranks may still be reading a copy that this one would delete.
         self.raysplit.at("the start of training").gather()
         return prepared
+
+    def compute_loss(self, *arguments: Any, **keywords: Any) -> Any:
+        if (watch := self.raysplit.module_watch) is None:
+            return super().compute_loss(*arguments, **keywords)
+        watch.begin()
+        result = super().compute_loss(*arguments, **keywords)
+        watch.check(self.raysplit.at("the end of a forward pass"))
+        return result
+
+    def _stop_watching_modules(self) -> None:
+        if self.raysplit.module_watch is not None:
+            self.raysplit.module_watch.close()
+            self.raysplit.module_watch = None
 
     def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         with _adapters_through_the_host(self.model):
@@ -214,7 +234,7 @@ class Prepared(Evaluation, Pushing):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
-        with (self.raysplit.saving or Saving(self, 0)).around(folder):
+        with naming_a_full_disk(folder), (self.raysplit.saving or Saving(self, 0)).around(folder):
             self.raysplit.in_checkpoint = True
             try:
                 super()._save_checkpoint(model, trial)
@@ -235,7 +255,8 @@ class Prepared(Evaluation, Pushing):
         context = self.raysplit
         waiting = context.at("saving").working() if context.in_checkpoint else contextlib.nullcontext()
         with context.comm.pulse.during("saving", patient=True), waiting:
-            super().save_model(output_dir, _internal_call)
+            with naming_a_full_disk(Path(output_dir or self.args.output_dir)):
+                super().save_model(output_dir, _internal_call)
             if not _internal_call and self.args.should_save:
                 storage.keep_with_the_run(Path(output_dir or self.args.output_dir))
 

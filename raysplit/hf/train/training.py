@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -14,8 +15,10 @@ from raysplit.health.logs import logger
 from raysplit.hf.data.loader import open_stream
 from raysplit.hf.train import learning_rate
 from raysplit.hf.train.loss import Weighting
+from raysplit.hf.train.noise import noise_by_document
 from raysplit.hf.train.recorder import MOST_UPDATES
 from raysplit.hf.train.run import Run
+from raysplit.plan.pack import Wrapping
 from raysplit.stream.stats import Stats
 
 _ENDLESS = 10**12  # the updates that Trainer is told an epoch has, so that it never ends one by counting
@@ -64,10 +67,17 @@ class Training(Weighting):
         if inputs is _NO_BATCH:
             return torch.zeros((), device=self.args.device)
         self._run.last_weight = self._run.weights.popleft()
-        with self.weighing(self._run.last_weight):
+        with self.weighing(self._run.last_weight), self._noise(inputs):
             loss = super().training_step(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
         self._run.record(loss)
         return loss
+
+    def _noise(self, inputs: Any) -> AbstractContextManager[None]:
+        options = self._run.stream.options
+        joins_documents = (options.packing or options.padding_free) and not isinstance(options.packing, Wrapping)
+        if self.neftune_noise_alpha is None or not joins_documents or "position_ids" not in inputs:
+            return nullcontext()
+        return noise_by_document(self.accelerator.unwrap_model(self.model), inputs["position_ids"])
 
     def floating_point_ops(self, inputs: Any) -> int:
         last = self.raysplit.run and self.raysplit.run.last_weight

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.files.rows import is_turn
+from raysplit.hf.trl import marks
 from raysplit.record.notes import PROSE_MISSING, VALUE_MISSING
+from raysplit.turns import users_code
 
 _FIRST_CHECKS, _LATER_CHECKS = 4, 64  # of the rows of one shape, the first four are checked, and then every 64th
 _CONTENT = ("content", "value", "parts")
 _SAID = (*_CONTENT, "text", "thinking", "reasoning", "reasoning_content")  # in a turn, all text under these counts
-_STRUCTURE = ("role", "from", "type", "weight", "loss_weight")  # of a turn or a part
-_TAKEN = ("margin", "label", "chat_template_kwargs")  # these take effect, and not as tokens
+_STRUCTURE = ("role", "from", "type", *marks.ON_A_TURN)  # of a turn or a part
+_TAKEN = ("margin", "label", "chat_template_kwargs", *marks.ROW_WEIGHTS)  # these take effect, and not as tokens
 _BETWEEN_PIECES = re.compile(r"\n|</?\w+>")
 _THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
 _UNSPACED = re.compile(
@@ -64,6 +66,8 @@ def _texts(value: Any, key: str, role: str, is_said: bool, is_content: bool = Fa
         if not role and is_turn(value):
             role = str(value.get("role") or value.get("from"))
             is_content = any(name in value for name in (*_CONTENT, "tool_calls", "function_call"))
+        if role and value.get("type") in ("reasoning", "thinking"):
+            key = value["type"]
         for name, item in value.items():
             if not (role and name in _STRUCTURE):
                 is_own = is_content and name not in (*_CONTENT, "text")
@@ -117,7 +121,8 @@ class Accountant:
         shape = frozenset(each[:3] for each in texts), min(len(texts), 8)
         self._seen[shape] += 1
         if self._is_thorough or self._seen[shape] <= _FIRST_CHECKS or self._seen[shape] % _LATER_CHECKS == 0:
-            self._verdicts[shape] = self._check(texts, made)
+            with users_code:  # it uses their tokenizer
+                self._verdicts[shape] = self._check(texts, made)
         return self._verdicts[shape]
 
     def _check(self, texts: list[Text], made: Row) -> list[tuple[str, str]]:

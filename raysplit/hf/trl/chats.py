@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,18 @@ from raysplit.arrow.convert import Row
 from raysplit.errors import InputError
 from raysplit.files.features import CHAT_COLUMNS
 from raysplit.files.rows import is_turn
-from raysplit.hf.trl import parts
+from raysplit.hf.trl import marks, parts
 
 TOOL_ROLES = ("tool", "function", "ipython")
 ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
-_ALIASES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "observation": "tool"}
+_ALIASES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "model"), "assistant"),
+    **dict.fromkeys(("observation", "tool_response"), "tool"),
+    "tool_call": "function_call",
+}
+_JSON_CHAT = re.compile(r'\s*\[\s*\{\s*"')
+_EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("human", "gpt"))  # two turns in one object
 
 # The columns that go with a chat, under TRL's names and under those of others.
 EXTRAS = (
@@ -30,6 +38,24 @@ OPENAI_PAIR = ("input", "preferred_output", "non_preferred_output")
 
 def is_chat(value: Any) -> bool:
     return isinstance(value, list) and any(map(is_turn, value))
+
+
+def unwrapped(value: Any) -> Any:
+    """Returns the list of turns that the value holds, as JSON text, under a key or in pairs. Or else the value."""
+    found = value
+    if isinstance(found, str) and _JSON_CHAT.match(found):
+        with contextlib.suppress(ValueError, RecursionError):
+            found = json.loads(found)
+    if isinstance(found, Mapping):
+        found = found.get("messages")
+    if is_chat(found):
+        return found
+    if not isinstance(found, list) or not found or not all(isinstance(each, Mapping) for each in found):
+        return value
+    for roles in _EXCHANGES:
+        if all(each.keys() == set(roles) for each in found):
+            return [{"role": role, "content": each[role]} for each in found for role in roles]
+    return value
 
 
 def turns_of(row: Row) -> list[Row]:
@@ -61,8 +87,11 @@ def plain_chats(row: Row) -> Row:
 
 
 def with_usual_names(row: Row) -> Row:
-    """Gemini's rows and OpenAI's pairs, under TRL's names."""
-    row = dict(row)
+    """Gemini's rows, OpenAI's pairs and chats that are wrapped in something, as lists of turns under TRL's names."""
+    row = {name: unwrapped(value) if name in CHAT_COLUMNS else value for name, value in row.items()}
+    if row.keys().isdisjoint(CHAT_COLUMNS) and is_chat(chat := unwrapped(row.get("conversation"))):
+        row["messages"] = chat
+        del row["conversation"]
     if isinstance(contents := row.get("contents"), list) and contents and isinstance(contents[0], Mapping):
         row.setdefault("messages", [{**turn, "role": turn.get("role") or "user"} for turn in row.pop("contents")])
     if isinstance(row.get("input"), Mapping) and all(row.get(name) for name in OPENAI_PAIR):
@@ -128,8 +157,7 @@ def _as_turns(given: Any) -> list[Row]:
         raise InputError(f"A turn of the chat has no content. Its keys are {list(given)}. Put its text under content.")
     if turn.get("weight") is None and turn.get("loss_weight") is not None:
         turn["weight"] = turn.pop("loss_weight")
-    if turn.get("weight") not in (None, 0, 1):
-        raise InputError(f"A turn has weight {turn['weight']!r}. A turn has loss or has none, so use 1 or 0.")
+    marks.mark_of(turn)  # raises if it is neither true nor false
     read = _content(role, "" if content is None else content)
     if not isinstance(read, parts.Content):
         return [{"role": role, "content": read, **turn}]

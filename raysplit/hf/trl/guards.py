@@ -1,27 +1,25 @@
 """Checks around TRL's tokenising, for rows that it would otherwise train on as something that they are not."""
 
+import itertools
 import json
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from raysplit.arrow.convert import Row
-from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.errors import InputError, JobError
 from raysplit.files.limits import MAX_TOKENISED
 from raysplit.health.logs import warn_once
-from raysplit.hf.trl import chats, pairs, parts
+from raysplit.hf.trl import chats, marks, pairs, parts
 from raysplit.hf.trl.accounting import letters
+from raysplit.hf.trl.marks import MASKS
 from raysplit.hf.trl.parts import MEDIA
+from raysplit.hf.trl.spans import span_of_turn
 
-MASKS = ("completion_mask", "assistant_masks")
-
-_NO_LOSS = "__raysplit_no_loss"  # the spans of tokens that belong to turns with `weight: 0`
+_MARKED = "__raysplit_marked"  # of a chat with marks: for each token, whether they give it loss
+_NO_ANSWERS = ("system", "developer", "user", *chats.TOOL_ROLES)  # roles
 _CHECKS_OF_A_SHAPE = 4  # a template treats chats of one shape alike, and rendering each again would cost too much
 _PROBE = 24  # letters and digits
-_STAND_IN = "\ue000"
-_NO_LOSS_ELSEWHERE = {"train": False, "training": False, "loss": False, "loss_mask": 0, "masked": True}  # on a turn
 _TEMPLATE_FIX = "Use a template that has a place for it (chat_template_path), or take such rows out."
 
 
@@ -40,6 +38,9 @@ class Tokenizing:
 
     def __call__(self, row: Row, **settings: Any) -> Row:
         row = row if self._is_sft else pairs.with_the_prompt_once(row)
+        sides = [name for name in ("completion", *pairs.SIDES) if chats.is_chat(row.get(name))]
+        if sides and not self._is_sft:
+            row = marks.with_unmarked_sides(row, sides)
         if not self._is_kto:
             return self._tokens(row, settings)
         if "completion" in row or "chosen" not in row:
@@ -79,6 +80,11 @@ class Tokenizing:
         template = settings.get("chat_template") or processor.chat_template
         for turn in turns:
             check_turn(turn, str(template))
+        for chat in _whole_chats(row, self._is_sft):
+            marks.refuse_unknown_marks(chat, str(template))
+        with_loss = marks.turns_with_loss(_whole_chats(row, True)[0]) if self._is_sft else None
+        if self._is_sft and "prompt" not in row and not any(with_loss or ()):
+            _refuse_if_unanswered(row["messages"])
         if any(not isinstance(turn["content"], str) for turn in turns) and not self._takes_objects(row, settings):
             turns = chats.turns_of(row := chats.with_results_as_text(row))
         try:
@@ -92,14 +98,9 @@ class Tokenizing:
             for chat in _whole_chats(row, self._is_sft):
                 _check_rendering(chat, partial(_render, processor, row, settings))
             self._checks[shape] += 1
-        if any(turn.get("weight") == 0 for turn in turns):
-            if not self._is_sft:
-                warn_once(
-                    "`weight: 0` on a turn takes effect in SFT only. Here the chosen and rejected turns all count."
-                )
-                return made
-            return {**made, _NO_LOSS: list(self._unweighted_spans(row, made, settings))}
-        return made
+        if with_loss is None:
+            return made
+        return {**made, _MARKED: self._marked_tokens(row, made, with_loss, settings)}
 
     def _takes_objects(self, row: Row, settings: dict[str, Any]) -> bool:
         """Some templates write a tool's result as JSON whatever it is, and would quote JSON text a second time."""
@@ -129,29 +130,36 @@ class Tokenizing:
         for name in ("chosen", "label"):
             if is_given(row.get(name)) and not answers:
                 raise InputError(f"The answer is in column {name!r}, which SFT does not read. Use DPO, or move it.")
+            if name == "label" and row.get(name) is False:
+                raise InputError(
+                    "The row's label is false, and SFT would teach it like any other. Use KTO, or filter such rows "
+                    "out. To train on them, remove that column."
+                )
             if is_given(row.get(name)):
                 warn_once(f"SFT does not read column {name!r}, and trains on every row whatever it says there.")
 
-    def _unweighted_spans(self, row: Row, made: Row, settings: dict[str, Any]) -> Any:
-        """A turn's tokens are those that change when it is replaced, and the token that ends it."""
-        ids, mask = made["input_ids"], made.get("assistant_masks")
-        special = getattr(settings["processing_class"], "tokenizer", settings["processing_class"]).added_tokens_decoder
-        for name in ("messages", "prompt", "completion"):
-            for index, turn in enumerate(row[name] if chats.is_chat(row.get(name)) else ()):
-                if turn.get("weight") != 0:
-                    continue
-                replaced = [*row[name][:index], {"role": turn["role"], "content": _STAND_IN}, *row[name][index + 1 :]]
-                other = self._tokenize({**row, name: replaced}, **settings)["input_ids"]
-                start = len(os.path.commonprefix([ids, other]))
-                stop = max(start, len(ids) - len(os.path.commonprefix([ids[::-1], other[::-1]])))
-                if mask and turn["role"] == "assistant":
-                    while start and mask[start - 1]:
-                        start -= 1
-                    while stop < len(ids) and mask[stop]:
-                        stop += 1
-                elif stop < len(ids) and ids[stop] in special:
-                    stop += 1
-                yield [start, stop]
+    def _marked_tokens(self, row: Row, made: Row, with_loss: list[bool], settings: dict[str, Any]) -> list[bool]:
+        """Returns, for each token, whether it belongs to a turn that has loss."""
+        tokenizer = getattr(settings["processing_class"], "tokenizer", settings["processing_class"])
+        extras = {name: row[name] for name in ("tools", "chat_template_kwargs") if name in row}
+
+        def tokenize(part: Row) -> Row:
+            return self._tokenize(part | extras, **settings | {"assistant_only_loss": False})
+
+        (chat,) = _whole_chats(row, True)
+        marked = [False] * len(made["input_ids"])
+        for index in itertools.compress(range(len(chat)), with_loss):
+            start, stop = span_of_turn(chat, index, made, tokenize, tokenizer)
+            marked[start:stop] = [True] * (stop - start)
+        return marked
+
+
+def _refuse_if_unanswered(chat: list[Row]) -> None:
+    if all(turn["role"] in _NO_ANSWERS for turn in chat):
+        raise InputError(
+            "The chat has no assistant turn, so SFT would teach the model its question. Add the answer. For rows that "
+            "are prompts alone, use GRPO or RLOO."
+        )
 
 
 def check_size(characters: int) -> None:
@@ -165,9 +173,6 @@ def check_turn(turn: Row, template: str) -> None:
     role = turn["role"]
     if role not in chats.ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
         raise InputError(f"A turn has the unknown role {role!r}. Rename it to system, user, assistant or tool.")
-    if role == "assistant" and turn.get("weight") != 0:
-        for key in (key for key, value in _NO_LOSS_ELSEWHERE.items() if turn.get(key) == value):
-            warn_once(f"{key!r} on a turn has no effect. To take a turn's loss away, give it `weight: 0`.")
     if kinds := parts.media_in(turn["content"]):
         raise InputError(f"A turn has parts of type {kinds}, and the row is being trained as text alone. Remove them.")
 
@@ -226,14 +231,8 @@ class Labelling:
         for name in mask_columns:
             if not isinstance(row.get(name), list) or len(row[name]) != len(row["input_ids"]):
                 raise InputError(f"The row's {name} does not have one entry for each of its input_ids. Give it one.")
-        for name in ("labels", "assistant_masks"):
+        # With a prompt, the completion's mask is TRL's own, and `completion_only_loss` says whether it counts.
+        for name in ("labels", "assistant_masks", *["completion_mask"] * ("prompt" not in row)):
             if name not in mask_columns and row.get(name) is not None:
                 raise InputError(f"The row has {name}, and the first row had none. Give that column to every row.")
-        if "completion_mask" not in mask_columns and 0 in (row.get("completion_mask") or ()) and "prompt" not in row:
-            warn_once("completion_mask is used only with completion_only_loss=True, so every token has loss.")
-        if 0 in (row.get("attention_mask") or ()) and not mask_columns:
-            warn_once("SFT does not read attention_mask, so the rows' padding has loss. Remove it, or give labels.")
-        labels = self._build(row, mask_columns)["labels"]
-        for start, stop in row.get(_NO_LOSS) or ():
-            labels[start:stop] = [IGNORE_INDEX] * (stop - start)
-        return {"labels": labels}
+        return self._build(row, [*mask_columns, _MARKED] if _MARKED in row else mask_columns)

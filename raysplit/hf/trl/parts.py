@@ -1,5 +1,6 @@
 """The content of a turn, which may come in parts: text, thoughts, calls of tools and their results."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -35,7 +36,7 @@ class Content:
             self.texts.append(text)
         elif isinstance(thought := _thought(part, kind), str):
             self.thoughts.append(thought)
-        elif "name" in (call := _inner(part, "tool_use", "toolUse", "functionCall", "function_call")):
+        elif "name" in (call := _call(part, kind)):
             function = {"name": call["name"], "arguments": _first(call, "input", "args", "arguments", default={})}
             self.calls.append(
                 {"type": "function", "function": function, **_present({"id": _first(call, "id", "toolUseId")})}
@@ -100,6 +101,15 @@ def _thought(part: Row, kind: str) -> Any:
     if kind in ("thinking", "reasoning"):
         return _first(part, kind, *_TEXT_KEYS)
     return _inner(_inner(part, "", "reasoningContent"), "", "reasoningText").get("text")  # Bedrock
+
+
+def _call(part: Row, kind: str) -> Row:
+    if kind != "tool_call":
+        return _inner(part, "tool_use", "toolUse", "functionCall", "function_call")
+    call = _first(part, "value", kind, default=part)
+    with contextlib.suppress(ValueError):  # the part is then named as unknown
+        call = json.loads(call) if isinstance(call, str) else call
+    return _present(call) if isinstance(call, Mapping) else {}
 
 
 def _inner(part: Row, kind: str, *keys: str) -> Row:
