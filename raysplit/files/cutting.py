@@ -64,13 +64,16 @@ def _between_rows(file: File, dialect: Dialect, size: int) -> Iterator[Piece]:
         start = sum(map(len, data.splitlines(keepends=True)[: header.lines]))
         data, line = data[start:], header.lines
         # A row past the limit is left in the last piece, whose reader names it.
-        while len(data) <= 4 * MAX_ROW_SIZE + size and (more := stream.read(size)):
-            data += more
+        while len(data) <= 4 * MAX_ROW_SIZE + size:
             while len(data) >= size and (end := _end_of_rows(data, size, whole_rows)):
                 yield Piece(file, start, start + end, end, line, header)
                 line += data.count(b"\n", 0, end) + data.count(b"\r", 0, end) - data.count(b"\r\n", 0, end)
                 start, data = start + end, data[end:]
-    yield Piece(file, start, file.size, file.size - start, line, header)
+            if not (more := stream.read(size)):
+                break
+            data += more
+    if start < file.size:
+        yield Piece(file, start, file.size, file.size - start, line, header)
 
 
 def _pattern_of_whole_rows(header: Header) -> re.Pattern[bytes]:

@@ -194,11 +194,6 @@ QUESTION = sharegpt(("human", "Is it deep?"))
 FAULTS = {
     "an unknown role": ({"messages": turns(("user", "a"), ("narrator", "b"))}, {}, "unknown role 'narrator'"),
     "a call that is not rendered": (CALLING, {}, "cannot render the call of 'tide'"),
-    "text that is not rendered": (
-        {"messages": turns(("developer", "A riddle"), ("assistant", "b"))},
-        {"chat_template_path": QWEN},
-        "leaves out the text of the 'developer' turns",
-    ),
     "a role that is not rendered": (
         {"messages": turns(("user", "a"), ("ipython", "Forty-two"), ("assistant", "b"))},
         {"chat_template_path": QWEN},

@@ -108,7 +108,7 @@ class RowMarks:
                 return None
             if as_bool(weight) is None and not self._keeps_columns:
                 raise InputError(
-                    f"The row has {name} {weight!r}, and a row can only be trained, with 1, or left out, with 0. To "
+                    f"The row has {name} {weight}, and a row can only be trained, with 1, or left out, with 0. To "
                     f"train all rows alike, pass --drop_columns {name}, or in a script remove that column."
                 )
         if not self._is_sft or not isinstance(row.get("input_ids"), list):
