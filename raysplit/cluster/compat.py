@@ -59,6 +59,7 @@ class SourceFacts(NamedTuple):
     is_shuffled: bool
     is_seeded: bool
     signature: str | None
+    rows_at: Any  # reads rows back by their places
 
 
 class DatasetFacts(NamedTuple):
@@ -73,6 +74,7 @@ class DatasetFacts(NamedTuple):
     is_seeded: bool
     signature: str | None  # of its files, if its rows come straight from `read_files`
     can_be_shuffled: bool  # `read_files` has not shuffled it, and no later step depends on the order
+    rows_at: Any  # if its rows come straight from `read_files`
 
 
 WINDOWS_AT_ONCE = 4  # read tasks that shuffle. Each takes a few times its window in memory
@@ -101,6 +103,7 @@ def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
             rows, estimate = (own.rows, None) if own.is_counted else (None, own.rows)
         elif rows is None and footers:
             rows = _rows_in_footers(dataset, _counted_below(top))
+        files = _files_alone(top)
         return DatasetFacts(
             name=dataset.name,
             rows=rows,
@@ -111,7 +114,8 @@ def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
             block_rows=_block_rows(top),
             unsteady_steps=tuple(dict.fromkeys(filter(None, map(_unsteady_name, _steps(top))))),
             is_seeded=all(own.is_seeded for own in map(_own_facts, _steps(top)) if own),
-            signature=_signature(top),
+            signature=files.signature if files else None,
+            rows_at=files.rows_at if files else None,
             can_be_shuffled=_can_be_shuffled(top),
         )
 
@@ -228,10 +232,10 @@ def _own_facts(operator: Any) -> SourceFacts | None:
     return getattr(getattr(operator, "datasource", None), "raysplit_facts", None)
 
 
-def _signature(top: Any) -> str | None:
+def _files_alone(top: Any) -> SourceFacts | None:
+    """Returns the facts of `read_files`, if no step has touched its rows."""
     *cuts, source = _steps(top)
-    own = _own_facts(source)
-    return own.signature if own and all(map(_block_rows, cuts)) else None
+    return _own_facts(source) if all(map(_block_rows, cuts)) else None
 
 
 def _can_be_shuffled(top: Any) -> bool:
@@ -342,6 +346,11 @@ def _train_context() -> Any:
     from ray.train.v2._internal.execution.context import get_train_context
 
     return get_train_context()
+
+
+def fit_id() -> str | None:
+    """Returns what tells this `fit()` from others under the same name. It stays the same when workers restart."""
+    return _train_context().train_run_context.run_id if in_train_worker() else None
 
 
 def is_being_preempted() -> bool:

@@ -38,7 +38,7 @@ def begin_call() -> tuple[int, Any]:
 
 
 def list_files(folder: Path) -> dict[str, int]:
-    return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 def assign_files(holdings: Sequence[Mapping[str, int]]) -> list[list[str]]:

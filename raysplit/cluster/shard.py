@@ -41,6 +41,7 @@ class ShardFacts:
     can_be_shuffled: bool = False  # its files are not, and a read can be told to shuffle them
 
     has_shares: bool = False  # its rows come in the order of `read_files`, and say how much of the files is read
+    rows_at: Any = field(default=None, compare=False)  # `FileSet.rows_at`, if its rows come straight from files
 
     def shuffled_by(self, seed: int) -> "ShardFacts":
         """Returns the facts of the reads that are told to shuffle its files."""
@@ -158,6 +159,7 @@ def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> S
         unsteady_steps=found.unsteady_steps if has_positions else (),
         is_seeded=found.is_seeded,
         signature=found.signature if has_positions else None,
+        rows_at=found.rows_at,
     )
 
 

@@ -1,8 +1,8 @@
 """Paths on a cluster: URIs, what a relative path means on a worker, and checkpoints in shared storage."""
 
-import json
 import logging
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,11 +13,13 @@ import pyarrow as pa
 import pyarrow.fs
 
 from raysplit.cluster import compat
+from raysplit.cluster import manifest as manifests
+from raysplit.cluster.manifest import DamagedManifestError, Manifest, latest_of
 from raysplit.cluster.remote import reaching, retrying
 from raysplit.errors import InputError, StoreError
 
 CONFIG_NAME = "raysplit_config.yaml"  # the command's settings
-MANIFEST = "raysplit_files.json"  # in an uploaded checkpoint: its step, its output_dir and the size of every other file
+EARLIER = "_raysplit_earlier"  # in output_dir: the files of earlier runs
 _WORKING_DIR = "working_dir_files"  # where Ray unpacks a job's --working-dir
 
 
@@ -69,29 +71,67 @@ def remove_folder(uri: str) -> None:
         filesystem.delete_dir_contents(path, missing_dir_ok=True)
 
 
-def latest_stored(uri: str, output_dir: str | None = None) -> tuple[int, str] | None:
-    """The step and the URI of the newest whole checkpoint at or below `uri`. An upload may have been cut short.
+def manifest_in(filesystem: Any, folder: str, name: str = manifests.NAME) -> Manifest | None:
+    data = read_if_there(filesystem, path := f"{folder}/{name}")
+    return None if data is None else Manifest.parse(data, path)
 
-    `output_dir` keeps to the checkpoints of the run that had that folder, or one of that name.
+
+def read_if_there(filesystem: Any, path: str) -> bytes | None:
+    filesystem = retrying(filesystem)
+    with reaching(path):
+        if not filesystem.get_file_info(path).is_file:
+            return None
+        with filesystem.open_input_stream(path) as file:
+            return file.read()
+
+
+def latest_start(output_dir: str) -> Manifest | None:
+    """Returns the manifest of the latest start in a folder or at a URI."""
+    return manifest_in(*resolve(output_dir), manifests.START_NAME)
+
+
+def latest_stored(
+    uri: str, output_dir: str | None = None, start: Manifest | None = None
+) -> tuple[Manifest, str] | None:
+    """The latest whole checkpoint at or below `uri`, with its own URI. An upload may have been cut short.
+
+    `output_dir` keeps to the checkpoints of the runs that had that folder, or one of that name.
+    `start` is the latest of their starts.
     """
     try:
         with reaching(uri):
-            return max(_whole_checkpoints(uri, output_dir), default=None)
-    except (OSError, ValueError, KeyError) as error:
+            return latest_of(_whole_checkpoints(uri, output_dir), start)
+    except OSError as error:
         raise InputError(f"{uri} cannot be read: {error}. Check the address and this node's credentials.") from error
 
 
-def _whole_checkpoints(uri: str, output_dir: str | None) -> Iterator[tuple[int, str]]:
+def _whole_checkpoints(uri: str, output_dir: str | None) -> Iterator[tuple[Manifest, str]]:
     filesystem, root = resolve(uri)
     entries = filesystem.get_file_info(pa.fs.FileSelector(root, allow_not_found=True, recursive=True))
     sizes = {each.path: each.size for each in entries if each.is_file}
-    for path in (PurePosixPath(path) for path in sizes if path.endswith(f"/{MANIFEST}")):
-        with filesystem.open_input_stream(str(path)) as file:
-            manifest = json.loads(file.read())
-        if output_dir not in (None, manifest["output_dir"], PurePosixPath(manifest["output_dir"]).name):
+    for folder in sorted(PurePosixPath(path).parent for path in sizes if path.endswith(f"/{manifests.NAME}")):
+        below = str(folder)[len(root) + 1 :]
+        try:
+            manifest = None if EARLIER in below else manifest_in(filesystem, str(folder))
+        except DamagedManifestError:
             continue
-        if all(sizes.get(f"{path.parent}/{name}") == size for name, size in manifest["files"].items()):
-            yield manifest["step"], join(uri, str(path.parent)[len(root) + 1 :])
+        if manifest is None or manifest.files is None:
+            continue
+        if output_dir not in (None, manifest.output_dir, PurePosixPath(manifest.output_dir).name):
+            continue
+        if all(sizes.get(f"{folder}/{name}") == size for name, size in manifest.files.items()):
+            yield manifest, join(uri, below)
+
+
+def holds_a_model(names: Iterable[str]) -> bool:
+    """Whether the files of a folder, which have these names, include a model's or an adapter's weights."""
+    return any(re.fullmatch(r"(adapter_|pytorch_)?model(-.*)?\.(safetensors|bin)", name) for name in names)
+
+
+def names_in(place: str) -> list[str]:
+    filesystem, folder = resolve(place)
+    with reaching(place):
+        return [each.base_name for each in filesystem.get_file_info(pa.fs.FileSelector(folder, allow_not_found=True))]
 
 
 def upload(folder: Path, uri: str) -> None:
@@ -101,7 +141,7 @@ def upload(folder: Path, uri: str) -> None:
 def _results(folder: Path) -> list[str]:
     """The names of all files but those of checkpoints, which have their own way up."""
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return [name for name in names if not name.startswith(("checkpoint-", ".", "_raysplit-upload-"))]
+    return [name for name in names if not name.startswith(("checkpoint-", ".", "_raysplit-upload-", EARLIER))]
 
 
 def copy_files(folder: Path, names: Iterable[str], filesystem: Any, root: str) -> None:

@@ -80,7 +80,7 @@ class _Files(ray.data.Datasource):
         self._files = files
         self._shuffled = files  # by the seed that a trainer has last asked for
         self.raysplit_facts = compat.SourceFacts(
-            files.rows, files.is_counted, files.seed is not None, is_seeded, files.signature
+            files.rows, files.is_counted, files.seed is not None, is_seeded, files.signature, files.rows_at
         )
 
     def get_name(self) -> str:

@@ -14,12 +14,15 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from xxhash import xxh3_64_hexdigest
 
 import raysplit
 from raysplit.arrow import columns
+from raysplit.arrow.canonical import canonical
 from raysplit.cluster.shard import BlocksInTurn, ShardFacts, rows_in_a_block
 from raysplit.files import cutting, estimate, parquet
+from raysplit.files.contents import Content, check_unchanged, contents_of
 from raysplit.files.cutting import WHOLE, Piece
 from raysplit.files.delimited import Dialect
 from raysplit.files.estimate import RowCurve
@@ -59,23 +62,24 @@ class FileSet:
         self._window = window
         self._dialect = dialect
         is_local = all(file.filesystem.type_name == "local" for file in files)
-        self._counts_lines = counts_lines or (is_local and sum(file.size for file in files) <= _COUNTED_BYTES)
+        self._is_small = is_local and sum(file.size for file in files) <= _COUNTED_BYTES
+        self._counts_lines = counts_lines or self._is_small
         with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
             columnar = [file for file in files if file.is_columnar]
             footers = pool.map(parquet.read_footer, columnar)
             self._footers = dict(zip((file.path for file in columnar), footers, strict=True))
             others = [file for file in files if not file.is_columnar]
             self._curves = estimate.estimate_rows(others, dialect, self._counts_lines, pool)
+            self._contents = contents_of(files, self._is_small, pool)
         self._pieces = self._cut()
 
         schemas = [footer.schema for footer in self._footers.values()]
         alike = len(schemas) == len(files) and all(schema == schemas[0] for schema in schemas)
         self._reader = PieceReader(dialect, not alike, check)
 
-        # On the Hub a file's path has its commit.
-        is_dated = all(file.changed_ns or file.name.startswith("hf://") for file in files)
-        known = [(file.name, file.size, file.changed_ns) for file in files], replace(dialect, has_columns=None), window
-        self._identity = xxh3_64_hexdigest(repr([raysplit.__version__, 2, *known]).encode()) if is_dated else None
+        held = [(each.digest, each.file.size, each.file.extension) for each in self._contents.values()]
+        known = raysplit.__version__, held, replace(dialect, has_columns=None), window, self._counts_lines
+        self._identity = xxh3_64_hexdigest(repr(known).encode()) if all(digest for digest, *_ in held) else None
 
         self.size = sum(piece.size for piece in self._pieces)
         self.rows = round(sum(map(self._expected_rows, self._pieces)))  # an estimate unless `is_counted`
@@ -173,8 +177,11 @@ class FileSet:
 
     def _task(self, reader: PieceReader, pieces: list[Piece], epoch: int, number: int) -> Task:
         if self.seed is None:
-            return partial(reader.in_order, pieces)
-        return partial(reader.shuffled, pieces, self._window, [self.seed, epoch, number])
+            task = partial(reader.in_order, pieces)
+        else:
+            task = partial(reader.shuffled, pieces, self._window, [self.seed, epoch, number])
+        contents = [self._contents[path] for path in dict.fromkeys(piece.file.path for piece in pieces)]
+        return partial(_if_unchanged, task, contents, False)
 
     def tasks(self, epoch: int) -> list[Task]:
         """The read tasks of one epoch."""
@@ -191,6 +198,8 @@ class FileSet:
             task = self._task(replace(self._reader, curves=curves), pieces, epoch, number)
             task = partial(_with_shares, task, expected[number], expected[-1])
             tasks.append(partial(_marked, task, number, skipped if number == first else 0))
+        if mark:  # the rows before it are passed over unseen
+            tasks[0] = partial(_if_unchanged, tasks[0], list(self._contents.values()), True)
         return tasks
 
     def marked_tables(self, epoch: int, mark: int) -> Iterator[pa.Table]:
@@ -206,6 +215,7 @@ class FileSet:
             signature=self.signature,
             can_be_shuffled=self.seed is None,
             has_shares=not self.is_counted,
+            rows_at=self.rows_at,
         )
         return BlocksInTurn(
             self.tables, facts, rank, world, self.marked_tables, lambda seed: self.shuffled(seed).marked_tables
@@ -213,6 +223,12 @@ class FileSet:
 
     def in_file_order(self) -> Iterator[pa.Table]:
         return self._reader.in_order(self._pieces)
+
+    def rows_at(self, name: str, numbers: Sequence[int]) -> Iterator[pa.Table]:
+        """The rows at these places in one of the files. It gives none if they would take long to find."""
+        pieces = [piece for piece in self._pieces if piece.file.name == name and self._is_small]
+        for table in filter(len, self._reader.in_order(pieces)):
+            yield canonical(table.filter(pc.is_in(table[columns.AT], pa.array(numbers))))
 
     def from_the_start(self) -> Iterator[pa.Table]:
         """The same rows, for a look at the first few. It reads little more than is taken."""
@@ -227,6 +243,11 @@ class FileSet:
         """What the tasks give, one after another."""
         for task in self.tasks(epoch):
             yield from task()
+
+
+def _if_unchanged(task: Task, contents: list[Content], distrusts_dates: bool) -> Iterator[pa.Table]:
+    check_unchanged(contents, distrusts_dates)
+    yield from task()
 
 
 def _with_shares(task: Task, before: float, total: float) -> Iterator[pa.Table]:

@@ -151,6 +151,7 @@ SEAMS = (
     Seam(f"{_TRAIN}.exceptions", has="UserExceptionWithTraceback"),
     Seam(f"{_TRAIN}.execution.context", has="get_train_context"),
     Seam(f"{_TRAIN}.execution.context:TrainContext", uses="execution_context preemption_context train_run_context"),
+    Seam(f"{_TRAIN}.execution.context:TrainRunContext", uses="run_id"),
     Seam(f"{_TRAIN}.execution.storage:StorageContext", has="_check_validation_file"),
     Seam(f"{_TRAIN}.execution.worker_group.thread_runner:ThreadRunner", has="get_exception_queue"),
 )

@@ -1,5 +1,7 @@
 """The keys that a ledger of an earlier state version may hold for a row.
 
+Up to version 3, a row that travels as JSON text was hashed as it was spelled in its file.
+
 Version 1 hashed times and decimals as text, and tensors without their shapes. It hashed a row after joining it
 with its neighbours, which could give it a finer unit or a larger scale, or turn its tensor into nested lists. The
 neighbours are not stored, so each of those forms is tried.
@@ -21,6 +23,11 @@ from raysplit.arrow import canonical, columns, fingerprint, objects, tensors
 _UNITS = ("s", "ms", "us", "ns")
 _MOST_SCALE_ADDED = 18
 _MOST_FORMS = 512  # of a row, which has a form for each choice in each of its columns
+
+
+def by_text(rows: pa.Table) -> np.ndarray:
+    """The keys up to version 3. A row that lacks its id came here with its file's full name, and its line."""
+    return fingerprint.fingerprints(rows)
 
 
 def recorded_keys(table: pa.Table, keys: np.ndarray, ledger: Any, recorded_as: pa.Table | None) -> np.ndarray:

@@ -1,7 +1,9 @@
-"""Stream state versions 1 and 2, as the values of today's.
+"""Stream state versions 1 to 3, as the values of today's.
 
-They recorded a row in the ledger as soon as it was read, if it was transformed, packed or mixed, and held all that had
-been made of it. Today only opaque transforms do that, so those rows become their kind, and come before all others.
+Up to version 3, some rows had other keys, which `row_keys.py` makes.
+
+Versions 1 and 2 recorded a row in the ledger as soon as it was read, if it was transformed, packed or mixed, and held
+all that had been made of it. Today only opaque transforms do that, so those rows become their kind, and come first.
 """
 
 import itertools
@@ -18,10 +20,24 @@ from raysplit.plan.items import CONTINUED, LOOSE, ROW, STARTS_BLOCK
 HEADERS = {
     1: ("version", "epoch", "step", "finished", "settings", "tally", "sizes"),
     2: ("version", "epoch", "step", "finished", "settings", "updates_before", "sources", "pools", "carries"),
+    3: ("version", "epoch", "step", "finished", "settings", "counter", "by", "sources", "plan"),
 }
 _UNCHANGED = ("first_read", "id_column", "reading", "goal", "taken", "served", "weight", "rows_used", "units_made")
 _STARTS, _FIRST, _PASS = "__raysplit_starts", "__raysplit_first", "__raysplit_pass"
 _BOOKKEEPING = (_STARTS, _FIRST, _PASS, "__raysplit_source", "__raysplit_key")
+
+
+def from_version_3(
+    values: dict[str, Any], stored_settings: dict[str, Any], settings: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the values and the stored settings, given today's `settings`.
+
+    SFT's rows that came with their tokens had no transform, and now have one. Without one the ledger holds only
+    trained rows, so adding it is safe.
+    """
+    sources = [[name, {**own, "keys_by_text": bool(own["records"])}] for name, own in values["sources"]]
+    has_transform = stored_settings["transform"] or settings["transform"]
+    return {**values, "sources": sources}, {**stored_settings, "transform": has_transform}
 
 
 def upgraded(
@@ -31,7 +47,7 @@ def upgraded(
     read: Callable[[int], bytes],
     read_table: Callable[[bytes], pa.Table],
 ) -> dict[str, Any]:
-    """`read` gives the next so many bytes of the state's tensor."""
+    """Returns the values as version 3 has them. `read` gives the next so many bytes of the state's tensor."""
     header, keys, sources = _from_version_1(header) if version == 1 else header, itertools.count(0, 1 << 32), []
 
     def tables(sizes: list[int]) -> list[pa.Table]:

@@ -20,7 +20,7 @@ from raysplit.record.origins import read_place
 
 FOLDER = "_raysplit_rows"  # Trainer pushes nothing that starts with an underscore
 LEFT_OUT = "_left_out"  # inside it. pandas passes over this folder when it reads the one above
-VERSION = 1
+VERSION = 2  # in version 1, the key of a row of a JSON, CSV or text file came from its text
 
 _VERSION_KEY = b"raysplit_rows_version"
 _PART_LINES = 100_000
@@ -69,7 +69,7 @@ def _read(place: str, below: str, schema: pa.Schema) -> pa.Table:
 def _find(place: str) -> tuple[pa.fs.FileSystem, str]:
     """A run in a store that has not ended has its record in its checkpoints alone."""
     for candidate in (place, storage.join(place, "checkpoint"), None):
-        if candidate := candidate or (storage.latest_stored(_in_full(place)) or (0, ""))[1]:
+        if candidate := candidate or _latest_checkpoint(_in_full(place)):
             filesystem, root = storage.resolve(_in_full(candidate))
             if filesystem.get_file_info(folder := f"{root}/{FOLDER}").type == pa.fs.FileType.Directory:
                 return filesystem, folder
@@ -77,6 +77,11 @@ def _find(place: str) -> tuple[pa.fs.FileSystem, str]:
         f"{place} holds no record of trained rows. Name the output_dir of a run on a stream, on the node of its "
         "first rank, or one of its checkpoints."
     )
+
+
+def _latest_checkpoint(place: str) -> str | None:
+    latest = storage.latest_stored(place, start=storage.latest_start(place))
+    return latest[1] if latest else None
 
 
 def _in_full(place: str) -> str:

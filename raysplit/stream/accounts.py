@@ -16,16 +16,13 @@ import pyarrow as pa
 from pyroaring import BitMap64
 
 from raysplit.arrow import columns
-from raysplit.arrow.columns import ID, ID_TEXT, KEY, SPOT
-from raysplit.arrow.fingerprint import fingerprints
+from raysplit.arrow.columns import KEY, SPOT
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
-from raysplit.files.rows import expanded
 from raysplit.legacy import row_keys
 from raysplit.plan.items import LOOSE, ROW
-from raysplit.record import origins
-from raysplit.record.notes import sift
 from raysplit.stream import shelf as shelves
+from raysplit.stream.keys import RowKeys
 from raysplit.stream.ledger import IdLedger, Ledger, joined, open_ledger
 from raysplit.stream.numbering import PASS_SPOTS
 from raysplit.stream.state import PassRecord
@@ -61,8 +58,13 @@ class Accounts:
     """Each rank records the rows that it has read. `look_up` may run on another thread."""
 
     def __init__(
-        self, id_column: str | None, records: Mapping[int, PassRecord], shelf: shelves.Shelf | None = None
+        self,
+        id_column: str | None,
+        records: Mapping[int, PassRecord],
+        shelf: shelves.Shelf | None = None,
+        keys_by_text: bool = False,
     ) -> None:
+        self.keys = RowKeys(id_column, keys_by_text)
         self._id_column, self._first_open, self._shelf = id_column, 0, shelf
         self._passes = {number: self._opened(record) for number, record in records.items()}
         self._earlier = {number: each for number, each in self._passes.items() if each.earlier}
@@ -116,6 +118,11 @@ class Accounts:
         """The rows of this pass that were done before the resume."""
         return self._earlier[number].earlier if number in self._earlier else 0
 
+    def found(self, number: int) -> int:
+        """How many of those have turned up again. In a trusted pass, all count."""
+        account = self._earlier.get(number)
+        return 0 if account is None else account.earlier if account.is_trusted else account.ledger.claimed
+
     @property
     def unclaimed(self) -> int:
         return sum(each.ledger.earlier - each.ledger.claimed for each in self._earlier.values())
@@ -128,26 +135,6 @@ class Accounts:
         self.has_changed = True
         for account in (each for each in self._passes.values() if not each.is_trusted):
             account.done_earlier = None
-
-    def with_keys(self, table: pa.Table, ledger: Ledger) -> pa.Table:
-        if self._id_column is None:
-            return table.append_column(KEY, pa.array(ledger.keys(self._identities(table))))
-        own, unreadable = sift(len(table), lambda rows: self._identities(columns.select(table, np.array(rows))))
-        has_id, keys = ~np.isin(np.arange(len(table)), list(unreadable)), np.zeros(len(table), np.uint64)
-        if own is not None:
-            keys[has_id] = ledger.keys(own)
-            table = origins.with_ids(table, columns.spread(columns.whole(own[self._id_column]), has_id))
-        if unreadable:  # they go on to be found bad, and are known by their text and their place
-            keys[~has_id] = fingerprints(columns.without(table, (SPOT, ID, ID_TEXT)).filter(~has_id))
-        return table.append_column(KEY, pa.array(keys))
-
-    def _identities(self, table: pa.Table) -> pa.Table:
-        """The columns that a row is known by."""
-        table = columns.without(table, (KEY, SPOT, ID, ID_TEXT))
-        own = columns.without_places(table if self._id_column is None else expanded(table, only=self._id_column))
-        if self._id_column is not None and self._id_column not in own.column_names:
-            return columns.visible(expanded(table))  # for the error, which lists the columns
-        return own
 
     def look_up(
         self, table: pa.Table, recorded_as: Callable[[pa.Table], pa.Table | None]
@@ -164,9 +151,9 @@ class Accounts:
             if account.is_trusted:
                 continue
             if account.stored.version_1_keys:
-                keys = row_keys.recorded_keys(self._identities(table), keys, account.ledger, recorded_as(table))
+                keys = row_keys.recorded_keys(self.keys.identities(table), keys, account.ledger, recorded_as(table))
                 table = table.set_column(table.column_names.index(KEY), KEY, pa.array(keys))
-            elif account.done_earlier is None and self._id_column is None:
+            elif self.keys.by_text and account.done_earlier is None and self._id_column is None:
                 keys = row_keys.with_old_line_breaks(table, keys, account.ledger)
                 table = table.set_column(table.column_names.index(KEY), KEY, pa.array(keys))
             is_known, tickets = account.ledger.find(keys[own])

@@ -19,6 +19,7 @@ from raysplit.plan.mix import ONE_SOURCE, WHOLE, Mixing
 from raysplit.stream.mix import Mix
 from raysplit.stream.options import Lengths, Options
 from raysplit.stream.reader import Reader
+from raysplit.stream.screening import StoredExclusions, keeping_exclusions
 from raysplit.stream.shuffle import BUFFER_BYTES
 from raysplit.stream.state import Position, SourcePosition
 
@@ -133,6 +134,19 @@ class Inputs:
             elif not shard.facts.shuffled and options.local_shuffle_buffer_size is None:
                 options = replace(options, local_shuffle_buffer_size=shard.buffer_rows, local_shuffle_seed=seed)
             parts[name] = Part(shard, options)
+        return replace(self, parts=parts)
+
+    @property
+    def exclusions(self) -> StoredExclusions:
+        """The lines of `exclude` of each source that has any, as plain values."""
+        by_name = {name: part.options.screening.exclusion.lines_for(name) for name, part in self.parts.items()}
+        return {name: list(map(list, lines)) for name, lines in by_name.items() if lines}
+
+    def keeping_out(self, earlier: StoredExclusions) -> "Inputs":
+        """Returns the inputs of a resumed run, in which the rows that were excluded before stay so."""
+        screenings = {name: part.options.screening for name, part in self.parts.items()}
+        kept = keeping_exclusions(screenings, earlier)
+        parts = {name: Part(shard, replace(own, screening=kept[name])) for name, (shard, own) in self.parts.items()}
         return replace(self, parts=parts)
 
     def mixing(self, options: Options) -> Mixing:

@@ -1,7 +1,7 @@
 """Starting a resumed pass in the middle, while its files are unchanged. And saying how far a full read has got."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,8 +17,8 @@ from raysplit.stream.state import Jump, PassRecord
 NO_JUMP = Jump(0, 0, 0, "")
 TELLING_S = 15.0
 NOT_AS_BEFORE = (
-    "The files have the sizes and the dates that they had at the checkpoint, and yet their rows come in another order. "
-    "Give one of them a new date, as `touch` does, and the resume will go by the rows themselves."
+    "The files look as they did at the checkpoint, and yet their rows come in another order. Put the old files back. "
+    "Or shuffle them with another seed, and the resume will go by the rows themselves."
 )
 
 
@@ -35,7 +35,7 @@ class Jumps:
 
     def into(self, number: int, block_rows: int | None) -> Jump:
         jump = self._stored.get(number, NO_JUMP)
-        return jump if block_rows and jump.position % block_rows == 0 else NO_JUMP
+        return jump if block_rows and jump.position and jump.position % block_rows == 0 else NO_JUMP
 
     def follow(self, number: int, reader: Reader, rows: NumberedRows) -> None:
         if self._signature and rows.block_rows:
@@ -50,13 +50,20 @@ class Jumps:
             if meeting.rank == 0 and reader.marks[:1] != [(0, jump.mark, jump.line)]:
                 raise RaysplitError(NOT_AS_BEFORE)
 
-    def added_to(self, meeting: Meeting, records: Mapping[int, PassRecord]) -> dict[int, PassRecord]:
-        """Collective. The records, each with the last block of its pass whose first row, and all before, are done."""
+    def added_to(
+        self, meeting: Meeting, records: Mapping[int, PassRecord], unconfirmed: Container[int]
+    ) -> dict[int, PassRecord]:
+        """Collective. The records, each with the last block of its pass whose first row, and all before, are done.
+
+        The `unconfirmed` passes get no new one.
+        """
         found = {
             number: replace(each, jump=self._stored.get(number, ()) if each.done else ())
             for number, each in records.items()
         }
         for number in sorted(self._reads.keys() & records.keys()):
+            if number in unconfirmed:
+                continue
             reader, rows = self._reads[number]
             marks = np.array(reader.marks[:], np.int64).reshape(-1, 3)
             marks[:, 0] = rows.positions(marks[:, 0])

@@ -14,7 +14,7 @@ from raysplit.plan.arrivals import Arrivals
 from raysplit.plan.backlog import Backlog, Rules
 from raysplit.plan.deal import Batching, deal
 from raysplit.plan.forecast import forecast
-from raysplit.plan.items import ITEM, LOOSE, NO_BUNDLES, ROW, joined
+from raysplit.plan.items import ITEM, NO_BUNDLES, ROW, joined
 from raysplit.plan.schedule import Schedule
 from raysplit.plan.updates import Updates
 from raysplit.stream import stored_plan
@@ -86,7 +86,7 @@ class PlannedRounds:
     def _set_goals(self) -> None:
         """Sets the pass that each source must finish. Under "first" it is one not yet begun, so no epoch is a stub."""
         if (self._backlog.goals < 0).any():
-            goals = np.array([self._first_open_pass(self._backlog, n, True) for n in range(len(self.sources))])
+            goals = np.array([self._first_open_pass(self._backlog, n) for n in range(len(self.sources))])
             goals = np.maximum(goals, self._latest_pass + 1) if self.rules.mixing.stop == "first" else goals
             self._backlog = replace(self._backlog, goals=np.where(self._backlog.goals < 0, goals, self._backlog.goals))
 
@@ -184,11 +184,11 @@ class PlannedRounds:
             own = trained.compress(trained["source"] == number) if len(self.sources) > 1 else trained
             live = np.append(planned["row"][planned["source"] == number], backlog.waiting[number]["row"])
             self._latest_pass[number] = own["pass"].max(initial=self._latest_pass[number])
-            source.finish(arrivals.finished_rows(own, live), self._first_open_pass(backlog, number, False))
+            source.finish(arrivals.finished_rows(own, live), self._first_open_pass(backlog, number))
         return backlog
 
-    def _first_open_pass(self, backlog: Backlog, number: int, counts_loose: bool) -> int:
-        """The first pass over a source that has rows left. Loose rows keep none open for reading."""
+    def _first_open_pass(self, backlog: Backlog, number: int) -> int:
+        """The first pass over a source that has rows left. A resume reads it again, since it may have new ones."""
         first = self._arrivals[number].frontier.of_pass
         for items in (
             backlog.queue.items,
@@ -196,7 +196,7 @@ class PlannedRounds:
             backlog.waiting[number],
             self._arrivals[number].unsettled,
         ):
-            is_own = (items["source"] == number) & (counts_loose | (items["flags"] & LOOSE == 0))
+            is_own = items["source"] == number
             first = int(items["pass"][is_own].min(initial=first))
         return first
 
@@ -211,7 +211,7 @@ class PlannedRounds:
         for number, source in enumerate(self.sources):
             sources[source.name] = replace(
                 source.position(meeting),
-                reading=self._first_open_pass(backlog, number, False),
+                reading=self._first_open_pass(backlog, number),
                 pieces=store_numbers(self._arrivals[number].trained_pieces),
                 goal=int(backlog.goals[number]),
                 taken=int(self._latest_pass[number]),

@@ -104,7 +104,7 @@ class RowPreparer:
     def _sort_out(self, tables: list[pa.Table]) -> tuple[list[pa.Table], list[Doubtful], bool]:
         fresh, doubtful, has_stranger = [], [], False
         for table in tables:
-            table = self._accounts.with_keys(table, self._ledger) if self._ledger else table
+            table = self._accounts.keys.added_to(table, self._ledger) if self._ledger else table
             known, is_strange = self._accounts.look_up(table, (self._transform or Transform()).version_1_rows)
             has_stranger |= is_strange
             if known:  # a line of `exclude` also matches a row that is done

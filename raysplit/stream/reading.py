@@ -12,6 +12,7 @@ from raysplit.stream.source_pass import GATHERED, Header
 
 _PATIENCE_S = 2.0
 _MOST_IDLE_ROUNDS = 1000
+_ROWS_AHEAD = 1024  # in a round on a rank, while a resume looks for its recorded rows
 
 
 class ReadRounds:
@@ -23,6 +24,13 @@ class ReadRounds:
 
     def read(self, wanted: Mapping[Source, int], size: int) -> np.recarray:
         """Collective. Has each rank prepare about so many rows of each source. Gives the headers by source and rank."""
+        headers = self._read_once(wanted, size)
+        while doubted := [number for number, source in enumerate(wanted) if source.is_in_doubt]:
+            sources = [source for source in wanted if source.is_in_doubt]
+            headers[doubted] = self._read_once(dict.fromkeys(sources, _ROWS_AHEAD), size)
+        return headers
+
+    def _read_once(self, wanted: Mapping[Source, int], size: int) -> np.recarray:
         for source, rows in wanted.items():
             source.open(self._meeting)
             source.request(rows, size)

@@ -1,8 +1,8 @@
 """`exclude` and `max_bad_rows`: which rows a stream passes over, and what all ranks know of those."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -32,6 +32,9 @@ _ROWS_BEFORE_REMARKS = 1000  # so that a warning's count means something
 _REASON = 500  # characters that are written down
 
 
+StoredExclusions = Mapping[str, Sequence[Sequence[Any]]]  # by source: the fields of each `Line`
+
+
 @dataclass(frozen=True, eq=False)
 class Screening:
     """The sources that have the same one share its limit."""
@@ -55,6 +58,17 @@ class Screening:
 
     def settings(self) -> dict[str, Any]:
         return {"max_bad_rows": self.max_bad_rows, "lines in exclude": len(self.exclusion.lines)}
+
+
+def keeping_exclusions(screenings: Mapping[str, Screening], earlier: StoredExclusions) -> dict[str, Screening]:
+    """Returns each source's screening with its `earlier` lines added. Sources that shared one still do."""
+    first = next(iter(screenings))
+    lines: dict[Screening, list[Sequence[Any]]] = {each: [] for each in screenings.values()}
+    for name, stored in earlier.items():
+        if screening := screenings.get(name or first):  # a single data set may have become a mix's first source
+            lines[screening] += stored if name or not first else [(first, *line[1:]) for line in stored]
+    kept = {each: replace(each, exclusion=each.exclusion.keeping(own)) for each, own in lines.items()}
+    return {name: kept[each] for name, each in screenings.items()}
 
 
 class Findings:
@@ -103,11 +117,17 @@ class Screen:
     """One source's count of bad rows, and its excluded rows. The counts are the same on every rank."""
 
     def __init__(
-        self, name: str, screening: Screening, findings: Findings, bad: Iterable[Sequence[int]], is_resumed: bool
+        self,
+        name: str,
+        screening: Screening,
+        matcher: Matcher,
+        findings: Findings,
+        bad: Iterable[Sequence[int]],
+        is_resumed: bool,
     ) -> None:
         """`bad` are the counts before a resume, by pass."""
         self._name, self.screening, self._findings = name, screening, findings
-        self.matcher = Matcher(screening.exclusion.lines_for(name))
+        self.matcher = matcher
         self.bad = Counter({of_pass: count for of_pass, count in bad})  # noqa: C416
         self.rows = 0  # that a share is taken of
         self.has_sound_rows = is_resumed or name in findings.is_read

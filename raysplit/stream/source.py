@@ -32,6 +32,7 @@ from raysplit.stream.source_pass import FIRST_ROWS, Header, SourcePass
 from raysplit.stream.state import SourcePosition
 from raysplit.stream.stats import Stats
 from raysplit.stream.transform import Made
+from raysplit.stream.turnout import MOST_HELD_BYTES, Turnout
 
 _KEPT_BLOCK_ROWS = 256
 
@@ -48,7 +49,7 @@ class Source:
         self.facts = shard.facts
         self.has_positions = bool(options.keeps_order and self.facts.block_rows)
         self.accounts, self.pool = (
-            Accounts(options.id_column, at.records, options.shelf),
+            Accounts(options.id_column, at.records, options.shelf, at.keys_by_text),
             Pool(findings.sources.index(name), self._rank, self._world),
         )
         self.frontier = Frontier(at.reading, 0)  # all rows up to here are in the ranks' pools, or done
@@ -68,7 +69,9 @@ class Source:
         self._held: pa.Table | InputError = state.held_rows(at, self._rank, self._world)
         stored = Made(*state.loose_rows(at, self._rank, self._world))
         self._has_made = bool(at.loose or at.held or self.accounts.earlier(at.reading))
-        self.screen = Screen(name, options.screening, findings, at.bad, self._has_made)
+        matcher = self.accounts.keys.matcher(options.screening.exclusion.lines_for(name), self.facts.rows_at)
+        self.screen = Screen(name, options.screening, matcher, findings, at.bad, self._has_made)
+        self.is_in_doubt = False  # the rows that were trained before the resume may have come back changed
         excluded = np.flatnonzero(self.screen.matcher.matches(stored.table)).tolist()
         stored = stored.without(dict.fromkeys(excluded, (EXCLUDED, "It is in exclude.")))
         self.stats.excluded += len(excluded)
@@ -131,6 +134,25 @@ class Source:
         growth = 2 if transform else 8
         self._read = SourcePass(rows, preparer, self._reader.worker, self.accounts, first_rows, growth)
         self.used, self.pulled, self._shares_told = 0, self._jump.position, 0
+        self.is_in_doubt = not (self.is_kept or self._turnout().is_convincing)
+
+    def _turnout(self) -> Turnout:
+        number, facts = self.frontier.of_pass, self.facts
+        rows = self.rows or facts.rows or self.options.expected_rows or facts.estimate
+        return Turnout(self.accounts.earlier(number), self.accounts.found(number), self.pulled, rows, facts.shuffled)
+
+    def _check_turnout(self, is_at_the_end: bool) -> None:
+        """Raises if most of the recorded rows are missing. Until that is known, the source `is_in_doubt`."""
+        turnout = self._turnout()
+        if is_at_the_end:
+            is_short, self.is_in_doubt = turnout.is_short, False
+        else:
+            self.is_in_doubt &= not turnout.is_convincing
+            is_full = self.pool_bytes > MOST_HELD_BYTES
+            is_short = self.is_in_doubt and is_full and turnout.is_far_behind
+            self.is_in_doubt &= not is_full
+        if is_short:
+            raise turnout.error(self.name, self.options.id_column)
 
     def estimated_rows(self, trained: int) -> int | None:
         """Returns the rows of its files, going by the bytes that the first `trained` rows of the first pass took."""
@@ -164,9 +186,7 @@ class Source:
             return False
         with meeting.fail_together():
             # Ids are compared within a block here. The read itself has compared them all.
-            blocks = [
-                self.accounts.with_keys(each, open_ledger(self.options.id_column)) for each in reader.first_blocks
-            ]
+            blocks = list(map(self.accounts.keys.added_to, reader.first_blocks))
             mine = to_bytes(join.concat(blocks))
         sizes, tables = meeting.gather_json(list(map(len, blocks))), list(map(from_bytes, meeting.gather_bytes(mine)))
         turns = np.concatenate([np.arange(len(own)).repeat(own) for own in sizes])
@@ -222,6 +242,8 @@ class Source:
         self.pulled = self._jump.position + int(headers.pulled.sum())
         self.row_bytes, self.pool_bytes = int(headers.row_bytes.max()), int(headers.pool_bytes.max())
         self._has_made |= bool(headers.rows.any())
+        if not self.is_kept:
+            self._check_turnout(bool(headers.exhausted.all()))
         of_pass, position = divmod(int(headers.prepared_to.min()), PASS_SPOTS)
         if self.is_kept:
             self.frontier = Frontier(of_pass, position * ROW)
@@ -315,8 +337,12 @@ class Source:
             parts = [to_bytes(each, "zstd") for each in (table, self._held)]
         loose_parts, held = ([each for each in meeting.gather_bytes(part) if each] for part in parts)
         bad = list(self.screen.bad.items())
-        records = self._jumps.added_to(meeting, self.accounts.stored(meeting))
-        return replace(self.outline(), records=records, loose=loose_parts, held=held, bad=bad)
+        records = self.accounts.stored(meeting)
+        # Until all earlier rows have turned up at them, the stored positions may be those of other files.
+        unconfirmed = {each for each in records if self.accounts.found(each) < self.accounts.earlier(each)}
+        records = self._jumps.added_to(meeting, records, unconfirmed)
+        by_text = self.accounts.keys.by_text
+        return replace(self.outline(), records=records, loose=loose_parts, held=held, bad=bad, keys_by_text=by_text)
 
     def close(self) -> None:
         if self._reader is not None:

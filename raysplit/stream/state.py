@@ -22,7 +22,7 @@ from raysplit.errors import InputError
 from raysplit.legacy import stream_state
 from raysplit.plan.items import ITEM
 
-VERSION = 3
+VERSION = 4
 
 Buffer = bytes | memoryview
 
@@ -30,7 +30,7 @@ _START_OVER = "Resume from an earlier checkpoint, or start without one."
 _DAMAGED = f"The stream's state is truncated or damaged. {_START_OVER}"
 _HEADERS = {
     **stream_state.HEADERS,
-    3: ("version", "epoch", "step", "finished", "settings", "counter", "by", "sources", "plan"),
+    4: ("version", "epoch", "step", "finished", "settings", "counter", "by", "sources", "plan"),
 }
 
 
@@ -68,6 +68,7 @@ class SourcePosition:
     rows_used: int = 0  # over all epochs. With the next, it says how many units the rows still unread will make
     units_made: float = 0.0
     bad: Sequence[Sequence[int]] = ()  # passes, each with its bad rows so far
+    keys_by_text: bool = False  # its ledger began before version 4. It keeps that kind of key until it is closed
     # In a mix:
     kept_from: int | None = None  # the first pass that came from memory
     goal: int = -1  # the pass whose end matters to the end of this epoch; -1 if that has not been set
@@ -134,10 +135,12 @@ def decode(state: Any, settings: dict[str, Any], is_mixed: bool) -> Position:
         return part.tobytes()
 
     version, stored_settings = header.pop("version"), header.pop("settings")
-    if version == VERSION:
+    if version >= 3:
         values = _with_bytes(header, read)
     else:
         values = stream_state.upgraded(version, header, stored_settings, read, read_table)
+    if version < 4:
+        values, stored_settings = stream_state.from_version_3(values, stored_settings, settings)
     sources = {
         name: SourcePosition(**{**own, "records": {number: PassRecord(**each) for number, each in own["records"]}})
         for name, own in values["sources"]

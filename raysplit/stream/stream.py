@@ -37,7 +37,7 @@ from raysplit.stream.waiting import WaitWatch
 
 _AGREED = ("batch_size", "drop_last", "steps_multiple_of", "resumable", "balance", "max_tokens", "cost_model")
 
-_MULTIPLE = "steps_multiple_of"  # among a state's settings, where it has been stored
+_MULTIPLE, _EXCLUDED = "steps_multiple_of", "exclude"  # among a state's settings, from version 4
 Shuffles = dict[str, tuple[int | None, int]]  # by source: the size of the buffer, and the seed
 
 
@@ -221,7 +221,8 @@ class Stream:
         if shelf := self.options.shelf:
             records = (record for each in position.sources.values() for record in each.records.values())
             shelf.keep_only(self._at("state_dict()"), {name for record in records for name in record.shelved})
-        return state.encode(position, self.options.resume_settings() | {_MULTIPLE: self.options.steps_multiple_of})
+        settings = self.options.resume_settings() | {_MULTIPLE: self.options.steps_multiple_of}
+        return state.encode(position, settings | {_EXCLUDED: self.inputs.exclusions})
 
     def _between_epochs(self, position: Position, meeting: Meeting) -> Position:
         """Collective. The position with all that a mix's sources carry into the next epoch."""
@@ -233,6 +234,7 @@ class Stream:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Call on every rank. The next `iter()` yields the rest of the saved epoch."""
         self.seek(self.decode(state_dict))
+        self.inputs = self.inputs.keeping_out(state_dict["settings"].get(_EXCLUDED, {}))
 
     def decode(self, state_dict: Mapping[str, Any]) -> Position:
         self._need_ledger()

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given
 
-from tests.helpers import everything, values
+from tests.helpers import everything, revisions, values
 
 
 @pytest.mark.slow
@@ -11,3 +11,10 @@ from tests.helpers import everything, values
 @given(**everything.CYCLES)
 def test_every_promise_holds_on_any_ranks_and_through_stops(**cycle):
     everything.check(**cycle)
+
+
+@pytest.mark.slow
+@values.cycles(12)
+@given(**revisions.CYCLES)
+def test_each_row_is_trained_once_through_edits_new_settings_and_going_back(**cycle):
+    revisions.check(**cycle)

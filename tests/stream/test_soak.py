@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, seed
 
-from tests.helpers import everything, mixes, values
+from tests.helpers import everything, mixes, revisions, values
 from tests.helpers.threads import run
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
@@ -53,3 +53,9 @@ def test_a_batch_of_over_2_gb_of_text_moves_to_another_rank(arguments):
 
     rows = run([Texts(), []], body, batch_size=count, timeout=600, **arguments)
     assert sorted(sum(rows, [])) == list(range(2 * count))
+
+
+@values.cycles(400)
+@given(**revisions.CYCLES)
+def test_runs_that_are_edited_and_taken_back(**cycle):
+    revisions.check(**cycle)

@@ -25,7 +25,7 @@ from raysplit.files.find import File
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.trl.trainers import BY_METHOD, Kind
 from raysplit.stream.mix import mix
-from raysplit.stream.screening import Screening
+from raysplit.stream.screening import Screening, StoredExclusions, keeping_exclusions
 from raysplit.zero.config import batch_sizes
 
 _COPIES = ("num_generations", "num_generations_eval")
@@ -38,6 +38,9 @@ class Job(Settings):
     training: dict[str, Any] = field(default_factory=dict)  # the fields of the method's config that were given
     loading: dict[str, Any] = field(default_factory=dict)  # those of TRL's `ModelConfig`
     packed_rewards: bytes | None = None  # `reward_funcs`, for workers that may not have their files
+    typed: tuple[str, ...] = ()  # the names in `training` that the user gave, and the command has not chosen
+    kept: tuple[str, ...] = ()  # those that a resume has taken from its checkpoint
+    kept_exclusions: StoredExclusions = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -150,6 +153,8 @@ class Job(Settings):
         """Those to train on and those to evaluate on, by name."""
         most = sys.maxsize if any_bad_rows else self.max_bad_rows
         screening, for_evaluation = Screening.of(self.exclude, most), Screening.of(None, most)
+        names = [each.name for each in self.sources]
+        screening = keeping_exclusions(dict.fromkeys(names, screening), self.kept_exclusions)[names[0]]
         if self.split:
             trained = {each.name: self._corpus(each, screening, training=True) for each in self.sources}
             halves = {name: corpus.hold_out(self.split, for_evaluation) for name, corpus in trained.items()}
@@ -163,11 +168,11 @@ class Job(Settings):
 
     def packing_for(self, sources: Iterable[Examples]) -> dict[str, str]:
         """The setting that splits long documents, where TRL's default would cut them short, unless the user has one."""
-        splits = self._chooses_packing and any(each.are_documents for each in sources)
+        splits = self.chooses_packing and any(each.are_documents for each in sources)
         return {"packing_strategy": "bfd_split"} if splits else {}
 
     @property
-    def _chooses_packing(self) -> bool:
+    def chooses_packing(self) -> bool:
         return bool(self.training.get("packing")) and "packing_strategy" not in self.training
 
     def _corpus(self, entry: Entry, screening: Screening, training: bool, held_out: Sequence[File] = ()) -> Corpus:
@@ -186,7 +191,7 @@ class Job(Settings):
             method=self.method,
             split=None if (entry.split or split) == "all" else entry.split or split,
             passed_over=held_out,
-            splits_only_documents=self._chooses_packing,
+            splits_only_documents=self.chooses_packing,
             subset=setting("dataset_config"),
             seed=seed if training and self.shuffle_dataset else None,
             screening=screening,

@@ -55,7 +55,7 @@ def read_job(flags: argparse.Namespace) -> Job:
         if not own.get(key):
             raise InputError(f"No {key} was given. Pass --{key}, or put `{key}:` in the config.")
     own |= {name: listed(own[name]) for name in ("drop_columns", "reward_funcs") if name in own}
-    return Job(**own, training=_with_defaults(training, method), loading=loading)
+    return Job(**own, training=with_defaults(training, method), loading=loading, typed=tuple(training))
 
 
 def _method(given: Any) -> str:
@@ -66,7 +66,7 @@ def _method(given: Any) -> str:
     return method
 
 
-def _with_defaults(given: dict[str, Any], method: str) -> dict[str, Any]:
+def with_defaults(given: dict[str, Any], method: str) -> dict[str, Any]:
     kind = BY_METHOD[method]
     slices = (given.get("parallelism_config") or {}).get("sp_size", 1) > 1  # Ulysses can neither pack nor rebalance
     training = {"output_dir": "raysplit-output", **({"packing": not slices} if method == "sft" else {}), **given}

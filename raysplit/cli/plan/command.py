@@ -34,7 +34,6 @@ from raysplit.hf.trl.prompts import Generations
 from raysplit.plan.balance import CostModel
 from raysplit.plan.items import ITEM
 from raysplit.plan.pack import Packing, cut_to_fit, pack
-from raysplit.record.exclusion import Matcher
 from raysplit.record.notes import (
     EMPTY_TEXT,
     EXCLUDED,
@@ -178,9 +177,7 @@ def rehearsal_of(job: Job, trainer: Any, corpora: dict[str, Corpus], world: int)
         check_ulysses(options)
     cut = Cut.of(trainer.args, options.packing)
     measured = {
-        name: measure(
-            corpora[name], part.recipe, options, cut, Matcher(part.source.screening.exclusion.lines_for(name))
-        )
+        name: measure(corpora[name], part.recipe, options, cut, part.source.screening.exclusion.lines_for(name))
         for name, part in for_the_trainer(trainer, trainer.train_dataset).parts.items()
     }
     return Rehearsal(
@@ -193,7 +190,7 @@ def _evaluated(job: Job, held_out: Mapping[str, Corpus], options: Options, cut: 
     found = {}
     for name, corpus in held_out.items():
         recipe = for_the_trainer(trainer := weightless_trainer(job, {"": corpus}), trainer.train_dataset).recipe
-        found[name or "eval"] = measure(corpus, recipe, options, cut, Matcher(()))
+        found[name or "eval"] = measure(corpus, recipe, options, cut, ())
     return found
 
 

@@ -1,6 +1,7 @@
 """Tokenising every row once, and keeping only its length and the notes on it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,11 +19,10 @@ from raysplit.hf.data.replay import RecipeTransform
 from raysplit.hf.trl import pairs
 from raysplit.hf.trl.accounting import Cut, sides_of
 from raysplit.plan.items import ITEM, LOOSE, NO_ITEMS, joined
-from raysplit.record.exclusion import Matcher
+from raysplit.record.exclusion import Line
 from raysplit.record.notes import BAD, EXCLUDED, Note
 from raysplit.record.remarks import Remarks
-from raysplit.stream.accounts import Accounts
-from raysplit.stream.ledger import open_ledger
+from raysplit.stream.keys import RowKeys
 from raysplit.stream.options import Options
 from raysplit.stream.stats import Stats
 from raysplit.stream.transform import Made, Transform, products_of
@@ -67,14 +67,15 @@ class Measured(Transform):
         return row
 
 
-def measure(corpus: Corpus, recipe: Recipe, options: Options, cut: Cut, excluded: Matcher) -> Measured:
+def measure(corpus: Corpus, recipe: Recipe, options: Options, cut: Cut, exclude: Sequence[Line]) -> Measured:
+    excluded = RowKeys().matcher(exclude, corpus.files.rows_at)
     found, parts, at = Measured(cut), [NO_ITEMS], recipe.first_cut
     before, after = (Call("convert", {"function": each}) for each in (found.before_the_cut, found.after_the_cut))
     watched = replace(recipe, calls=(*recipe.calls[:at], before, *recipe.calls[at:], after), keeps_rows_whole=False)
     transform = RecipeTransform(watched, TOKEN_COLUMNS, cut, is_thorough=True)
     with tqdm(total=corpus.files.rows, unit=" rows", desc="Tokenising", delay=2, leave=False) as bar:
         for block in corpus.shard():
-            items, keyed = np.zeros(len(block), ITEM), Accounts(None, {}).with_keys(block, open_ledger(None))
+            items, keyed = np.zeros(len(block), ITEM), RowKeys().added_to(block)
             items["key"], is_in = keyed[KEY].to_numpy().view(np.int64), ~excluded.matches(keyed)
             table, made, _, notes = transform.apply(keyed.filter(is_in), items[is_in], found.stats, flush=True)
             if table.num_rows:

@@ -22,8 +22,7 @@ from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
 from raysplit.files.rows import BROKEN, records_of
 from raysplit.record.origins import read_place
-from raysplit.stream.accounts import Accounts
-from raysplit.stream.ledger import open_ledger
+from raysplit.stream.keys import RowKeys
 
 
 def add_texts(lines: list[dict[str, Any]], output_dir: str) -> None:
@@ -37,23 +36,23 @@ def add_texts(lines: list[dict[str, Any]], output_dir: str) -> None:
             line["note"] = "It did not come straight from read_files, so look it up by its id."
     for (file, source), by_number in wanted.items():
         try:
-            for number, text, key in _read(file, _dialect(output_dir, source), list(by_number)):
+            for number, text, keys in _read(file, _dialect(output_dir, source), list(by_number)):
                 for line in by_number.pop(number, ()):
-                    is_same = key is None or line["id"] is not None or line["key"] in (None, key)
+                    is_same = not keys or line["id"] is not None or line["key"] in (None, *keys)
                     line |= {"text": text, "note": None if is_same else "The file has changed: this is not that row."}
         except (RaysplitError, OSError) as error:
             for line in (line for own in by_number.values() for line in own):
                 line["note"] = f"It cannot be read back: {error}"
 
 
-def _read(name: str, dialect: Dialect, numbers: list[int]) -> Iterator[tuple[int, str, str | None]]:
-    """Each row's number, its text and its key. That of a Parquet row may depend on the files that it was read with."""
+def _read(name: str, dialect: Dialect, numbers: list[int]) -> Iterator[tuple[int, str, list[str]]]:
+    """Each row's number, its text and the keys that a record may have for it. Those of a Parquet row are not known."""
     files = find_files([name])
     for table in FileSet(files, dialect, counts_lines=True).in_file_order():
         found = canonical(table.filter(pc.is_in(table[AT], pa.array(numbers))))
         for row in (found.slice(index, 1) for index in range(len(found))):
-            key = None if files[0].is_columnar else Accounts(None, {}).with_keys(row, open_ledger(None))[KEY][0].as_py()
-            yield row[AT][0].as_py(), _text(row), key and f"{key:016x}"
+            ways = [] if files[0].is_columnar else [RowKeys(), RowKeys(by_text=True)]
+            yield row[AT][0].as_py(), _text(row), [f"{each.added_to(row)[KEY][0].as_py():016x}" for each in ways]
         if len(table) and table[AT][-1].as_py() >= max(numbers):
             return
 

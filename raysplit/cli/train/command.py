@@ -12,11 +12,11 @@ from raysplit.cli.config import rewards
 from raysplit.cli.config.job import Job
 from raysplit.cli.config.reading import read_job
 from raysplit.cli.data.corpus import Corpus
-from raysplit.cli.train import access, signals, view
+from raysplit.cli.train import access, resuming, signals, view
+from raysplit.cli.train.resuming import checkpoint_to_resume as _checkpoint_to_resume
 from raysplit.cluster import storage
 from raysplit.errors import InputError
 from raysplit.files.published import hub_name
-from raysplit.health.logs import logger
 from raysplit.zero.comm import require_deepspeed
 
 
@@ -78,19 +78,9 @@ def train(job: Job) -> int:
 
 
 def _with_its_first_split(job: Job) -> Job:
-    """With another split, a resumed run would train on rows that it has been evaluated on."""
-    from raysplit.hf.checkpoint.resume import latest_checkpoint
-
-    if not (job.resume and job.split):
-        return job
-    place = _checkpoint_to_resume(whole := _with_full_paths(job))
-    if place is True and not (place := str(latest_checkpoint(whole.training["output_dir"]) or "")):
-        return job  # only the workers can see it, and they check
-    found = storage.latest_stored(str(place)) if storage.is_uri(place) else None
-    first = job.split.of_checkpoint(found[1] if found else str(place))
-    if first.fraction != job.eval_fraction or first.by != (job.eval_split_by or first.by):
-        logger.warning("The run keeps the split that it began with: eval_fraction %g, by %s.", first.fraction, first.by)
-    return replace(job, eval_fraction=first.fraction, eval_split_by=first.by)
+    """Returns a resumed job with the settings that its run keeps. If the driver cannot see them, the workers check."""
+    stored = resuming.stored_settings(_with_full_paths(job)) if job.resume else None
+    return job if stored is None else resuming.keeping(job, stored)
 
 
 def _datasets(job: Job, corpora: dict[str, dict[str, Corpus]]) -> dict[str, Any]:
@@ -220,29 +210,3 @@ def _checked(job: Job, corpora: dict[str, dict[str, Corpus]]) -> Job:
 
         rehearse(job, corpora["train"])
     return job
-
-
-def _checkpoint_to_resume(job: Job) -> bool | str | None:
-    """True leaves it to the workers to find the latest in `output_dir`, which the driver may not see."""
-    from raysplit.hf.checkpoint.resume import latest_checkpoint
-
-    output, kept = job.training["output_dir"], job.rays_storage
-    is_remote = storage.is_uri(output)
-    local = None if is_remote else latest_checkpoint(output)
-    # Earlier releases kept Ray's copy in `ray`.
-    places = [kept] if is_remote or job.storage_path else [kept, storage.join(output, "ray")]
-    looks = job.resume is True or (is_remote and storage.is_uri(kept))
-    # One storage_path may serve many runs, so only the checkpoints of this output_dir count.
-    found = [storage.latest_stored(place, job.folder_name) for place in places if looks]
-    stored = max(filter(None, found), default=None)
-    if not job.resume and (local or stored):
-        held = local.name if local else "a checkpoint"
-        raise InputError(f"{output} holds {held} from an earlier run. Add --resume, or choose another --output_dir.")
-    if job.resume is not True:
-        return job.resume or None
-    # A copy in a store is known to be whole, where each node's own folder may have only its part.
-    if stored and (not local or stored[0] + storage.is_uri(stored[1]) > int(local.name.rpartition("-")[2])):
-        return stored[1]
-    if not local and (is_remote or job.address is None):
-        raise InputError(f"There is no complete checkpoint in {output}. Check --output_dir, or leave out --resume.")
-    return True

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,40 +17,44 @@ import transformers
 from raysplit.cli.config.job import Job
 from raysplit.cli.config.reading import as_config
 from raysplit.cli.data.corpus import Examples
-from raysplit.cli.data.split import SPLIT_NAME, Split
 from raysplit.cli.train.reporter import ProgressReporter
 from raysplit.cluster import storage
+from raysplit.cluster.manifest import START_NAME
 from raysplit.cluster.remote import reaching
 from raysplit.cluster.storage import CONFIG_NAME
 from raysplit.errors import InputError
 from raysplit.health.watchdog import watchdog
+from raysplit.hf.checkpoint.settings import another_split
 from raysplit.hf.train.arguments import prepare_arguments
 from raysplit.hf.train.context import TrainerContext
 from raysplit.hf.train.trainer import prepare_trainer
+from raysplit.legacy import command_settings
 from raysplit.record.folder import FOLDER as RECORD_FOLDER
 
 RESULTS_NAME, MERGED = "raysplit_results.json", "merged"
 
 
-class _SameSplit(transformers.TrainerCallback):
-    """For a checkpoint that the driver could not see."""
+class _Starting(transformers.TrainerCallback):
+    """Does the command's part of a start, once the trainer has done its own."""
 
-    def __init__(self, split: Split, context: TrainerContext, has_pairs: bool) -> None:
-        self._split, self._context, self._has_pairs = split, context, has_pairs
+    def __init__(self, job: Job, context: TrainerContext) -> None:
+        self._job, self._context = job, context
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        resume, split = self._context.run.resume, self._split
-        with self._context.at("checking the split").fail_together():
-            first = (
-                split.of_checkpoint(str(resume.original.absolute()))
-                if resume and self._context.comm.rank == 0
-                else split
-            )
-            if first.fraction != split.fraction or (self._has_pairs and first.by != split.by):
-                raise InputError(
-                    "The run began with another split, and would now train on rows that were held out. "
-                    f"Pass --eval_fraction {first.fraction:g} --eval_split_by {first.by}."
-                )
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        self._context.at("the start of training").transfer(functools.partial(self._begin, Path(args.output_dir)))
+
+    def _begin(self, folder: Path) -> None:
+        if self._context.comm.rank > 0:
+            return
+        job, resume = self._job, self._context.run.resume
+        if resume and not resume.manifest.settings:  # the driver may not have seen this checkpoint
+            place = storage.resolve(str(resume.original.absolute()))
+            first = command_settings.of(*place, job.eval_fraction)["split"]
+            is_alike = job.method == "sft" and first and first["fraction"] == job.eval_fraction  # `by` is for pairs
+            if first != self._context.of_the_command["split"] and not is_alike:
+                raise InputError(another_split(first))
+        if storage.is_uri(output := job.training["output_dir"]):
+            storage.copy_files(folder, [START_NAME], *storage.resolve(output))
 
 
 @contextlib.contextmanager
@@ -114,9 +119,9 @@ def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, d
         )
     trainer = prepare_trainer(trainer, timeout=timeout)
     trainer.remove_callback(transformers.PrinterCallback)
-    if job.split:
-        trainer.raysplit.own_files[SPLIT_NAME] = job.split.as_text()
-        trainer.add_callback(_SameSplit(job.split, trainer.raysplit, job.method != "sft"))
+    trainer.raysplit.of_the_command = {"split": job.split and asdict(job.split), "chooses_packing": job.chooses_packing}
+    trainer.raysplit.not_given = job.kept
+    trainer.add_callback(_Starting(job, trainer.raysplit))
     if trainer.is_world_process_zero():
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
         Path(args.output_dir, CONFIG_NAME).write_text(as_config(job), encoding="utf-8")

@@ -1,20 +1,44 @@
 """Checking that a checkpoint has all its files, and each whole. `Trainer` passes over a missing one in silence."""
 
+import json
 import re
 import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from raysplit.cluster.manifest import Manifest
 from raysplit.errors import InputError
 from raysplit.health.logs import current_rank, logger
 from raysplit.hf.trl.trainers import is_sharded
+from raysplit.record.folder import FOLDER as RECORD_FOLDER
 
 SHARDED_NAME = "raysplit_sharded.pt"
 
+_NO_ZIP = b"\x80"  # starts torch's older format, which DeepSpeed writes with `checkpoint_serialization: false`
 _FIX = "Restore it, or resume from an earlier checkpoint."
+
+
+def check_listed(folder: Path, manifest: Manifest, holdings: Sequence[Mapping[str, int]]) -> None:
+    """Raises unless some node has each file of the manifest, at its size. `holdings` are each node's files."""
+    has_no_record = manifest.is_pushed and not (folder / RECORD_FOLDER).exists()
+    for name, size in sorted((manifest.files or {}).items()):
+        sizes = {files[name] for files in holdings if name in files}
+        if not sizes and not (has_no_record and name.startswith(RECORD_FOLDER)):
+            raise InputError(f"{folder} lacks {name}. {_FIX}")
+        if sizes and size not in sizes and not _is_whole_json(folder / name):
+            raise InputError(f"{folder / name} is truncated or damaged. {_FIX}")
+
+
+def _is_whole_json(path: Path) -> bool:
+    """People edit a checkpoint's configs by hand."""
+    try:
+        return path.suffix == ".json" and json.loads(path.read_bytes()) is not None
+    except (OSError, ValueError):
+        return False
 
 
 def check_intact(trainer: Any, folder: Path, only_model: bool | None) -> None:
@@ -35,9 +59,10 @@ def check_intact(trainer: Any, folder: Path, only_model: bool | None) -> None:
 
 
 def _is_cut(path: Path) -> bool:
-    """Both formats say where they end, so only their ends are read."""
+    """These formats say where they end, so only their ends are read."""
     if path.suffix in (".pt", ".pth"):
-        return not zipfile.is_zipfile(path)
+        with path.open("rb") as file:
+            return file.read(1) != _NO_ZIP and not zipfile.is_zipfile(file)
     try:
         return path.suffix == ".safetensors" and not safetensors.safe_open(path, "pt")
     except safetensors.SafetensorError:

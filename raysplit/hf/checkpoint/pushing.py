@@ -82,6 +82,8 @@ class Pushing(TrainerMixin):
             return super().push_to_hub(*arguments, **keywords)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.raysplit.in_checkpoint:  # it is pushed once it has its manifest
+            return
         with self.raysplit.at("pushing to the Hub").working(), self._limiting_uploads(), hiding_secrets(self.args):
             super()._push_from_checkpoint(checkpoint_folder)
 

@@ -1,41 +1,33 @@
 """Finding the checkpoint to resume from, and reading raysplit's part of it."""
 
 import contextlib
-import json
+import copy
 import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers.trainer import TRAINER_STATE_NAME
 
-from raysplit.cluster import reporting, storage
+from raysplit.cluster import compat, reporting, storage
+from raysplit.cluster import manifest as manifests
+from raysplit.cluster.manifest import Manifest, latest_of
 from raysplit.cluster.remote import reaching, retrying
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
-from raysplit.hf.checkpoint.intact import check_intact
+from raysplit.hf.checkpoint import folders
+from raysplit.hf.checkpoint.folders import latest_checkpoint, manifest_of
+from raysplit.hf.checkpoint.intact import check_intact, check_listed
 from raysplit.hf.data.loader import is_streamed
 from raysplit.hf.train.context import TrainerMixin
 from raysplit.zero import universal
 
 STATE_NAME = "raysplit_state.pt"
-VERSION = 3
+VERSION = 4  # from this on, a checkpoint has a manifest
 
-
-def is_complete(folder: Path) -> bool:
-    """`Trainer` writes its state last."""
-    try:
-        return "global_step" in json.loads((folder / TRAINER_STATE_NAME).read_bytes())
-    except (OSError, ValueError):
-        return False
-
-
-def latest_checkpoint(output_dir: str | Path) -> Path | None:
-    """The newest checkpoint that was saved to its end."""
-    steps = {path: path.name.removeprefix("checkpoint-") for path in Path(output_dir).glob("checkpoint-*")}
-    complete = [path for path, step in steps.items() if step.isdecimal() and is_complete(path)]
-    return max(complete, key=lambda path: int(steps[path]), default=None)
+_RAYS = "Ray's latest checkpoint"
+_OF_AN_EARLIER_FIT = f"{_RAYS} under this RunConfig name. For a new run, choose another name"
 
 
 def read_state(folder: Path) -> dict[str, Any] | None:
@@ -58,43 +50,58 @@ def load_versioned(path: Path, newest: int, mmap: bool = False) -> dict[str, Any
 @dataclass(frozen=True)
 class Resume:
     folder: Path  # for `Trainer` to load
-    step: int
+    manifest: Manifest
     state: dict[str, Any] | None  # raysplit's own part
     source: str  # where it was found
     original: Path  # the folder before any conversion
+    kept: dict[str, Any]  # the settings that hold unless they are given again
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    @property
+    def is_unasked(self) -> bool:
+        return self.source == _OF_AN_EARLIER_FIT
+
+
+class _Found(NamedTuple):
+    folder: Path
+    source: str
 
 
 def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: contextlib.ExitStack) -> Resume | None:
-    """Collective. After a failure Ray's checkpoint is the newest, so it comes before the one that was `asked` for.
+    """Collective. Returns the checkpoint to resume from, given what was `asked` for, and Ray's latest.
 
     `call` numbers this worker's train() calls. What is downloaded or converted lasts as long as `stack`.
     """
     context, comm, args = trainer.raysplit, trainer.raysplit.comm, trainer.args
+    leads_its_node = args.local_process_index == 0
 
-    def find() -> Resume | None:
-        if found := _rays_folder(rays, call, stack):
-            return _read(trainer, found, "Ray's latest checkpoint")
-        if asked is None:
+    def fetch() -> dict[str, Any] | None:
+        found = _choose(asked, args.output_dir, call, rays, stack) if leads_its_node and asked is not False else None
+        if found is None:
             return None
-        folder = _downloaded(asked, stack) if storage.is_uri(asked) else _asked_folder(asked, args.output_dir)
-        return _read(trainer, folder, asked if storage.is_uri(asked) else str(folder))
+        manifest = manifest_of(found.folder)
+        assert manifest is not None
+        files = reporting.list_files(found.folder)
+        return {"folder": str(found.folder), "source": found.source, "order": manifest.order, "files": files}
 
-    resume = context.at("fetching the checkpoint").transfer(lambda: None if asked is False else find())
-    steps = context.at("finding the checkpoint").gather_json(resume and resume.step)
-    if len(set(steps)) > 1:
-        raise InputError(f"The ranks found checkpoints of different steps: {steps}. Name one that all can read.")
-    if resume is None:
+    mine = context.at("fetching the checkpoint").transfer(fetch)
+    everyone = context.at("finding the checkpoint").gather_json([leads_its_node, mine])
+    by_node = [found for leads, found in everyone if leads]
+    if len({found and tuple(found["order"]) for found in by_node}) > 1:
+        steps = [found and found["order"][1] for found in by_node]
+        raise InputError(f"The nodes found different checkpoints, of the steps {steps}. Name one that all can read.")
+    if by_node[0] is None:
         return None
-    logger.info("Resuming from step %d.", resume.step)
-    latest = latest_checkpoint(args.output_dir) if comm.rank == 0 else None
-    if latest and int(latest.name.rpartition("-")[2]) > resume.step:
-        logger.warning(
-            "This run goes back to step %d, and %s still holds %s, which a plain resume would take until the run has "
-            "passed it. Delete the later checkpoints, unless you need them.",
-            resume.step,
-            args.output_dir,
-            latest.name,
-        )
+    own = next(found for leads, found in reversed(everyone[: comm.rank + 1]) if leads)
+    with context.at("checking the checkpoint").working():
+        holdings = [found["files"] for found in by_node]
+        resume = _read(trainer, _Found(Path(own["folder"]), own["source"]), holdings)
+        if asked is True:
+            resume = replace(resume, kept=resume.manifest.settings_to_keep(folders.latest_start(args.output_dir)))
+    resume = replace(resume, kept=_of_rank_0(trainer, resume.kept)) if asked is True else resume
     if trainer.is_deepspeed_enabled and universal.saved_world(resume.folder) not in (0, comm.world):
         if trainer.raysplit.parallelism.group_size > 1:
             saved = universal.saved_world(resume.folder)
@@ -106,19 +113,46 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
     return resume
 
 
-def _rays_folder(checkpoint: Any, call: int, stack: contextlib.ExitStack) -> Path | None:
-    if checkpoint is None:
+def _of_rank_0(trainer: TrainerMixin, value: Any) -> Any:
+    """Collective. Each node may have an `output_dir` of its own."""
+    context = trainer.raysplit
+    return context.at("checking the checkpoint").gather_json(value if context.comm.rank == 0 else None)[0]
+
+
+def _choose(asked: Any, output_dir: str, call: int, rays: Any, stack: contextlib.ExitStack) -> _Found | None:
+    """After a failure within this `fit()`, Ray's checkpoint is the newest. Otherwise what was asked for comes first."""
+    manifest = storage.manifest_in(rays.filesystem, f"{rays.path}/{reporting.FOLDER}") if rays else None
+    is_of_this_fit = manifest is not None and manifest.fit == compat.fit_id()
+    comes_first = rays and (is_of_this_fit or asked is None or (asked is True and _is_latest(manifest, output_dir)))
+    if comes_first and (folder := _rays_folder(rays, call, stack)):
+        return _Found(folder, _RAYS if is_of_this_fit or asked else _OF_AN_EARLIER_FIT)
+    if asked is None:
         return None
+    if storage.is_uri(asked):
+        return _Found(_downloaded(asked, stack), asked)
+    folder = _asked_folder(asked, output_dir)
+    return _Found(folder, str(folder))
+
+
+def _is_latest(rays: Manifest | None, output_dir: str) -> bool:
+    """Whether a plain resume takes Ray's checkpoint, and none in `output_dir`."""
+    found = [(rays or Manifest(), None), *folders.checkpoints_in(output_dir)]
+    latest = latest_of(found, folders.latest_start(output_dir))
+    return latest is not None and latest[1] is None
+
+
+def _rays_folder(checkpoint: Any, call: int, stack: contextlib.ExitStack) -> Path | None:
     folder = _as_folder(checkpoint, stack) / reporting.FOLDER
-    if not is_complete(folder):
+    if manifest_of(folder) is None:
         logger.warning("Ray's checkpoint is not a Trainer's, so training does not resume from it.")
         return None
     return folder if (read_state(folder) or {}).get("call", 0) == call else None
 
 
 def _as_folder(checkpoint: Any, stack: contextlib.ExitStack) -> Path:
+    patient = copy.copy(checkpoint)  # a copy is downloaded to the same place, where a new one would have its own
+    patient.filesystem = retrying(checkpoint.filesystem)
     with reaching(checkpoint.path):
-        patient = type(checkpoint)(checkpoint.path, retrying(checkpoint.filesystem))
         return Path(stack.enter_context(patient.as_directory()))
 
 
@@ -126,39 +160,49 @@ def _downloaded(uri: str, stack: contextlib.ExitStack) -> Path:
     import ray.train
 
     # Version 1 left no list of its files, so such a checkpoint has to be named itself.
-    _, found = storage.latest_stored(uri) or (0, uri)
+    _, found = storage.latest_stored(uri, start=storage.latest_start(uri)) or (None, uri)
     try:
         folder = _as_folder(ray.train.Checkpoint(found), stack)
     except OSError as error:
         raise InputError(f"There is no complete checkpoint at {uri}: {error}") from error
-    if found is uri and any(folder.rglob(storage.MANIFEST)):
+    if found is uri and any(folder.rglob(manifests.NAME)) and not any(map(manifest_of, _with_rays_level(folder))):
         raise InputError(f"The upload of the checkpoint at {uri} was cut short. Name another.")
-    return _asked_folder(folder, None)
+    return _asked_folder(folder, "")
 
 
-def _asked_folder(asked: Any, output_dir: str | None) -> Path:
+def _with_rays_level(folder: Path) -> tuple[Path, Path]:
+    return folder, folder / reporting.FOLDER
+
+
+def _asked_folder(asked: Any, output_dir: str) -> Path:
     if asked is True:
-        if latest := latest_checkpoint(output_dir or ""):
+        if latest := latest_checkpoint(output_dir):
             return latest
-        raise InputError(
-            f"There is no complete checkpoint in {output_dir}. Check that this node has that folder, "
-            "or start without resume_from_checkpoint."
-        )
-    for folder in (Path(asked), Path(asked) / reporting.FOLDER):
-        if is_complete(folder):
+        fix = "Check that this node has that folder, or start without resume_from_checkpoint."
+        raise folders.no_checkpoint(output_dir, folders.latest_start(output_dir), fix)
+    for folder in _with_rays_level(Path(asked)):
+        if manifest_of(folder):
             return folder
-    raise InputError(f"{asked} is not a complete checkpoint: it has no whole {TRAINER_STATE_NAME}. Name another.")
+    lacking = manifests.NAME if folders.saved_step(Path(asked)) else TRAINER_STATE_NAME
+    raise InputError(f"{asked} is not a complete checkpoint: it has no whole {lacking}. Name another.")
 
 
-def _read(trainer: TrainerMixin, folder: Path, source: str) -> Resume:
+def _read(trainer: TrainerMixin, found: _Found, holdings: list[dict[str, int]]) -> Resume:
+    """`holdings` are the files that each node has of it."""
+    folder = found.folder
+    manifest = manifest_of(folder)
+    assert manifest is not None
+    check_listed(folder, manifest, holdings)
     state = read_state(folder)
+    if state and state["version"] >= 4 and manifest.files is None:
+        raise InputError(f"{folder} lacks {manifests.NAME}. Restore it, or resume from an earlier checkpoint.")
     if is_streamed(trainer.train_dataset) and not (state and state["stream"]) and not trainer.args.ignore_data_skip:
         raise InputError(
             f"{folder} does not say which rows were trained: it was saved without raysplit, or with "
             "resumable=False. To start its epoch again from the first row, set ignore_data_skip=True."
         )
     check_intact(trainer, folder, (state or {}).get("only_model"))
-    return Resume(folder, json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"], state, source, folder)
+    return Resume(folder, manifest, state, found.source, folder, manifest.settings)
 
 
 def _converted(trainer: TrainerMixin, folder: Path, stack: contextlib.ExitStack) -> Path:

@@ -1,19 +1,21 @@
 """Saving a trainer's checkpoints during one train(), and telling Ray Train of them."""
 
 import contextlib
-import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer_utils import rotate_checkpoints
 
 from raysplit.cluster import compat, reporting, storage
+from raysplit.cluster import manifest as manifests
+from raysplit.cluster.manifest import Manifest
 from raysplit.errors import InputError, RaysplitError
 from raysplit.hf.checkpoint import reference
+from raysplit.hf.checkpoint.folders import rotate
 from raysplit.hf.checkpoint.resume import STATE_NAME, VERSION
 from raysplit.hf.train.context import TrainerMixin
 
@@ -34,6 +36,11 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
             f"{f'{rank[0]}: ' if rank else ''}{folder} could not be written whole, because its disk is full. Free some "
             "space, lower save_total_limit or choose another output_dir. The earlier checkpoints are sound."
         ) from error
+
+
+def hold_back_rotation(args: Any) -> None:
+    """Call it once the arguments are saved. `Trainer` would delete by date or step, before the new one is complete."""
+    args.save_total_limit = None
 
 
 class Saving:
@@ -62,42 +69,69 @@ class Saving:
     @contextlib.contextmanager
     def around(self, folder: Path) -> Iterator[None]:
         """Collective. `Trainer` writes its own files inside."""
-        trainer, comm, run = self._trainer, self._comm, self._trainer.raysplit.run
-        args, label = trainer.args, f"saving step {trainer.state.global_step}"
-        with comm.pulse.during("saving", patient=True):
-            state: dict[str, Any] = {
-                "version": VERSION,
-                "call": self._call,
-                "stream": None,
-                "progress": None,
-                "stats": {},
-                "only_model": args.save_only_model,
-            }
-            if run:
-                state |= run.state()
-                run.write_record(wait=True)
-            with self._context.at(label).fail_together():
-                if args.local_process_index == 0:
-                    shutil.rmtree(folder, ignore_errors=True)  # an attempt that failed may have left other ranks' files
-            with self._context.at(label).fail_together():
-                folder.mkdir(parents=True, exist_ok=True)
-                if args.should_save:
-                    torch.save(state, folder / STATE_NAME)
-                    for name, text in self._context.own_files.items():
-                        (folder / name).write_text(text)
-                if run:
-                    run.recorder.copy_into(folder)
-            if reference.is_synced(trainer):
-                with self._context.at(label).working():
-                    reference.save(trainer, folder)
-            yield
-            self._context.at("the end of a save").gather()
-            if args.local_process_index == 0 and not args.should_save:  # Trainer rotates on the first node only
-                rotate_checkpoints(str(folder.parent), args.save_total_limit, trainer.state.best_model_checkpoint, True)
+        trainer, context = self._trainer, self._context
+        args, step = trainer.args, trainer.state.global_step
+        manifest = replace(context.start.manifest if context.start else Manifest(), step=step)
+        with self._comm.pulse.during("saving", patient=True):
+            self._write_own_files(folder, manifest)
+            limit = args.save_total_limit
+            try:
+                yield
+            finally:
+                args.save_total_limit = limit  # see `hold_back_rotation`
+            holdings = self._list_files(folder, manifest)
             self.latest = folder
-            self.report(folder)
+            if args.push_to_hub:
+                trainer._push_from_checkpoint(str(folder))
+            if args.local_process_index == 0:
+                rotate(manifest, folder, limit, trainer.state.best_model_checkpoint)
+            self.report(folder, holdings)
 
-    def report(self, folder: Path | None = None) -> None:
+    def _write_own_files(self, folder: Path, manifest: Manifest) -> None:
+        """Collective. The manifest lists no files yet, which says that the checkpoint is not complete."""
+        trainer, run = self._trainer, self._context.run
+        args, label = trainer.args, f"saving step {manifest.step}"
+        state: dict[str, Any] = {
+            "version": VERSION,
+            "call": self._call,
+            "stream": None,
+            "progress": None,
+            "stats": {},
+            "only_model": args.save_only_model,
+        }
+        if run:
+            state |= run.state()
+            run.write_record(wait=True)
+        with self._context.at(label).fail_together():
+            if args.local_process_index == 0:
+                shutil.rmtree(folder, ignore_errors=True)  # an attempt that failed may have left other ranks' files
+        with self._context.at(label).fail_together():
+            folder.mkdir(parents=True, exist_ok=True)
+            if args.local_process_index == 0:
+                manifest.write(folder / manifests.NAME, self._comm.rank)
+            if args.should_save:
+                torch.save(state, folder / STATE_NAME)
+            if run:
+                run.recorder.copy_into(folder)
+        if reference.is_synced(trainer):
+            with self._context.at(label).working():
+                reference.save(trainer, folder)
+
+    def _list_files(self, folder: Path, manifest: Manifest) -> list[dict[str, int]]:
+        """Collective. Completes the checkpoint by listing its files in its manifest. Returns those of each rank."""
+        meeting = self._context.at("the end of a save")
+        meeting.gather()
+        holdings = meeting.gather_json(reporting.list_files(folder))
+        # With save_on_each_node, copies may differ. The first rank's counts.
+        sizes = {name: size for own in reversed(holdings) for name, size in own.items() if name != manifests.NAME}
+        with meeting.fail_together():
+            if self._trainer.args.local_process_index == 0:
+                replace(manifest, files=sizes).write(folder / manifests.NAME, self._comm.rank)
+        holdings = [{name: size for name, size in own.items() if sizes.get(name) == size} for own in holdings]
+        holdings[0][manifests.NAME] = 0
+        return holdings
+
+    def report(self, folder: Path | None = None, holdings: Sequence[dict[str, int]] = ()) -> None:
         """Collective. Gives Ray Train the latest value of every metric, and the checkpoint in `folder`."""
         state, run = self._trainer.state, self._trainer.raysplit.run
         if self._uploads is None or (folder is None and len(state.log_history) == self._reported):
@@ -105,18 +139,9 @@ class Saving:
         self._reported = len(state.log_history)
         metrics = {name: value for entry in state.log_history for name, value in entry.items()}
         metrics |= {"step": state.global_step, "epoch": state.epoch, **(run.metrics() if run else {})}
-        self._uploads.report(metrics, folder, self._files_to_upload(folder) if folder else [])
-
-    def _files_to_upload(self, folder: Path) -> list[str]:
-        self.finish_uploads()  # one at a time, or a slow store would fill the disk
-        holdings = self._context.at("the end of a save").gather_json(reporting.list_files(folder))
-        files = reporting.assign_files(holdings)[self._comm.rank]
-        if self._comm.rank > 0:
-            return files
-        sizes = {name: size for each in holdings for name, size in each.items()}
-        manifest = {"version": 1, "step": self._trainer.state.global_step, "output_dir": self._trainer.args.output_dir}
-        (folder / storage.MANIFEST).write_text(json.dumps({**manifest, "files": sizes}))
-        return [*files, storage.MANIFEST]
+        if folder:
+            self.finish_uploads()  # one at a time, or a slow store would fill the disk
+        self._uploads.report(metrics, folder, reporting.assign_files(holdings)[self._comm.rank] if folder else [])
 
     def finish_uploads(self, until_counted: bool = False) -> None:
         """Collective."""

@@ -1,5 +1,6 @@
 """What the parts of a prepared trainer share."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -38,7 +39,9 @@ class TrainerContext:
     row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions
     run: Any = None  # the `Run` of the latest train(), if it was on a stream
     saving: Any = None  # a `Saving`, while train() is running
-    own_files: dict[str, str] = field(default_factory=dict)  # texts that go into each checkpoint, by name
+    start: Any = None  # the `Start` of the latest train()
+    of_the_command: dict[str, Any] = field(default_factory=dict)  # its own settings, for the manifest
+    not_given: Collection[str] = ()  # the arguments that the command line has taken from the checkpoint
     in_checkpoint: bool = False  # all ranks are saving one
     evaluating: bool = False
     module_watch: ModuleWatch | None = None  # while train() is running under ZeRO

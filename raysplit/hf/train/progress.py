@@ -44,6 +44,7 @@ class Progress:
     epoch: int = 0
     fraction: float = 0.0  # of the epoch
     schedule: float = 0.0  # of the learning rate's course
+    schedule_before: float = 0.0  # the same before the latest update, which is what gave that its rate
     total: int | None = None  # updates in the run, as now estimated
     steady_total: int | None = None  # the same to show. It moves only when it has turned out far off
     epoch_start: int = 0  # updates before this epoch
@@ -95,7 +96,9 @@ class Progress:
         steady = self.steady_total or 0
         if abs(self.total - steady) > _FAR_OFF * self.total or steady < self.updates:
             self.steady_total = self.total
+        self.schedule_before = self.schedule
         if self.rebase:
+            self.schedule_before = max(0, self.updates - 1 - self.warmup) / max(1, self.total - self.warmup)
             self.schedule = max(0, self.updates - self.warmup) / max(1, self.total - self.warmup)
             self.rebase = False
         elif self.updates > self.warmup:
@@ -116,10 +119,13 @@ class Progress:
     def state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*_STORED, "steady_total")}
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        epochs = self.epochs
+    def restore(self, saved: dict[str, Any], has_new_schedule: bool = False) -> None:
+        """With another length or schedule, the run goes on from where that would have had it by now."""
+        epochs, warmup = self.epochs, self.warmup
         for name in _STORED:
             setattr(self, name, saved[name])
         self.steady_total = saved.get("steady_total") if epochs == self.epochs else None
         if epochs != self.epochs:
-            self.epochs, self.total, self.rebase = epochs, None, True
+            self.total = None
+        if epochs != self.epochs or has_new_schedule:
+            self.epochs, self.warmup, self.rebase = epochs, warmup, True

@@ -13,6 +13,7 @@ import numpy as np
 from raysplit.cluster import compat
 from raysplit.errors import BadRowError, InputError
 from raysplit.health.logs import logger
+from raysplit.hf.checkpoint.rates import read_schedule_again
 from raysplit.hf.checkpoint.resume import Resume
 from raysplit.hf.data.loader import batch_tokens, data_seed, model_inputs, open_stream
 from raysplit.hf.data.sizes import Size
@@ -52,7 +53,11 @@ class Run:
             self.stream.options = replace(self.stream.options, shelf=shelf.Shelf(Path(args.output_dir, shelf.FOLDER)))
         options = self.stream.options
         warning = order_warning(trainer, self.stream)  # every rank asks, since that is collective
-        if wants_random_order(trainer, data) and self.stream.shuffle(data_seed(args)):
+        kept = resume.kept if resume else {}
+        self.stream.inputs = self.stream.inputs.keeping_out(kept.get("exclude", {}))
+        # A run that began before unshuffled data was shuffled by default keeps its order.
+        self.may_shuffle = kept.get("may_shuffle", not (resume and resume.state and resume.state["version"] < 4))
+        if self.may_shuffle and wants_random_order(trainer, data) and self.stream.shuffle(data_seed(args)):
             warning = _ONLY_A_BUFFER
         if warning and self._comm.rank == 0:
             logger.warning("%s", warning)
@@ -92,6 +97,7 @@ class Run:
         self.stopping: Literal["asked", "preempted"] | None = None  # at the end of this update, on every rank
         self._real = self._paid = 0  # tokens, and those that all ranks computed or waited for, since this train() began
         self._had_loss = resume is not None
+        self._has_begun = False
         if self.stream.current is not None:  # an earlier train() has read from it
             self.stream.seek(Position())
 
@@ -124,7 +130,7 @@ class Run:
         if self.resume is not None:
             saved = self.resume.state or {}
             if saved.get("progress"):
-                progress.restore(saved["progress"])
+                progress.restore(saved["progress"], self._context.start.has_new_schedule)
                 self.earlier = Stats.of_state(saved["stats"])
             else:
                 progress.updates, progress.rebase = state.global_step, True
@@ -237,11 +243,22 @@ class Run:
         assert stream.current is not None
         later_epochs = math.ceil(progress.epochs - progress.epoch - 1) if stream.inputs.mix else 0
         ahead = list(map(self._units, stream.current.forecast(self._size.by_source, later_epochs) or []))
+        has_new_rate = not self._has_begun and (progress.rebase or self._context.start.has_new_rates)
+        self._has_begun = True
         progress.advance(geometry, steps, units, self.epoch_is_over, ahead[0] + waiting if ahead else None, ahead[1:])
         if self._deepspeed_pacing:
             self._deepspeed_pacing.pace(progress)
+        if has_new_rate and (self.paces_schedule or self._deepspeed_pacing):
+            self._set_first_rate()
         if self._trainer.args.max_steps <= 0:
             self._check_sizes()
+
+    def _set_first_rate(self) -> None:
+        """Only the first update after a resume shows how long the run now is, and so which rate that update has."""
+        progress = self.progress
+        after, progress.schedule = progress.schedule, progress.schedule_before
+        read_schedule_again(self._trainer)
+        progress.schedule = after
 
     def _check_sizes(self) -> None:
         """Stops a run whose learning rate has run out long before its rows. Smaller errors get a warning."""

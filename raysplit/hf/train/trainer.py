@@ -20,8 +20,9 @@ from raysplit.health.seams import check_seams
 from raysplit.hf.checkpoint import reference
 from raysplit.hf.checkpoint.pushing import Pushing, hiding_secrets, warn_of_pushed_checkpoints
 from raysplit.hf.checkpoint.resume import find_resume
-from raysplit.hf.checkpoint.saving import Saving, naming_a_full_disk
+from raysplit.hf.checkpoint.saving import Saving, hold_back_rotation, naming_a_full_disk
 from raysplit.hf.checkpoint.sharded import Sharded
+from raysplit.hf.checkpoint.start import Start
 from raysplit.hf.data.loader import is_streamed
 from raysplit.hf.parallel.parallelism import Parallelism, check_head_is_whole, keep_head_whole
 from raysplit.hf.parallel.ulysses import Slicing, fit_ulysses
@@ -99,8 +100,8 @@ def _subclass(own: type, streams_training: bool, sharded: bool, slices: bool, ge
         *[Generating] * generates,
         Prepared,
         *[Training] * streams_training,
-        *[Sharded] * sharded,
         *theirs,
+        *[Sharded] * sharded,  # behind the trainer's own class, which may add its state to a checkpoint
         *[Slicing] * slices,
     )
     return type(own.__name__, bases, {"__module__": __name__})
@@ -147,6 +148,9 @@ class Prepared(Evaluation, Pushing):
                 stack.callback(context.run.stream.close)
                 stack.callback(context.run.recorder.close)
                 stack.enter_context(self._stopping_on_sigterm())
+            context.start = Start(self, resume)
+            if not keywords.get("trial"):  # each has a folder of its own
+                context.start.make_room()
             context.saving, context.comm.pulse.first_update = saving, True
             try:
                 output = super().train(resume and str(resume.folder), *arguments, **keywords)
@@ -197,9 +201,17 @@ class Prepared(Evaluation, Pushing):
                 self.raysplit.module_watch = ModuleWatch(self.model, stage)
         if self.raysplit.parallelism.tensor > 1 and self.raysplit.kind is not NOT_TRLS:
             check_head_is_whole(self)
-        # The other ranks may still be reading a copy that this one would delete.
-        self.raysplit.at("the start of training").gather()
+        self.raysplit.start.begin()  # it also waits for the ranks that are still reading a copy of the checkpoint
         return prepared
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """`Trainer`'s last call of this, which names no optimizer, comes just before it loads the optimizer's state."""
+        if optimizer is not None:
+            return super().create_scheduler(num_training_steps, optimizer)
+        scheduler = super().create_scheduler(num_training_steps)
+        if self.raysplit.saving:
+            self.raysplit.start.note_rates()
+        return scheduler
 
     def compute_loss(self, *arguments: Any, **keywords: Any) -> Any:
         if (watch := self.raysplit.module_watch) is None:
@@ -257,6 +269,8 @@ class Prepared(Evaluation, Pushing):
         with context.comm.pulse.during("saving", patient=True), waiting:
             with naming_a_full_disk(Path(output_dir or self.args.output_dir)):
                 super().save_model(output_dir, _internal_call)
+            if context.in_checkpoint:
+                hold_back_rotation(self.args)
             if not _internal_call and self.args.should_save:
                 storage.keep_with_the_run(Path(output_dir or self.args.output_dir))
 

@@ -1,0 +1,52 @@
+"""Giving a resumed optimizer the rates that it has been told. Loading a checkpoint puts the old ones in their place."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+
+Rates = Sequence[dict[str, Any]]  # of each group of parameters
+
+_OTHERS = ("weight_decay", "betas", "eps")
+
+
+def rates_of(trainer: Any) -> Rates:
+    """Returns each group's learning rate before any schedule, and its other settings, as JSON has them."""
+    scheduler, rates = _scheduler(trainer), []
+    of_deepspeed = getattr(scheduler, "max_lrs", None) or getattr(scheduler, "org_lrs", None)
+    for number, group in enumerate(trainer.optimizer.param_groups):
+        rate = of_deepspeed[number] if of_deepspeed else group.setdefault("initial_lr", group.get("lr"))
+        rates.append({"lr": rate, **{name: group[name] for name in _OTHERS if name in group}})
+    return json.loads(json.dumps(rates, default=float))
+
+
+def apply_rates(trainer: Any, stored: Rates, given: Rates) -> None:
+    """Changes what differs between the two, in an optimizer and a scheduler that have been loaded."""
+    scheduler = _scheduler(trainer)
+    for number, (group, old, new) in enumerate(zip(trainer.optimizer.param_groups, stored, given, strict=False)):
+        for name in _OTHERS:
+            if name in new and new[name] != old.get(name):
+                group[name] = tuple(new[name]) if isinstance(new[name], list) else new[name]
+        if new["lr"] == old["lr"]:
+            continue
+        group["lr"] = group["lr"] * new["lr"] / old["lr"] if old["lr"] else new["lr"]
+        group["initial_lr"] = new["lr"]
+        if hasattr(scheduler, "base_lrs"):
+            scheduler.base_lrs[number] = new["lr"]
+            scheduler.get_last_lr()[number] = group["lr"]  # what `Trainer` logs
+
+
+def read_schedule_again(trainer: Any) -> None:
+    """Sets the next update's learning rate. The checkpoint has the one that the old schedule gave it."""
+    scheduler = _scheduler(trainer)
+    if isinstance(scheduler, LambdaLR) and scheduler.last_epoch > 0:
+        scheduler.last_epoch -= 1
+        scheduler.step()
+    elif getattr(scheduler, "last_batch_iteration", -1) >= 0:  # one of DeepSpeed's
+        scheduler.step(scheduler.last_batch_iteration)
+
+
+def _scheduler(trainer: Any) -> Any:
+    """Without accelerate's wrapper."""
+    return getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)

@@ -1,0 +1,83 @@
+"""The settings that decide what is trained, and what becomes of each at a resume: it is kept, applied or refused."""
+
+import json
+from collections.abc import Container, Mapping
+from typing import Any
+
+from raysplit.errors import InputError
+
+RATES = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+SCHEDULE = ("lr_scheduler_type", "warmup_steps")
+PACKING = ("packing", "packing_strategy", "max_length")
+BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_LENGTH = ("num_train_epochs", "max_steps")
+_ARGUMENTS = (*RATES, *SCHEDULE, *PACKING, *BATCH, *_LENGTH)
+_TOLD_OF = (*RATES, *SCHEDULE, *PACKING, "global_batch", *_LENGTH, "num_rows")
+
+TAKING_BACK = "To take exclusions back, resume with exclude=[], or with --exclude and a file that holds []."
+
+Settings = dict[str, Any]
+
+
+def settings_of(trainer: Any, earlier: Mapping[str, Any]) -> Settings:
+    """Returns what this start has been told, as JSON has it. The `earlier` ones are those that it keeps."""
+    args, context = trainer.args, trainer.raysplit
+    settings = {name: getattr(args, name) for name in _ARGUMENTS if hasattr(args, name)}
+    width = context.parallelism.data_parallel_size(context.comm.world)
+    settings["global_batch"] = width * args.per_device_train_batch_size * args.gradient_accumulation_steps
+    settings |= {"split": None, **context.of_the_command}
+    if run := context.run:
+        parts = run.stream.inputs.parts
+        of_absent_sources = {
+            name: each for name, each in earlier.get("exclude", {}).items() if name not in ("", *parts)
+        }
+        settings["exclude"] = of_absent_sources | dict(run.stream.inputs.exclusions)
+        settings["num_rows"] = [part.options.expected_rows for part in parts.values()]
+        settings["may_shuffle"] = run.may_shuffle
+    return json.loads(json.dumps(settings, default=str))
+
+
+def has_new_schedule(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """Whether the learning rate is to follow another curve from here on."""
+    return any(name in stored and stored[name] != given.get(name) for name in (*SCHEDULE, *_LENGTH, "num_rows"))
+
+
+def compare(stored: Mapping[str, Any], given: Mapping[str, Any], not_given: Container[str]) -> str:
+    """Returns the log's line on the settings that are kept or applied. Raises for one that is refused.
+
+    The command line has filled in those that were `not_given`.
+    """
+    if "split" in stored and stored["split"] != given["split"]:
+        raise InputError(another_split(stored["split"]))
+    kept = [f"{name} {given[name]}" for name in _ARGUMENTS if name in not_given]
+    if split := given["split"]:
+        kept.append(f"eval_fraction {split['fraction']:g}")
+    changed = [name for name in _TOLD_OF if name in stored and name in given and stored[name] != given[name]]
+    applied = [f"{name} {stored[name]} -> {given[name]}" for name in changed]
+
+    before, now = _excluded(stored), _excluded(given)
+    if before & now:
+        kept.append(f"{len(before & now):,} lines of exclude")
+    if now - before:
+        applied.append(f"{len(now - before):,} new lines of exclude")
+    if before - now:
+        applied.append(f"{len(before - now):,} lines of exclude taken back")
+    said = [f"{how}: {', '.join(own)}." for how, own in (("Kept", kept), ("Applied", applied)) if own]
+    return " ".join([*said, TAKING_BACK] if before & now else said)
+
+
+def _excluded(settings: Mapping[str, Any]) -> set[tuple[Any, ...]]:
+    """Each line without its source, which it gains when a single data set becomes part of a mix."""
+    return {tuple(line[1:]) for lines in settings.get("exclude", {}).values() for line in lines}
+
+
+def another_split(first: Mapping[str, Any] | None) -> str:
+    if first is None:
+        return (
+            "eval_fraction is refused: the run began without it, so the rows that it would hold out may have been "
+            "trained. Evaluate on other rows with --eval_data, or start a new run."
+        )
+    return (
+        "The run began with another split, and would now train on rows that were held out. Resume it with "
+        f"`raysplit train`. Pass --eval_fraction {first['fraction']:g} --eval_split_by {first['by']}."
+    )

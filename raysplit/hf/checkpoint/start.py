@@ -1,0 +1,124 @@
+"""One start of a run: it gets its number, makes room in `output_dir`, and compares its settings with the run's."""
+
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+from raysplit.cluster import compat
+from raysplit.cluster import manifest as manifests
+from raysplit.cluster.manifest import Manifest
+from raysplit.errors import InputError
+from raysplit.health.logs import logger
+from raysplit.hf.checkpoint import folders, rates, settings
+from raysplit.hf.checkpoint.earlier import set_aside
+from raysplit.hf.checkpoint.resume import Resume
+from raysplit.hf.train.context import TrainerMixin
+from raysplit.safe_text import without_credentials
+
+
+class Start:
+    def __init__(self, trainer: TrainerMixin, resume: Resume | None) -> None:
+        """Collective. It changes no file, and raises if a setting is refused."""
+        self._trainer, self._resume = trainer, resume
+        self._context, self._rank = trainer.raysplit, trainer.raysplit.comm.rank
+        self._leads_its_node = trainer.args.local_process_index == 0
+        self._stored = resume.manifest.settings if resume else {}
+        self._rates: rates.Rates = ()
+
+        given = settings.settings_of(trainer, resume.kept if resume else {})
+        self._changes = settings.compare(self._stored, given, self._context.not_given) if resume else ""
+        self.has_new_schedule = settings.has_new_schedule(self._stored, given)
+        self.has_new_rates = False
+        self.manifest = replace(self._numbered(), settings=given)
+
+    def _numbered(self) -> Manifest:
+        """Collective. The number is the time in milliseconds, so it grows even past starts that no node can see."""
+        args, resume = self._trainer.args, self._resume
+        with self._context.at("numbering the start").fail_together():
+            self._before = folders.latest_start(args.output_dir) if self._leads_its_node else None
+        known = [each.start + 1 for each in (self._before, resume and resume.manifest) if each]
+        own = [max([time.time_ns() // 1_000_000, *known]), uuid.uuid4().hex]
+        numbers, ids = zip(*self._context.at("numbering the start").gather_json(own), strict=True)
+        manifest = Manifest(
+            output_dir=args.output_dir,
+            run=ids[0],
+            start=max(numbers),
+            fit=compat.fit_id(),
+            is_pushed=bool(args.push_to_hub),
+        )
+        if resume is None:
+            return manifest
+        parent = resume.manifest
+        return replace(
+            manifest,
+            step=parent.step,
+            run=parent.run or manifest.run,
+            parents=[*parent.parents, parent.order],
+            began_from=without_credentials(resume.source),
+        )
+
+    def make_room(self) -> None:
+        """Collective. Sets another run's files aside. The first node goes first, since all may share the folder."""
+        for is_my_turn in (self._rank == 0, self._rank > 0):
+            with self._context.at("setting an earlier run aside").working():
+                if is_my_turn and self._leads_its_node and self._finds_another_run:
+                    self._set_aside()
+
+    @property
+    def _finds_another_run(self) -> bool:
+        if self._resume is None:
+            return True
+        is_inside = self._resume.original.resolve().parent == Path(self._trainer.args.output_dir).resolve()
+        return not is_inside and self._before is not None and self._resume.manifest.run not in (None, self._before.run)
+
+    def _set_aside(self) -> None:
+        if place := set_aside(self._trainer, f"before-{self.manifest.start}"):
+            logger.warning("%s held an earlier run. Its files are now in %s.", self._trainer.args.output_dir, place)
+
+    def note_rates(self) -> None:
+        """Call it once the optimizer and its scheduler are made, and before a checkpoint is loaded into them."""
+        self._rates = rates.rates_of(self._trainer)
+
+    def begin(self) -> None:
+        """Collective, once the checkpoint is loaded. From here on a plain resume goes on with this start."""
+        with self._context.at("the start of training").fail_together():
+            if self._resume is not None:
+                self._apply_rates(self._resume)
+                self._tell(self._resume)
+            self.manifest = replace(self.manifest, settings={**self.manifest.settings, "rates": self._rates})
+        with self._context.at("the start of training").fail_together():
+            if self._leads_its_node:
+                self.manifest.write(Path(self._trainer.args.output_dir, manifests.START_NAME), self._rank)
+
+    def _apply_rates(self, resume: Resume) -> None:
+        trainer, stored = self._trainer, self._stored.get("rates")
+        if (resume.state or {}).get("only_model"):
+            return
+        if stored is None:
+            loaded = rates.rates_of(trainer)
+            if loaded != self._rates:
+                self._changes += f" Kept: the optimizer's settings, {loaded[0]}, as the checkpoint has no manifest."
+            self._rates = loaded
+        elif stored != self._rates:
+            rates.apply_rates(trainer, stored, self._rates)
+            self.has_new_rates = True
+            if not self._changed_arguments():
+                self._changes += f" Applied: the optimizer's settings {stored[0]} -> {self._rates[0]}."
+        elif unused := [name for name in self._changed_arguments() if name in ("learning_rate", "weight_decay")]:
+            raise InputError(
+                f"The new {unused[0]} is refused: the optimizer is not made from it. Make a new trainer, or change "
+                "it where the optimizer is made, such as in DeepSpeed's config."
+            )
+        if self.has_new_rates or self.has_new_schedule or not trainer.is_deepspeed_enabled:
+            rates.read_schedule_again(trainer)
+
+    def _changed_arguments(self) -> list[str]:
+        return [name for name in settings.RATES if self._stored.get(name) != self.manifest.settings.get(name)]
+
+    def _tell(self, resume: Resume) -> None:
+        if self._before and resume.manifest.run == self._before.run and resume.manifest.is_abandoned_by(self._before):
+            self._changes += " The run had gone back to before this checkpoint, and now returns to it."
+        said = f"Resuming from step {resume.step}, {resume.source}. {self._changes.strip()}".strip()
+        if self._rank == 0:
+            (logger.warning if self._changes or resume.is_unasked else logger.info)("%s", said)
