@@ -16,7 +16,7 @@ import tokenizers
 import trl
 
 import raysplit
-from raysplit.cli.data.split import SPLIT_NAME, Split
+from raysplit.cli.data.split import Split
 from raysplit.cli.main import main
 from raysplit.cli.train.command import _with_its_first_split
 from raysplit.hf.trl import accounting, guards
@@ -378,14 +378,9 @@ def test_a_resumed_run_keeps_its_split(kept_ranks, models, tmp_path):
     ]
     kept_ranks(work, *flags, "--eval_fraction", 0.3, "--max_steps", 1, world=2)
     assert _with_its_first_split(job_of(*flags, "--eval_fraction", 0.5, "--resume")).split == Split(0.3, "prompt")
-    stored = tmp_path / "out/checkpoint-1" / SPLIT_NAME
-    assert json.loads(stored.read_text()) == {"version": 1, "fraction": 0.3, "by": "prompt"}
-    stored.unlink()  # as earlier releases left it
-    resumed = [*flags, "--eval_fraction", 0.3, "--max_steps", 2, "--resume"]
-    assert _with_its_first_split(job_of(*resumed)).split == Split(0.3, "row")
-    with pytest.raises(AssertionError, match="Pass --eval_fraction 0.3 --eval_split_by row"):
-        kept_ranks(work, *resumed, world=2)
-    assert kept_ranks(work, *resumed, "--eval_split_by", "row", world=2)[0]["updates"] == 2
+    for path in ("checkpoint-1/raysplit_files.json", "_raysplit_start.json"):  # the first releases left neither
+        (tmp_path / "out" / path).unlink()
+    assert _with_its_first_split(job_of(*flags, "--eval_fraction", 0.3, "--resume")).split == Split(0.3, "row")
 
 
 def test_a_column_of_a_template_that_is_always_empty_is_named(plan):

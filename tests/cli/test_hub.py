@@ -12,7 +12,7 @@ import raysplit
 from raysplit.cli.data.corpus import Corpus, Reading
 from raysplit.cli.train import access
 from raysplit.cli.train.command import _checkpoint_to_resume
-from raysplit.cluster import reporting, storage
+from raysplit.cluster import reporting
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
@@ -32,7 +32,7 @@ FILE = "hf://datasets/town/tides/rows.jsonl"
 def as_ray_leaves_it(checkpoint, storage_path, output_dir):
     kept = shutil.copytree(checkpoint, storage_path / "run-1" / "checkpoint_1" / reporting.FOLDER)
     manifest = {"version": 1, "step": 1, "output_dir": str(output_dir), "files": reporting.list_files(kept)}
-    (kept / storage.MANIFEST).write_text(json.dumps(manifest))
+    (kept / "raysplit_files.json").write_text(json.dumps(manifest))
     return kept
 
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from raysplit import RaysplitError
-from raysplit.cluster import reporting, storage
+from raysplit.cluster import manifest, reporting, storage
 from tests.helpers.threads import each, new_comms
 
 
@@ -16,9 +16,10 @@ def test_a_checkpoint_counts_only_once_it_is_whole_and_only_for_its_own_run(tmp_
     for step, size, run in ((1, 5, "a"), (2, 5, "a"), (3, 4, "a"), (4, 5, "b")):
         (folder := tmp_path / f"run/{step}").mkdir(parents=True)
         (folder / "weights").write_bytes(bytes(size))
-        (folder / storage.MANIFEST).write_text(json.dumps({"step": step, "output_dir": run, "files": {"weights": 5}}))
-    assert storage.latest_stored(tmp_path.as_uri(), "a") == (2, (tmp_path / "run/2").as_uri())
-    assert storage.latest_stored(tmp_path.as_uri())[0] == 4 and storage.latest_stored(f"{tmp_path.as_uri()}/no") is None
+        (folder / manifest.NAME).write_text(json.dumps({"step": step, "output_dir": run, "files": {"weights": 5}}))
+    assert storage.latest_stored(tmp_path.as_uri(), "a")[1] == (tmp_path / "run/2").as_uri()
+    assert storage.latest_stored(tmp_path.as_uri())[0].step == 4
+    assert storage.latest_stored(f"{tmp_path.as_uri()}/no") is None
 
 
 def test_a_uri_keeps_its_options_at_its_end():

@@ -17,11 +17,8 @@ from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.plan.pack import Packing, Wrapping
 from raysplit.stream.collate import Collator
-from raysplit.stream.device import Placement
-from raysplit.stream.inputs import Inputs
-from raysplit.stream.options import Options
-from raysplit.stream.stream import Stream
 from raysplit.stream.transform import ColumnTransform
+from tests.helpers.streams import forecast, make_stream
 from tests.helpers.threads import each, shared_comms
 from tests.helpers.values import through_a_file
 
@@ -122,7 +119,10 @@ class Job:
         each_update = 1 if self.is_trainer else ranks.update_steps
         stages = {3 * n * each_update: dict(zip(shards, own, strict=False)) for n, own in enumerate(self.weights)}
         source = raysplit.mix(shards, weights=stages, by=self.by, stop=self.stop) if len(shards) > 1 else shards["a"]
-        options = Options(
+        return make_stream(
+            source,
+            AsTokens(),
+            comm,
             batch_size=None if self.max_tokens else GLOBAL_BATCH // ranks.width // ranks.update_steps,
             **{"accumulation" if self.is_trainer else "steps_multiple_of": ranks.update_steps},
             **{name: getattr(self, name) for name in ("packing", "max_tokens", "balance", "drop_last")},
@@ -133,11 +133,10 @@ class Job:
             leader=comm.rank - comm.rank % ranks.group,
             timeout=30,
         )
-        return Stream(Inputs.of(source, options), options, AsTokens(), Placement(), comm=comm)
 
 
-def run_leg(job, ranks, state):
-    """The steps, each as its epoch, its `Step`, the forecast and all ranks' units. Then the stats and the state."""
+def run_ranks(job, ranks, state):
+    """Each rank's steps, as their epoch, their `Step`, the forecast and the units. Then its stats, and the state."""
 
     def rank_main(comm):
         stream, steps, stats = job.stream(ranks, comm), [], []
@@ -147,7 +146,7 @@ def run_leg(job, ranks, state):
         is_over = False
         while stream.epoch < job.epochs and not is_over:
             for batch in stream:
-                ahead = stream.current.forecast(job.sizes, 1) if stream.step.ends_update else None
+                ahead = forecast(stream, job.sizes, 1) if stream.step.ends_update else None
                 steps.append((stream.epoch, stream.step, ahead, [] if stream.step.is_filler else batch))
                 if is_over := len(steps) >= (ranks.steps or np.inf) and (stream.step.ends_update or not job.is_trainer):
                     break
@@ -167,13 +166,19 @@ def run_leg(job, ranks, state):
         raise error
     by_rank, stats, states = zip(*results, strict=True)
     assert len({state["checksum"] for state in states}) == 1
+    return by_rank, stats, through_a_file(states[0])
+
+
+def run_leg(job, ranks, state):
+    """The same, with all ranks' units together in each step."""
+    by_rank, stats, state = run_ranks(job, ranks, state)
     steps = []
     for everyone in zip(*by_rank, strict=True):
         batches = [units for *_, units in everyone]
         assert all(units == batches[rank - rank % ranks.group] for rank, units in enumerate(batches))
         assert not job.max_tokens or all(len(b) * max(len(u[0]) for u in b) <= job.max_tokens for b in batches if b)
         steps.append((*everyone[0][:3], sum(batches[:: ranks.group], [])))
-    return steps, sum(stats, []), through_a_file(states[0])
+    return steps, sum(stats, []), state
 
 
 @dataclass
@@ -223,14 +228,18 @@ def check_every_row_once(job, trained):
         assert all(weights[row[0] // SPAN] for row in rows)
 
 
-def check(job, legs, other):
-    """`other` are the ranks of the unbroken run."""
+def fitted(job, legs):
+    """The legs with ranks on which this job's updates are the same."""
     if not job.is_trainer:  # a step in mid-update means the same only in updates of as many
         legs = [replace(each, width=min(each.width, 3), update_steps=2) for each in legs]
-        other = replace(other, width=min(other.width, 3), update_steps=2)
     if job.max_tokens:  # an update has as many batches
-        legs, other = ([_with_four_batches(each, job) for each in own] for own in (legs, [other]))
-        (other,) = other
+        legs = [_with_four_batches(each, job) for each in legs]
+    return legs
+
+
+def check(job, legs, other):
+    """`other` are the ranks of the unbroken run."""
+    *legs, other = fitted(job, [*legs, other])
     try:
         broken = train(job, legs)
     except ValueError as error:
@@ -249,7 +258,7 @@ def _with_four_batches(ranks, job):
     return replace(ranks, width=width, update_steps=4 // width)
 
 
-def _sound(job):
+def sound(job):
     weights = [own if any(own[: len(job.sizes)]) else (1, 1, 1) for own in job.weights]
     return replace(job, weights=tuple(weights), max_tokens=None if job.packing else job.max_tokens)
 
@@ -274,5 +283,5 @@ JOBS = st.builds(
     stop=st.sampled_from(["first", "all"]),
     is_trainer=st.booleans(),
     keeps_sources=st.booleans(),
-).map(_sound)
+).map(sound)
 CYCLES = {"job": JOBS, "legs": st.lists(RANKS, min_size=1, max_size=3), "other": RANKS}

@@ -35,9 +35,12 @@ def unbroken(models, tmp_path_factory):
 
 @pytest.fixture
 def saved(unbroken, tmp_path):
-    return lambda step: shutil.copytree(
-        f"{unbroken.args.output_dir}/checkpoint-{step}", tmp_path / f"checkpoint-{step}"
-    )
+    def copy(step, has_manifest=True):
+        name, left_out = f"checkpoint-{step}", () if has_manifest else ("raysplit_files.json",)
+        source = f"{unbroken.args.output_dir}/{name}"
+        return shutil.copytree(source, tmp_path / name, ignore=shutil.ignore_patterns(*left_out))
+
+    return copy
 
 
 @pytest.mark.parametrize("step", range(1, 13))
@@ -103,30 +106,30 @@ def test_a_crash_in_mid_save_leaves_the_checkpoint_before_it_usable(models, tmp_
     ("spoil", "words"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:200]), "truncated or damaged"),
-        (lambda path: torch.save({"version": 4}, path), "format version 4"),
+        (lambda path: torch.save({"version": 99}, path), "format version 99"),
         (lambda path: torch.save({"version": 1, "stream": print}, path), "truncated or damaged"),
         (lambda path: path.unlink(), "does not say which rows were trained.*ignore_data_skip"),
         (lambda path: path.with_name("trainer_state.json").unlink(), "not a complete checkpoint"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_trusted_is_refused(models, tmp_path, saved, spoil, words):
-    spoil((folder := saved(2)) / "raysplit_state.pt")
+    spoil((folder := saved(2, has_manifest=False)) / "raysplit_state.pt")
     with pytest.raises(raysplit.RaysplitError, match=words):
         build(models, tmp_path, True, **SETTINGS).train(resume_from_checkpoint=folder)
 
 
 def test_ignore_data_skip_starts_the_epoch_again(models, tmp_path, saved):
-    ((folder := saved(2)) / "raysplit_state.pt").unlink()
+    ((folder := saved(2, has_manifest=False)) / "raysplit_state.pt").unlink()
     trainer = build(models, tmp_path, True, ignore_data_skip=True, **SETTINGS)
     assert trainer.train(resume_from_checkpoint=folder).metrics["stream/rows"] == 2 * len(ROWS)
     assert (trainer.state.global_step, trainer.state.epoch) == (14, 2)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_each_version_of_the_trainers_state_resumes(models, tmp_path, unbroken, saved, version):
     sample = SAMPLES / f"raysplit_state_v{version}.pt"
     assert torch.load(sample, weights_only=True)["version"] == version
-    shutil.copy(sample, (folder := saved(8)) / "raysplit_state.pt")
+    shutil.copy(sample, (folder := saved(8, has_manifest=version >= 4)) / "raysplit_state.pt")
     trainer = build(models, tmp_path, True, **SETTINGS)
     trainer.train(resume_from_checkpoint=folder)
     assert tiny.distance(tiny.weights(trainer.model), tiny.weights(unbroken.model)) == 0
@@ -177,7 +180,7 @@ def test_a_uri_is_refused_as_output_dir_and_taken_to_resume_from(models, tmp_pat
 def test_a_file_that_is_missing_or_cut_is_refused_by_name(models, tmp_path, saved, name, cut):
     path = saved(2) / name
     path.write_bytes(path.read_bytes()[:-30]) if cut else path.unlink()
-    with pytest.raises(ValueError, match=name if cut or name.endswith(".pt") else "valid checkpoint"):
+    with pytest.raises(ValueError, match=name):
         build(models, tmp_path, True, **SETTINGS).train(resume_from_checkpoint=path.parent)
 
 
@@ -202,4 +205,6 @@ def test_a_reference_model_that_follows_the_trained_one_resumes_too(ranks, kit, 
         assert tiny.distance(ranks(functools.partial(synced, kit, resume, **settings))[0], unbroken) < 1e-5
     if settings:
         next(kit.output.glob("checkpoint-2/global_step*/*rank_2*optim_states.pt")).unlink()
-        assert "lacks global_step*/*zero_pp_rank_2" in ranks.error(functools.partial(synced, kit, True, **settings))
+        assert "zero_pp_rank_2_mp_rank_00_optim_states.pt. Restore" in ranks.error(
+            functools.partial(synced, kit, True, **settings)
+        )

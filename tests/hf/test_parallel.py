@@ -106,7 +106,7 @@ def test_a_resume_trains_the_rows_that_are_left(ranks, kit, kind):
         sizes = [path.stat().st_size for path in last.glob("raysplit_shards/*")]
         assert len(sizes) == 4 and max(sizes) < 0.3 * sum(sizes) and len(list(last.glob("model-*"))) > 1
         next(kit.output.glob("checkpoint-2/raysplit_shards/*")).unlink()
-        assert "lacks a rank's file" in ranks.error(one_leg, kind, kit, 2, True, world=2)
+        assert "lacks raysplit_shards/" in ranks.error(one_leg, kind, kit, 2, True, world=2)
     else:
         assert "Resume with 4 workers" in ranks.error(one_leg, kind, kit, 2, True, world=2)
 

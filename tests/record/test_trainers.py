@@ -229,6 +229,12 @@ def test_what_is_wrong_with_the_job_stays_fatal(kit, tmp_path, prepare, said):
         kit.ready(trl.SFTTrainer(kit.path("llama"), args=args, train_dataset=prepare(data))).train()
 
 
+def test_a_record_of_version_2_opens(tmp_path):
+    shutil.copytree(ROOT / "tests/samples/record_v2", tmp_path / folder.FOLDER)
+    lines = raysplit.trained_rows(tmp_path)
+    assert lines["id"].to_pylist() == list(range(16)) and lines["update"].to_pylist() == sorted([1, 2, 3, 4] * 4)
+
+
 def test_a_stored_record_opens_and_a_newer_one_is_refused(tmp_path):
     shutil.copytree(ROOT / "tests/samples/record_v1", tmp_path / folder.FOLDER)
     lines = raysplit.trained_rows(tmp_path)
@@ -237,9 +243,9 @@ def test_a_stored_record_opens_and_a_newer_one_is_refused(tmp_path):
         {"place": "/data/rows.jsonl, line 2", "kind": "bad"}
     ]
     pq.write_table(
-        lines.replace_schema_metadata({"raysplit_rows_version": "2"}), tmp_path / folder.FOLDER / "part-000001.parquet"
+        lines.replace_schema_metadata({"raysplit_rows_version": "99"}), tmp_path / folder.FOLDER / "part-000001.parquet"
     )
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 99"):
         raysplit.trained_rows(tmp_path)
 
 

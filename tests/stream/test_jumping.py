@@ -1,6 +1,7 @@
 """A resume that starts in the middle of its files, against the unbroken run."""
 
 import os
+import shutil
 from collections import Counter
 
 import pytest
@@ -99,13 +100,20 @@ def test_a_file_that_has_changed_is_read_whole_and_the_user_hears_how_far_that_h
     assert "since its files have changed: past " in caplog.text and "of the 1,200 trained rows" in caplog.text
 
 
-def test_a_change_that_keeps_the_size_and_the_date_is_refused_and_the_advice_works(path):
+def test_unchanged_files_that_were_copied_elsewhere_seek_too(path, tmp_path, reads):
+    whole, _, _ = leg(of(path), 1)
+    all_pieces = reads["pieces"]
+    first, state, _ = leg(of(path), 2, stop=320)
+    (tmp_path / "other").mkdir()
+    reads.clear()
+    assert first + leg(of(shutil.copy(path, tmp_path / "other")), 1, state)[0] == whole
+    assert reads["pieces"] < all_pieces * 0.3 and not reads["ledgers"]
+
+
+def test_a_change_that_keeps_the_size_and_the_date_loses_nothing(path):
     first, state, _ = leg(of(path), 2, stop=200)
     before = path.stat()
     os.utime(write_lines(path, sorted(ROWS, key=lambda row: len(row["input_ids"]))), ns=(0, before.st_mtime_ns))
-    with pytest.raises(raysplit.RaysplitError, match="as `touch` does"):
-        leg(of(path), 2, state)
-    path.touch()
     assert sorted(sum(first + leg(of(path), 2, state)[0], [])) == sorted(each["input_ids"] for each in ROWS)
 
 

@@ -136,7 +136,7 @@ def test_bad_ids_are_errors(ids, message):
         (lambda state: {**state, "data": state["data"][:-9]}, {}, "truncated or damaged"),
         (lambda state: {name: state[name] for name in ("version", "epoch")}, {}, "truncated or damaged"),
         (lambda state: {**state, "step": 1}, {}, "truncated or damaged"),
-        (lambda state: {**state, "version": 4}, {}, "format version 4.*Upgrade"),
+        (lambda state: {**state, "version": 99}, {}, "format version 99.*Upgrade"),
         (lambda state: {"model": 1}, {}, "not a raysplit"),
         (dict, {"id_column": "id"}, "id_column: None, and now it is 'id'"),
         (dict, {"packing": Packing(32)}, "'max_length': 16.*'max_length': 32"),
@@ -150,7 +150,7 @@ def test_state_that_cannot_be_trusted_is_refused(spoil, arguments, message):
         raysplit.iter_torch_batches([], **{"packing": Packing(16), **arguments}).load_state_dict(spoil(state))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 @pytest.mark.parametrize("case", CASES)
 def test_stored_states_resume(case, version):
     sample = torch.load(SAMPLES / f"stream_states_v{version}.pt", weights_only=True)[case]
