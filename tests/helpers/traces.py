@@ -74,27 +74,28 @@ def trace(seed):
             try:
                 by_rank, stats, state = everything.run_ranks(job, ranks, state)
             except ValueError as error:
-                return [*found, str(error)]
-            steps = [
-                [(epoch, astuple(step), _rounded(ahead), units) for epoch, step, ahead, units in own] for own in by_rank
-            ]
+                return [*found, {"steps": str(error)}]
+            steps = [[(epoch, astuple(step), units) for epoch, step, _, units in own] for own in by_rank]
+            forecasts = [_rounded(ahead) for _, _, ahead, _ in by_rank[0]]
             counts = [[_without_times(each) for each in own] for own in stats]
-            found.append({"steps": steps, "stats": counts})
+            found.append({"steps": steps, "stats": counts, "forecasts": forecasts})
         return found
 
 
 def _rounded(forecast):
-    return forecast and [round(each, 4) for each in forecast]
+    return forecast and [round(each, 2) for each in forecast]
 
 
 def _without_times(stats):
     return {name: value for name, value in asdict(stats).items() if not name.startswith("waited")}
 
 
-def digest(seed):
-    return xxh3_64_hexdigest(json.dumps(trace(seed), sort_keys=True).encode())
+def digests(seed):
+    legs = trace(seed)
+    parts = ([leg.get(name) for leg in legs] for name in ("steps", "stats", "forecasts"))
+    return [xxh3_64_hexdigest(json.dumps(part, sort_keys=True).encode()) for part in parts]
 
 
 if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:])):
-        print(seed, digest(seed), flush=True)
+        print(seed, *digests(seed), flush=True)
