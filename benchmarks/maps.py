@@ -49,7 +49,7 @@ def record(folder, steps=20_000):
     files = FileSet(find_files([str(path)]), Dialect(), 0)
     stream, meeting = raysplit.iter_torch_batches(files.shard(), batch_size=BATCH), Comm().at("the record", 60)
     spans, losses = [stream.step.span for _ in stream], torch.rand(steps).unbind()
-    (recorder := Recorder(Path(folder), stream.findings, 0, 1)).begin(meeting, None)
+    (recorder := Recorder(Path(folder), stream, 0, 1)).begin(meeting, None)
 
     def write():
         for update, (span, loss) in enumerate(zip(spans, losses, strict=True), 1):

@@ -12,7 +12,7 @@ import trl
 import raysplit
 from benchmarks import data
 from benchmarks.harness import Figure, on_workers, ratio, seconds, stream, take_turns
-from raysplit.stream.stats import Stats
+from raysplit.stream.batch.stats import Stats
 
 WORKERS, TURNS = 3, 7
 LENGTHS = {"shuffled": 2048, "in file order": 2048, "gsm8k": 512}

@@ -11,13 +11,14 @@ from benchmarks.harness import Figure, on_workers, ratio, seconds, take_turns
 from raysplit.dist.comm import shared_comm
 from raysplit.plan.counts import Holding, plan_round
 from raysplit.plan.deal import Batching
-from raysplit.stream.collate import Collator
-from raysplit.stream.device import Placement
-from raysplit.stream.executor import move_units
+from raysplit.stream.agreement import agree
+from raysplit.stream.batch.move import move_units
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.options import Options
-from raysplit.stream.stream import Stream
-from raysplit.stream.transform import Made, Transform
+from raysplit.stream.opening import Opening
+from raysplit.stream.options import BatchOptions, Options, SourceOptions
+from raysplit.stream.read.findings import Findings
+from raysplit.stream.read.transform import Made, Transform
+from raysplit.stream.resume.position import Position
 
 ROUNDS, TURNS = 50, 5
 
@@ -32,17 +33,20 @@ class Thinning(Transform):
 
 def race():
     """Odd ranks keep half as many rows as even ones, so that every round moves some."""
-    options = Options(batch_size=8, transform=Thinning(32 if dist.get_rank() % 2 else 16), resumable=False)
-    inputs = Inputs.of([token_rows([128] * 1024)] * (ROUNDS + 10), options)
+    options = Options(batches=BatchOptions(batch_size=8), resumable=False)
+    own = SourceOptions(transform=Thinning(32 if dist.get_rank() % 2 else 16))
+    inputs = Inputs.of([token_rows([128] * 1024)] * (ROUNDS + 10), own)
 
     def rounds():
-        stream, meeting = Stream(inputs, options, Collator(), Placement()), shared_comm(300).at("a benchmark", 300)
-        groups, shuffles = stream.agree(meeting)
-        planned = stream.open_rounds(meeting, groups, shuffles)
+        meeting = shared_comm(300).at("a benchmark", 300)
+        agreed = agree(meeting, inputs, options, {})
+        groups = agreed.groups
+        opening = Opening(inputs, options, Findings([""], is_evaluation=False))
+        planned = opening.scheduler(meeting, agreed, inputs.fitted(Position())[0], groups.width)
         (source,) = planned.sources
 
         def one():
-            move_units(meeting, planned.next(meeting, 0), [source.pool], groups, False)
+            move_units(meeting, planned.next_round(meeting, 0).schedule, [source.pool], groups, False)
 
         taken = seconds(lambda: [one() for _ in range(ROUNDS)])
         source.close()

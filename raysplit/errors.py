@@ -39,3 +39,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def missing_column(name: str, found: Iterable[str], fix: str) -> InputError:
     return InputError(f"There is no column {name!r}. The columns are {list(found)}. {fix}")
+
+
+def name_source(name: str) -> str:
+    """Returns what a message calls a stream's source. Only those of a mix have names."""
+    return f"source {name!r}" if name else "the data set"

@@ -29,8 +29,7 @@ def test_imports_point_one_way():
     for height, layer in enumerate(LAYERS):
         for path in (PACKAGE / layer).rglob("*.py"):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("raysplit.")}
-            needs = {"cli"} if path.name == "command_rows.py" else set()  # it hashes the command line's examples
-            assert used <= {"errors", "background", "safe_text", "turns", *needs, *LAYERS[: height + 1]}, path
+            assert used <= {"errors", "background", "safe_text", "turns", "legacy", *LAYERS[: height + 1]}, path
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -42,13 +41,62 @@ def test_no_modules_import_each_other_in_a_circle():
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(paths)
 
 
+MEANT_TO_BE_SET = ("args", "self.args", "state", "self.state", "control", "self.control", "dataset.context")
+# Of objects that raysplit has made itself: pictures, flags, bars, errors, log records and options.
+PLAIN_VALUES = """
+    format info default type rest bar_format __cause__ args msg rank_marked preserve_order _devices generation_config
+    model_init_kwargs
+""".split()  # noqa: SIM905
+
+
+def own_fields(trees):
+    """The fields of raysplit's own classes. Those that go in front of a trainer's class share its fields."""
+    for kind in (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        if not is_a_trainers(kind):
+            yield from (node.target.id for node in kind.body if isinstance(node, ast.AnnAssign))
+            yield from (node.attr for node in ast.walk(kind) if is_stored(node) and ast.unparse(node.value) == "self")
+
+
+def is_a_trainers(kind):
+    return any(ast.unparse(base) in ("TrainerMixin", "Weighting", "Evaluation") for base in kind.bases)
+
+
+def is_stored(node):
+    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+
+
+def changes(tree):
+    """The attributes that the code sets by their names."""
+    for node in ast.walk(tree):
+        called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
+        if is_stored(node) and ast.unparse(node.value) not in MEANT_TO_BE_SET:
+            yield node.attr
+        elif called in ("setattr", "__setattr__", "_with_argument") and isinstance(node.args[1], ast.Constant):
+            yield node.args[1].value
+        elif called == "replacing":
+            yield from (each.arg for each in node.keywords if each.arg)
+        elif called == "addFilter":
+            yield called
+
+
+def changes_to_other_libraries(sources):
+    trees = {module: ast.parse(source) for module, source in sources.items()}
+    own = {*own_fields(trees.values()), *PLAIN_VALUES, "raysplit", "raysplit_slice", "_eval_loader"}
+    return {(module, name) for module, tree in trees.items() for name in changes(tree) if name not in own}
+
+
 def test_every_change_to_another_library_is_listed():
     from raysplit.hf.patches import PATCHES
 
-    listed = (PACKAGE.parent / "docs" / "architecture.md").read_text()
-    for name, module in PATCHES.items():
-        assert name in listed
-        assert (PACKAGE / f"{module.replace('.', '/')}.py").read_text().count(name) > (module == "hf.patches")
+    sources = {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path.read_text() for path in PACKAGE.rglob("*.py")
+    }
+    found = changes_to_other_libraries(sources)
+    listed = {(patch.module, name) for patch in PATCHES for name in patch.names.split(", ")}
+    assert found <= listed
+    assert all(name in sources[module] for module, name in listed - found)
+    planted = changes_to_other_libraries({**sources, "new": "trainer.accelerator.backward = print"})
+    assert planted - found == {("new", "backward")}
 
 
 def test_only_compat_imports_rays_private_modules():

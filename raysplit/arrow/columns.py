@@ -15,13 +15,13 @@ RECORD = "__raysplit_record"  # the whole row, as `read_files` found it in a JSO
 FILE, AT = "__raysplit_file", "__raysplit_at"  # where `read_files` found it
 ID, ID_TEXT = "__raysplit_id", "__raysplit_id_text"  # its `id_column`: a whole number, or else as text
 SOURCE = "__raysplit_source"  # the number of its source in a mix
-SPOT = "__raysplit_spot"  # its pass and its position there
+PASS, POSITION = "__raysplit_of_pass", "__raysplit_position"  # where it stands in its source
 MARK = "__raysplit_mark"  # its read task and its number there. The reader takes this off again
 SHARE = "__raysplit_share"  # how much of its pass has been read with it, by an estimate. The reader takes this off too
 ORDER = "__raysplit_order"  # its place among the rows that a rank is sent
 ITEM_FIELD = "__raysplit_item_"  # starts the names of a stored row's numbers
 ORIGIN = (KEY, FILE, AT, ID, ID_TEXT)  # these say which row it is, and stay with all that is made of it
-HIDDEN = (*ORIGIN, SOURCE, FIRST, RECORD, SPOT, MARK, SHARE, ORDER)
+HIDDEN = (*ORIGIN, SOURCE, FIRST, RECORD, PASS, POSITION, MARK, SHARE, ORDER)
 MOST_RARE_COLUMNS = 256  # that rows which are held together may have beyond those of the widest. Each costs every row
 
 _LONG_RUN = 16  # rows

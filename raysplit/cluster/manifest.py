@@ -6,15 +6,16 @@ A *start* is one call of `train()`, be it the first of a run or a resume. Each l
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from raysplit.errors import InputError
+from raysplit.legacy import manifest as old_manifests
 
 NAME = "raysplit_files.json"  # in a checkpoint
 START_NAME = "_raysplit_start.json"  # in output_dir
-VERSION = 2  # version 1 was only in uploaded checkpoints, and had `step`, `output_dir` and `files`
+VERSION = 2
 
 Place = TypeVar("Place")
 
@@ -39,11 +40,22 @@ class Manifest:
     @staticmethod
     def parse(data: bytes, path: str) -> "Manifest":
         try:
-            stored = json.loads(data)
-            version = stored.pop("version", 1)
+            stored = old_manifests.upgraded(json.loads(data))
+            version = stored["version"]
             if version <= VERSION:
-                return Manifest(**stored)
-        except (ValueError, TypeError, AttributeError) as error:
+                return Manifest(
+                    step=stored["step"],
+                    output_dir=stored["output_dir"],
+                    run=stored["run"],
+                    start=stored["start"],
+                    parents=stored["parents"],
+                    began_from=stored["began_from"],
+                    fit=stored["fit"],
+                    settings=stored["settings"],
+                    is_pushed=stored["is_pushed"],
+                    files=stored["files"],
+                )
+        except (ValueError, TypeError, AttributeError, KeyError) as error:
             raise DamagedManifestError(f"{path} is truncated or damaged. Restore it, or name a checkpoint.") from error
         raise InputError(f"{path} has format version {version}, and this raysplit reads up to {VERSION}. Upgrade it.")
 
@@ -55,7 +67,20 @@ class Manifest:
         """Leaves the file whole or as it was. Several ranks may write one file, each as a `writer` of its own."""
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_name(f".{path.name}-{writer}")
-        unfinished.write_text(json.dumps({"version": VERSION, **asdict(self)}))
+        stored = {
+            "version": VERSION,
+            "step": self.step,
+            "output_dir": self.output_dir,
+            "run": self.run,
+            "start": self.start,
+            "parents": self.parents,
+            "began_from": self.began_from,
+            "fit": self.fit,
+            "settings": self.settings,
+            "is_pushed": self.is_pushed,
+            "files": self.files,
+        }
+        unfinished.write_text(json.dumps(stored))
         unfinished.replace(path)
 
     @property

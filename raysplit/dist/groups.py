@@ -24,5 +24,9 @@ class Groups:
         return np.searchsorted(self.leaders, self.leader_of)
 
     @property
+    def world(self) -> int:
+        return len(self.leader_of)
+
+    @property
     def width(self) -> int:
         return len(self.leaders)

@@ -21,7 +21,7 @@ from raysplit.health.pulse import BytesMoved, Pulse
 T = TypeVar("T")
 
 POLL_S = 0.5  # how often waiting ranks meet, and so how soon they learn that one has failed
-_WIDTH = 20  # every header has one size, so that ranks in different places still complete the call and find out
+_WIDTH = 24  # every header has one size, so that ranks in different places still complete the call and find out
 _KINDS = (BadRowError, InputError, RaysplitError)  # of the errors that all ranks raise, the narrowest first
 
 

@@ -22,7 +22,7 @@ _CHUNK_BYTES = 4 << 20
 _found_unchanged: set[tuple[str, int, str]] = set()  # files with a new date: their names, those dates, their digests
 
 
-class Content(NamedTuple):
+class FileContent(NamedTuple):
     """What a file held when it was listed."""
 
     file: File
@@ -52,22 +52,22 @@ class Content(NamedTuple):
             _found_unchanged.add(known_as)
 
 
-def contents_of(files: Sequence[File], are_small: bool, pool: Executor) -> dict[str, Content]:
+def contents_of(files: Sequence[File], are_small: bool, pool: Executor) -> dict[str, FileContent]:
     """Returns each file's content, by its path."""
     step = -(-len(files) // _MOST_SAMPLED_FILES)
 
-    def content(number: int, file: File) -> Content:
+    def content(number: int, file: File) -> FileContent:
         if file.is_over_http:  # on the Hub a file's path has its commit
-            return Content(file, 0, file.path if file.name.startswith("hf://") else None)
+            return FileContent(file, 0, file.path if file.name.startswith("hf://") else None)
         if number % step and not are_small:
-            return Content(file, 0, None if file.changed_ns is None else f"{file.name} {file.changed_ns}")
+            return FileContent(file, 0, None if file.changed_ns is None else f"{file.name} {file.changed_ns}")
         spots = None if are_small else max(2, _SPOTS // len(files))
-        return Content(file, spots, _digest(file, spots))
+        return FileContent(file, spots, _digest(file, spots))
 
     return {each.file.path: each for each in pool.map(content, range(len(files)), files)}
 
 
-def check_unchanged(contents: Iterable[Content], distrusts_dates: bool) -> None:
+def check_unchanged(contents: Iterable[FileContent], distrusts_dates: bool) -> None:
     for content in contents:
         content.check(distrusts_dates)
 

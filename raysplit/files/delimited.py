@@ -51,7 +51,7 @@ class Dialect:
             raise InputError(f"header_line must be a whole number of at least 1, not {self.header_line!r}.")
 
 
-class Line(NamedTuple):
+class ParsedLine(NamedTuple):
     above: int  # lines before it
     separator: str
     cells: list[str]
@@ -168,7 +168,7 @@ def _reader(lines: Any, separator: str, quoting: bool, **settings: Any) -> Any:
     return csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE, **settings)
 
 
-def _uses_quotes(top: list[str], header: Line, is_all: bool) -> bool:
+def _uses_quotes(top: list[str], header: ParsedLine, is_all: bool) -> bool:
     """Most TSV has no quoting. It shows where quotes cannot be read as such, and every line is a row without them."""
     if header.separator != "\t" or any(line.count("\t") != len(header.cells) - 1 for line in top if line.strip()):
         return True
@@ -185,7 +185,7 @@ def _is_several_rows(cells: list[str], separator: str) -> bool:
     return all(line.count("\t") == len(cells) - 1 for line in text.split("\n") if line.strip("\r"))
 
 
-def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -> Line:
+def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -> ParsedLine:
     """The first line that names the wanted columns. Failing that, the first that starts a table."""
     tables = [list(_parsed(top, separator, dialect.quoting is not False)) for separator in separators]
     wanted = dialect.has_columns or (lambda cells: "text" in cells)
@@ -206,15 +206,15 @@ def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -
     return header
 
 
-def _parsed(top: list[str], separator: str, quoting: bool) -> Iterator[Line]:
+def _parsed(top: list[str], separator: str, quoting: bool) -> Iterator[ParsedLine]:
     reader, above = _reader(top, separator, quoting), 0
     for cells in reader:
-        if (line := Line(above, separator, cells)).filled:
+        if (line := ParsedLine(above, separator, cells)).filled:
             yield line
         above = reader.line_num
 
 
-def _is_row_above(upper: Line, line: Line, below: list[Line]) -> bool:
+def _is_row_above(upper: ParsedLine, line: ParsedLine, below: list[ParsedLine]) -> bool:
     """Whether `upper` is a whole row of the table that `line` is in. Then `line` is not its header."""
     if len(upper.cells) != len(line.cells) or upper.filled < min(2, line.filled):
         return False

@@ -22,7 +22,7 @@ from raysplit.arrow import columns
 from raysplit.arrow.canonical import canonical
 from raysplit.cluster.shard import BlocksInTurn, ShardFacts, rows_in_a_block
 from raysplit.files import cutting, estimate, parquet
-from raysplit.files.contents import Content, check_unchanged, contents_of
+from raysplit.files.contents import FileContent, check_unchanged, contents_of
 from raysplit.files.cutting import WHOLE, Piece
 from raysplit.files.delimited import Dialect
 from raysplit.files.estimate import RowCurve
@@ -245,7 +245,7 @@ class FileSet:
             yield from task()
 
 
-def _if_unchanged(task: Task, contents: list[Content], distrusts_dates: bool) -> Iterator[pa.Table]:
+def _if_unchanged(task: Task, contents: list[FileContent], distrusts_dates: bool) -> Iterator[pa.Table]:
     check_unchanged(contents, distrusts_dates)
     yield from task()
 

@@ -1,41 +1,88 @@
 """Every change that raysplit makes to another library. Those that must be in place before it is called are made here.
 
-Each is made when its library is imported, so this module imports nothing heavy itself. The rest of what raysplit does
-to a trainer is by subclassing, on that one object, in `prepare_trainer`.
+Each of those is made when its library is imported, so this module imports nothing heavy itself. Beyond this list,
+`prepare_trainer` only puts subclasses in front of that one trainer's class, and adds callbacks to it.
 """
 
 import contextlib
 import functools
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import wrapt
 
 from raysplit.cluster import compat
 from raysplit.cluster.worker import is_cpu_worker
+from raysplit.errors import RaysplitError
+from raysplit.health.unprepared import FORGOT_TO_PREPARE, is_building_a_trainer, is_trl_looking
 from raysplit.hf.train import as_given
 from raysplit.hf.trl.trainers import KINDS, check_kind, is_sharded
 from raysplit.turns import users_code
 
-# What is changed, and the module that does it. docs/architecture.md says why, and a test keeps the two alike.
-PATCHES = {
-    "TrainingArguments.__post_init__": "hf.patches",
-    "CheckpointManager.setup_signal_handler": "hf.patches",
-    "PreTrainedTokenizerBase": "hf.patches",
-    "Trainer.__init__": "hf.patches",
-    "_BaseTrainer.__new__": "hf.patches",
-    "_prepare_dataset": "hf.patches",
-    "dataloader_num_workers": "hf.patches",
-    "transformers.trainer.hf_api": "hf.checkpoint.pushing",
-    "TqdmSubProgressBar": "cluster.compat",
-    "ENABLE_RAY_CLUSTER": "cluster.compat",
-    "enable_auto_connect": "cluster.compat",
-    "_execution_idx": "cluster.compat",
-    "target_num_rows_per_block": "cluster.compat",
-    "equal": "cluster.compat",
-    "compute": "cluster.compat",
-}
+
+class Patch(NamedTuple):
+    owner: str  # the class or the object that is changed
+    names: str  # its attributes
+    module: str  # of raysplit's, that changes them
+    why: str
+
+
+# A test finds each attribute that raysplit sets on another library's object, and fails if it is not here.
+PATCHES = (
+    # For the whole process, from `import raysplit` on.
+    Patch("TrainingArguments", "__post_init__", "hf.patches", "notes the values as given, and fits a Ray worker"),
+    Patch("CheckpointManager", "setup_signal_handler", "hf.patches", "Ray's training thread can set no handler"),
+    Patch("Trainer", "__init__", "hf.patches", "takes a stream with no max_steps, and an FSDP2 model that saves"),
+    Patch("Trainer", "train, evaluate, predict", "hf.patches", "refuse a stream until the trainer is prepared"),
+    Patch("TRL's trainers", "__new__", "hf.patches", "those that cannot run on a stream are refused before they hang"),
+    Patch("TRL's trainers", "__init__, _prepare_dataset", "hf.patches", "see a stream's first row as they will get it"),
+    Patch("TRL's trainers", "_prepare_dataset, completion_only_loss", "hf.patches", "prepare each source by itself"),
+    Patch("TRL's configs", "dataloader_num_workers, save_only_model", "hf.patches", "are hidden from a constructor"),
+    # For the whole process, once they are needed.
+    Patch("PreTrainedTokenizerBase", "__call__, encode", "hf.patches", "wait while a map runs on another thread"),
+    Patch("Ray", "enable_auto_connect", "cluster.compat", "a read's late clean-up must not start a new cluster"),
+    Patch("Ray", "ENABLE_RAY_CLUSTER", "cluster.compat", "`local_cluster` stays on the loopback address"),
+    Patch("Ray's TqdmSubProgressBar", "update, refresh", "cluster.compat", "Ray closes bars that ranks still update"),
+    Patch("Ray's loggers", "addFilter", "cluster.compat", "two warnings say nothing of the run"),
+    Patch("log handlers", "addFilter", "health.logs", "a message says its rank, or comes from one rank only"),
+    # On a data set that a stream reads.
+    Patch("its split", "equal", "cluster.compat", "it would drop rows"),
+    Patch("its read", "compute", "cluster.compat", "only four windows are shuffled at once"),
+    Patch("its context", "_execution_idx", "cluster.compat", "a restarted job gets its own epoch's shuffle"),
+    Patch("its last step", "target_num_rows_per_block", "cluster.compat", "a block holds whole batches of a map"),
+    # On a prepared trainer, and on what belongs to it.
+    Patch("the trainer", "__class__", "hf.train.trainer", "raysplit's classes go in front of its own"),
+    Patch("its accelerator", "gather", "hf.train.trainer", "batches may be uneven, and fillers must not count"),
+    Patch("its accelerator", "deepspeed_ulysses_dl_adapter", "hf.parallel.ulysses", "the stream's batches are sliced"),
+    Patch("its Ulysses settings", "sp_attn_implementation", "hf.parallel.ulysses", "is filled in from the model"),
+    Patch("its model", "tp_plan", "hf.parallel.parallelism", "TRL's loss needs the whole output layer"),
+    Patch("the trainer", "lr_scheduler, _created_lr_scheduler", "hf.train.training", "the rate follows the progress"),
+    Patch("the trainer", "_tr_loss", "hf.train.training", "each rank has only its part of the last loss"),
+    Patch("its scheduler", "lr_lambdas", "hf.train.learning_rate", "is read at the place that the run has reached"),
+    Patch(
+        "DeepSpeed's scheduler",
+        "total_num_steps, warmup_num_steps, inverse_log_warm_up",
+        "hf.train.learning_rate",
+        "the number of steps is an estimate that changes",
+    ),
+    Patch("its scheduler", "last_epoch", "hf.checkpoint.rates", "a resumed update gets the new schedule's rate"),
+    Patch("its engine", "load_universal_checkpoint", "zero.universal", "only the resume's checkpoint is converted"),
+    Patch("its engine", "gather_16bit_weights_on_model_save", "cli.train.worker", "the command saves a whole model"),
+    Patch("a trainer that generates", "_step, _buffered_inputs", "hf.train.generating", "each generation starts anew"),
+    # For the length of one call.
+    Patch("the trainer", "current_gradient_accumulation_steps", "hf.train.loss", "raysplit weighs the batches"),
+    Patch("the trainer", "gather_function", "hf.train.evaluate", "fillers are left out of the predictions"),
+    Patch("its accelerator", "prepare_data_loader", "hf.data.in_memory", "would repeat rows of an evaluation set"),
+    Patch("its accelerator", "gather", "hf.train.generating", "fillers are left out of a generation's metrics"),
+    Patch("its accelerator", "gather, reduce", "hf.trl.fillers", "a rank that has only fillers adds to no metric"),
+    Patch("the trainer", "reward_funcs", "hf.trl.fillers", "they never see a filler"),
+    Patch("its embeddings", "neftune_noise_alpha", "hf.train.noise", "each packed document gets its own noise"),
+    Patch("a PEFT model", "load_adapter", "hf.train.trainer", "every rank would read it onto GPU 0"),
+    Patch("an FSDP2 model", "gather_sharded_state_dict_for_save", "hf.checkpoint.sharded", "the ranks save in turns"),
+    Patch("transformers.trainer", "hf_api", "hf.checkpoint.pushing", "a push holds only the model's files"),
+)
 
 
 @wrapt.when_imported("transformers.training_args")
@@ -128,18 +175,59 @@ def _refuse_other_trainers_at_once(module: Any) -> None:
 
 
 @wrapt.when_imported("transformers.trainer")
-def _allow_checkpoints_of_sharded_models(module: Any) -> None:
-    """`Trainer` refuses them because it cannot resume from them. A prepared one can."""
+def _let_trainers_be_built(module: Any) -> None:
+    """`Trainer` refuses data with no length, and checkpoints of a sharded model. A prepared one can do with both."""
     construct = module.Trainer.__init__
 
     @functools.wraps(construct)
     def init(trainer: Any, model: Any = None, args: Any = None, *rest: Any, **keywords: Any) -> None:
-        if args is None or not is_sharded(model) or not _has_a_stream([*rest, *keywords.values()]):
-            return construct(trainer, model, args, *rest, **keywords)
-        with _with_argument(args, "save_only_model", True):
+        with _setting(is_building_a_trainer), contextlib.ExitStack() as stack:
+            if args is not None and is_sharded(model) and _has_a_stream([*rest, *keywords.values()]):
+                stack.enter_context(_with_argument(args, "save_only_model", True))
             return construct(trainer, model, args, *rest, **keywords)
 
     module.Trainer.__init__ = init
+
+
+@wrapt.when_imported("transformers.trainer")
+def _refuse_unprepared_trainers(module: Any) -> None:
+    """One that has raysplit's data would hang, or skip rows."""
+
+    def refusing(method: Any, own_set: str) -> Any:
+        @functools.wraps(method)
+        def call(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+            if not hasattr(trainer, "raysplit") and _has_a_stream(_data_of_call(trainer, own_set, arguments, keywords)):
+                raise RaysplitError(FORGOT_TO_PREPARE)
+            return method(trainer, *arguments, **keywords)
+
+        return call
+
+    module.Trainer.train = refusing(module.Trainer.train, "train_dataset")
+    module.Trainer.evaluate = refusing(module.Trainer.evaluate, "eval_dataset")
+    module.Trainer.predict = refusing(module.Trainer.predict, "test_dataset")
+
+
+def _data_of_call(trainer: Any, own_set: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+    """Returns the data set that was passed, or else the trainer's own."""
+    passed = keywords.get(own_set, arguments[0] if arguments and own_set != "train_dataset" else None)
+    return [getattr(trainer, own_set, None) if passed is None else passed]
+
+
+@contextlib.contextmanager
+def _setting(flag: ContextVar[bool]) -> Iterator[None]:
+    before = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(before)
+
+
+def _mark_trls_looks(module: Any, name: str) -> None:
+    """TRL decides by a stream's first row how to treat them all, so it must see that row as it will be given it."""
+    kind = getattr(module, name)
+    for method in ("__init__", "_prepare_dataset"):
+        if method in vars(kind):
+            setattr(kind, method, _setting(is_trl_looking)(getattr(kind, method)))
 
 
 def _keep_loader_workers(module: Any, name: str) -> None:
@@ -188,3 +276,4 @@ def _prepare_each_source(module: Any, name: str) -> None:
 for _kind in KINDS:
     _patch = _keep_loader_workers if _kind.generates else _prepare_each_source
     wrapt.register_post_import_hook(functools.partial(_patch, name=_kind.name), _kind.module)
+    wrapt.register_post_import_hook(functools.partial(_mark_trls_looks, name=_kind.name), _kind.module)

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raysplit.arrow import canonical, columns, fingerprint, objects, tensors
+
+BY_TEXT, OF_VERSION_1 = "by text", "of version 1"  # the kinds of key that a state may name
 
 _UNITS = ("s", "ms", "us", "ns")
 _MOST_SCALE_ADDED = 18
@@ -30,7 +32,27 @@ def by_text(rows: pa.Table) -> np.ndarray:
     return fingerprint.fingerprints(rows)
 
 
-def recorded_keys(table: pa.Table, keys: np.ndarray, ledger: Any, recorded_as: pa.Table | None) -> np.ndarray:
+def as_recorded(
+    table: pa.Table,
+    known_by: pa.Table,
+    ledger: Any,
+    kind: str,
+    has_positions: bool,
+    legacy_rows: Callable[[pa.Table], pa.Table] | None,
+) -> np.ndarray:
+    """Returns the keys by which a stored `ledger` of this `kind` knows the rows of `table`.
+
+    `known_by` are the columns that keys are made of. `legacy_rows` is the command line's: see `command_rows.py`.
+    """
+    keys = table[columns.KEY].to_numpy()
+    if kind == OF_VERSION_1:
+        return _of_version_1(known_by, keys, ledger, legacy_rows(table) if legacy_rows else None)
+    if not has_positions and ledger.id_column is None:
+        return _with_old_line_breaks(table, keys, ledger)
+    return keys
+
+
+def _of_version_1(table: pa.Table, keys: np.ndarray, ledger: Any, recorded_as: pa.Table | None) -> np.ndarray:
     """`keys`, but with its old key for each row that the ledger knows by one.
 
     `recorded_as` are the rows that were hashed in their place, where the reader has changed its form of a row since.
@@ -44,7 +66,7 @@ def recorded_keys(table: pa.Table, keys: np.ndarray, ledger: Any, recorded_as: p
     return keys
 
 
-def with_old_line_breaks(table: pa.Table, keys: np.ndarray, ledger: Any) -> np.ndarray:
+def _with_old_line_breaks(table: pa.Table, keys: np.ndarray, ledger: Any) -> np.ndarray:
     """The same for state version 2, under which a CR or a CRLF inside a cell of a CSV file was read as LF."""
     if table.column_names[:2] != [columns.RECORD, columns.FILE]:
         return keys

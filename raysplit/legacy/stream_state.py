@@ -7,40 +7,67 @@ all that had been made of it. Today only opaque transforms do that, so those row
 """
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from pyroaring import BitMap64
 
 from raysplit.arrow.columns import ITEM_FIELD
 from raysplit.arrow.units import to_bytes
-from raysplit.plan.items import CONTINUED, LOOSE, ROW, STARTS_BLOCK
+from raysplit.legacy.row_keys import BY_TEXT, OF_VERSION_1
+from raysplit.plan.items import CONTINUED, ROW, STARTS_BLOCK, UNTRACED
 
 HEADERS = {
     1: ("version", "epoch", "step", "finished", "settings", "tally", "sizes"),
     2: ("version", "epoch", "step", "finished", "settings", "updates_before", "sources", "pools", "carries"),
     3: ("version", "epoch", "step", "finished", "settings", "counter", "by", "sources", "plan"),
 }
-_UNCHANGED = ("first_read", "id_column", "reading", "goal", "taken", "served", "weight", "rows_used", "units_made")
+_UNCHANGED = ("first_read", "id_column", "reading", "goal", "taken", "served", "weight")
+_SOURCE_DEFAULTS = {
+    **dict.fromkeys(("id_column", "first_read", "rows", "kept_from")),
+    **{"reading": 0, "pieces": b"", "bad": (), "goal": -1, "taken": -1, "served": 0, "weight": 0},
+}
 _STARTS, _FIRST, _PASS = "__raysplit_starts", "__raysplit_first", "__raysplit_pass"
 _BOOKKEEPING = (_STARTS, _FIRST, _PASS, "__raysplit_source", "__raysplit_key")
 
 
-def from_version_3(
-    values: dict[str, Any], stored_settings: dict[str, Any], settings: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the values and the stored settings, given today's `settings`.
-
-    SFT's rows that came with their tokens had no transform, and now have one. Without one the ledger holds only
-    trained rows, so adding it is safe.
-    """
-    sources = [[name, {**own, "keys_by_text": bool(own["records"])}] for name, own in values["sources"]]
-    has_transform = stored_settings["transform"] or settings["transform"]
-    return {**values, "sources": sources}, {**stored_settings, "transform": has_transform}
+class OldState(NamedTuple):
+    version: int
+    header: dict[str, Any]
+    settings: dict[str, Any]
+    read: Callable[[int], bytes]  # gives the next so many bytes of its tensor
 
 
 def upgraded(
+    old: OldState, has_transform: bool, with_bytes: Callable[..., Any], read_table: Callable[[bytes], pa.Table]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the values and the settings as today's version has them, for a stream that `has_transform` or not."""
+    values = with_bytes(old.header, old.read) if old.version == 3 else _as_version_3(*old, read_table)
+    sources = [[name, _source_of_today(own)] for name, own in values["sources"]]
+    # SFT's rows that came with their tokens had no transform, and now have one. Without one the ledger holds only
+    # trained rows, so adding it is safe.
+    transform = old.settings["transform"] or has_transform
+    settings = {**old.settings, "transform": transform, "steps_multiple_of": None, "exclude": {}}
+    return {"by": None, **values, "sources": sources}, settings
+
+
+def _source_of_today(old: dict[str, Any]) -> dict[str, Any]:
+    source: dict[str, Any] = _SOURCE_DEFAULTS | old
+    records = [[of_pass, _record_of_today(each, source["id_column"])] for of_pass, each in old["records"]]
+    return {**source, "records": records, "key_kind": BY_TEXT if records else ""}
+
+
+def _record_of_today(old: dict[str, Any], id_column: str | None) -> dict[str, Any]:
+    rows, keys = old.get("rows"), old["keys"]
+    if rows is None:
+        rows = len(BitMap64.deserialize(keys)) if id_column and keys else len(keys) // 8
+    kind = OF_VERSION_1 if old["version_1_keys"] else ""
+    return {"shelved": (), "jump": (), **old, "rows": rows, "key_kind": kind}
+
+
+def _as_version_3(
     version: int,
     header: dict[str, Any],
     settings: dict[str, Any],
@@ -73,10 +100,11 @@ def _as_loose(table: pa.Table, of_pass: int, first_key: int) -> pa.Table:
         return table[name].to_numpy() if name in table.column_names else np.full(len(table), default)
 
     fields = {
+        **dict.fromkeys(("source", "reach", "row", "offset", "length", "total", "cut"), np.zeros(len(table), np.int64)),
         "pass": column(_PASS, of_pass),
         "place": (np.arange(len(table)) - len(table)) * ROW,
         "key": first_key + np.arange(len(table)),
-        "flags": LOOSE | CONTINUED * ~column(_FIRST, True) | STARTS_BLOCK * column(_STARTS, True),
+        "flags": UNTRACED | CONTINUED * ~column(_FIRST, True) | STARTS_BLOCK * column(_STARTS, True),
     }
     table = table.drop_columns([name for name in _BOOKKEEPING if name in table.column_names])
     for name, values in fields.items():
@@ -84,8 +112,14 @@ def _as_loose(table: pa.Table, of_pass: int, first_key: int) -> pa.Table:
     return table
 
 
+def waiting_for(call: int, methods: Sequence[str]) -> int:
+    """Returns the call, among those with these methods, that a held row waits for. Older states knew one fewer."""
+    is_before_the_last = call == len(methods) - 2
+    return call + 1 if methods[-1] == "spread" and is_before_the_last else call
+
+
 def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
-    (record, *parts), (rows, units) = header["sizes"], header["tally"]
-    source = {"name": "", "rows_used": rows, "units_made": units, "record": record}
+    record, *parts = header["sizes"]
+    source = {"name": "", "record": record}
     source |= {"first_read": 0, "version_1_keys": bool(record), "held": [], "rows": []}
     return {**header, "updates_before": 0, "sources": [source], "pools": parts, "carries": []}

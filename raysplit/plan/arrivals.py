@@ -17,7 +17,7 @@ class Arrivals:
         self._shuffle = shuffle
         self._trained = NO_ITEMS  # pieces of rows that have others left
         self._unmatched = stored_pieces.copy()  # whose rows have not been read again yet
-        self._unmatched["row"] = -1 - np.unique(stored_pieces["row"], return_inverse=True)[1]
+        self._unmatched["slot"] = -1 - np.unique(stored_pieces["slot"], return_inverse=True)[1]
 
     @property
     def trained_pieces(self) -> np.ndarray:
@@ -44,18 +44,18 @@ class Arrivals:
         return order.without_pieces(settled, self._trained), has_moved
 
     def _match(self, fields: tuple[str, ...]) -> None:
-        candidates = self.unsettled.compress(~np.isin(self.unsettled["row"], self._trained["row"]))
-        rows = order.find_rows(candidates, self._unmatched, fields)
+        candidates = self.unsettled.compress(~np.isin(self.unsettled["slot"], self._trained["slot"]))
+        rows = order.find_slots(candidates, self._unmatched, fields)
         found, self._unmatched = self._unmatched.compress(rows >= 0), self._unmatched.compress(rows < 0)
-        found["row"] = rows[rows >= 0]
+        found["slot"] = rows[rows >= 0]
         self._trained = joined([self._trained, found])
 
-    def finished_rows(self, trained: np.ndarray, live: np.ndarray) -> np.ndarray:
+    def finished_slots(self, trained: np.ndarray, live: np.ndarray) -> np.ndarray:
         """The rows that these items complete. The planner still has pieces of the `live` rows."""
         is_piece = trained["length"] < trained["total"]
         if not is_piece.any() and not len(self._trained):
-            return trained["row"]
+            return trained["slot"]
         pieces = joined([self._trained, trained.compress(is_piece)])
-        has_more = np.isin(pieces["row"], np.append(live, self.unsettled["row"]))
+        has_more = np.isin(pieces["slot"], np.append(live, self.unsettled["slot"]))
         self._trained = pieces.compress(has_more)
-        return np.append(trained["row"][~is_piece], np.unique(pieces["row"][~has_more]))
+        return np.append(trained["slot"][~is_piece], np.unique(pieces["slot"][~has_more]))

@@ -15,7 +15,7 @@ from raysplit.plan.updates import UpdateShape
 
 # What has been trained of a source, and from where to where in it, for the forecast.
 TALLY = np.dtype(
-    [(name, np.int64) for name in ("rows", "amount", "length", "pass", "reach", "from_pass", "from_reach")]
+    [(name, np.int64) for name in ("rows", "amount", "length", "pass", "shuffled_place", "from_pass", "from_place")]
 )
 
 
@@ -61,7 +61,8 @@ class Backlog:
     queue: Bundles = NO_BUNDLES  # in the order in which they will be trained
     grouped: int = 0  # how many at the front of the queue have been grouped by length
     begun: int = 0  # how many at the front are the rest of an update
-    ended: bool = False  # the queue is all that is left of the epoch
+    counted: int = 0  # more bundles, of which only the number is known
+    ended: bool = False  # these and the queue are all that is left of the epoch
 
     def with_arrivals(self, source: int, items: np.ndarray, reading: int) -> Backlog:
         waiting, passes = list(self.waiting), self.reading.copy()
@@ -132,7 +133,10 @@ def tallied(tally: np.ndarray, items: np.ndarray, mixing: Mixing) -> np.ndarray:
         tally[name] += sum_by_source(items, values, len(tally))
     passes = tally["pass"].copy()
     np.maximum.at(passes, items["source"], items["pass"])
-    reaches, is_latest = np.where(passes > tally["pass"], 0, tally["reach"]), items["pass"] == passes[items["source"]]
-    np.maximum.at(reaches, items["source"][is_latest], items["reach"][is_latest])
-    tally["pass"], tally["reach"] = passes, reaches
+    reaches, is_latest = (
+        np.where(passes > tally["pass"], 0, tally["shuffled_place"]),
+        items["pass"] == passes[items["source"]],
+    )
+    np.maximum.at(reaches, items["source"][is_latest], items["shuffled_place"][is_latest])
+    tally["pass"], tally["shuffled_place"] = passes, reaches
     return tally

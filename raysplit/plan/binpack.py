@@ -12,23 +12,23 @@ def assign(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     Each pack starts from the longest document left, takes long ones while there is plenty of room, and is then
     topped up by exact subset sum. Best-fit-decreasing alone leaves 2.5% of a 512-token pack empty on GSM8K.
     """
-    shelf = _Shelf(lengths, capacity)
+    left = _ByLength(lengths, capacity)
     packs = []
-    while shelf.present:
+    while left.present:
         pack: list[int] = []
         room = capacity
-        while room and (longest := shelf.longest(room)):
+        while room and (longest := left.longest(room)):
             if pack and room <= 2 * longest:
-                finish = shelf.exact(room) or shelf.fullest(room)
-                pack += map(shelf.pop, finish)
+                finish = left.exact(room) or left.fullest(room)
+                pack += map(left.pop, finish)
                 break
-            pack.append(shelf.pop(longest))
+            pack.append(left.pop(longest))
             room -= longest
         packs.append(pack)
     return packs
 
 
-class _Shelf:
+class _ByLength:
     """Documents by length. Sets of lengths are bits of an integer, so a search is a few machine-word loops."""
 
     def __init__(self, lengths: Sequence[int], capacity: int) -> None:

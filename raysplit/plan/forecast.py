@@ -30,9 +30,9 @@ def forecast(
     ahead = backlog.queue if is_settled else backlog.queue.slice(0, backlog.grouped)
     items = joined([ahead.items, backlog.carry.items])
     tally, rows = tallied(backlog.tally, items, mixing), np.array([size or 1 for size in sizes], float)
-    reached = tally["pass"] * rows + tally["reach"] / ROW
+    reached = tally["pass"] * rows + tally["shuffled_place"] / ROW
     # For each source row that is used up: the amount that the weights count, and the bundles that it makes.
-    used_up = np.where(tally["rows"] > 0, reached - tally["from_pass"] * rows - tally["from_reach"] / ROW, 0).clip(0)
+    used_up = np.where(tally["rows"] > 0, reached - tally["from_pass"] * rows - tally["from_place"] / ROW, 0).clip(0)
     amount = _ratios(tally["amount"], used_up)
     bundles = backlog.tallied_bundles + len(ahead) + len(backlog.carry)
     made = tally["length"] * bundles / max(1, tally["length"].sum()) if rules.bundles_rows else tally["rows"] / ROW
@@ -40,11 +40,12 @@ def forecast(
     found = _follow(
         trained_to / rows, backlog.goals, amount * rows, _ratios(made, used_up) * rows, counter, rules, epochs
     )
+    found[0] = max(found[0], backlog.counted)  # a resume may hold rows whose source rows are all used up
     to_stage = rules.updates_to_next_stage(counter)
     is_all = backlog.ended and len(ahead) == len(backlog.queue)
     starts_a_stage = (backlog.weights != mixing.weights_at(counter)).any()  # so the queue is about to be planned anew
     if is_all and not starts_a_stage and (to_stage or np.inf) * rules.shape.size >= len(ahead):
-        found[0] = len(ahead)
+        found[0] = len(ahead) + backlog.counted
     return found
 
 

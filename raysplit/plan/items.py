@@ -21,9 +21,9 @@ ITEM = np.dtype(
         ("source", np.int64),
         ("pass", np.int64),
         ("place", np.int64),  # where the row ends in its pass, in parts of a ROW: its position + 1
-        ("reach", np.int64),  # the same after the shuffle buffer. Rows are taken in this order
+        ("shuffled_place", np.int64),  # the same after the shuffle buffer. Rows are taken in this order
         ("key", np.int64),  # the bits of its entry in the ledger
-        ("row", np.int64),  # its number on the rank that holds it, times the world size, plus that rank
+        ("slot", np.int64),  # where it is held: its number on its rank, times the world size, plus that rank
         ("offset", np.int64),  # of the piece, in tokens
         ("length", np.int64),  # of the piece
         ("total", np.int64),  # the length of the row
@@ -31,7 +31,7 @@ ITEM = np.dtype(
         ("flags", np.int64),
     ]
 )
-LOOSE = 1  # an opaque transform made it. Its source rows are in the ledger, so a state must hold its content
+UNTRACED = 1  # a transform made it of unknown rows. Those are in the ledger, so a state must hold its content
 CONTINUED = 2  # it was stored as a later piece of a row, and does not count as one
 STARTS_BLOCK = 4  # with `batch_size=None`, it is the first row of a batch
 
@@ -43,6 +43,16 @@ def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.ascontiguousarray(part).view(np.int64) for part in (NO_ITEMS, *parts)]).view(ITEM)
 
 
+def places_at(positions: np.ndarray) -> np.ndarray:
+    """Returns the places of whole rows at these positions."""
+    return (positions + 1) * ROW
+
+
+def positions_of(items: np.ndarray) -> np.ndarray:
+    """Returns the position of the row that each item is, or was made of."""
+    return (items["place"] - 1) // ROW
+
+
 def are_firsts(items: np.ndarray) -> np.ndarray:
     """Which items count as rows: all but the later pieces of one that was cut."""
     return (items["offset"] == 0) & (items["flags"] & CONTINUED == 0)
@@ -50,7 +60,7 @@ def are_firsts(items: np.ndarray) -> np.ndarray:
 
 def in_order(items: np.ndarray) -> np.ndarray:
     """One source's items, in the order in which they are to be taken."""
-    return items.take(np.lexsort((items["offset"], items["reach"], items["pass"])))
+    return items.take(np.lexsort((items["offset"], items["shuffled_place"], items["pass"])))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raysplit.arrow.columns import ranges
-from raysplit.plan.items import ROW, in_order, joined
+from raysplit.plan.items import ROW, in_order, joined, positions_of
 
 
 class Frontier(NamedTuple):
@@ -56,16 +56,16 @@ def by_position(
         frontier = frontier._replace(place=frontier.place - frontier.place % (shuffle.size * ROW))
     is_settled = frontier.covers(arrived)
     settled = arrived.compress(is_settled)
-    settled["reach"] = settled["place"]
+    settled["shuffled_place"] = settled["place"]
     if shuffle:
         these = shuffle.applies_to(settled["pass"])
-        settled["reach"][these] = _shuffled(settled.compress(these), frontier, shuffle, rows)
+        settled["shuffled_place"][these] = _shuffled(settled.compress(these), frontier, shuffle, rows)
     return in_order(settled), arrived.compress(~is_settled), frontier
 
 
 def _shuffled(items: np.ndarray, frontier: Frontier, shuffle: Shuffle, rows: int) -> np.ndarray:
     """Each item's place once its window is permuted. What a transform made of one row stays together."""
-    positions = (items["place"] - 1) // ROW
+    positions = positions_of(items)
     moved, windows = positions.copy(), np.column_stack([items["pass"], positions // shuffle.size])
     by_window = np.lexsort(windows.T)
     edges = np.flatnonzero(np.diff(windows[by_window], axis=0).any(axis=1)) + 1
@@ -79,32 +79,34 @@ def _shuffled(items: np.ndarray, frontier: Frontier, shuffle: Shuffle, rows: int
     return items["place"] + (moved - positions) * ROW
 
 
-def find_rows(items: np.ndarray, pieces: np.ndarray, fields: tuple[str, ...]) -> np.ndarray:
+def find_slots(items: np.ndarray, pieces: np.ndarray, fields: tuple[str, ...]) -> np.ndarray:
     """For each of the stored `pieces`, the `row` of the item that equals it in these fields, or -1.
 
     Pieces that were of one row get one row, and those of true duplicates get different ones.
     """
     free: dict[tuple[int, ...], dict[int, None]] = {}
     candidates = items.compress(np.isin(items["key"], pieces["key"]))
-    for identity, row in zip(candidates[list(fields)].tolist(), candidates["row"].tolist(), strict=True):
+    for identity, row in zip(candidates[list(fields)].tolist(), candidates["slot"].tolist(), strict=True):
         free.setdefault(identity, {})[row] = None
     found: dict[int, int] = {}
-    for identity, stored_row in zip(pieces[list(fields)].tolist(), pieces["row"].tolist(), strict=True):
-        if stored_row not in found and (rows := free.get(identity)):
-            found[stored_row] = next(iter(rows))
-            del rows[found[stored_row]]
-    return np.array([found.get(stored_row, -1) for stored_row in pieces["row"].tolist()], np.int64)
+    for identity, stored_slot in zip(pieces[list(fields)].tolist(), pieces["slot"].tolist(), strict=True):
+        if stored_slot not in found and (rows := free.get(identity)):
+            found[stored_slot] = next(iter(rows))
+            del rows[found[stored_slot]]
+    return np.array([found.get(stored_slot, -1) for stored_slot in pieces["slot"].tolist()], np.int64)
 
 
 def without_pieces(items: np.ndarray, pieces: np.ndarray) -> np.ndarray:
     """The items, in their order, less the tokens that `pieces` of the same rows cover."""
-    if not len(pieces) or not len(touched := np.flatnonzero(np.isin(items["row"], pieces["row"]))):
+    if not len(pieces) or not len(touched := np.flatnonzero(np.isin(items["slot"], pieces["slot"]))):
         return items
     covered: dict[int, list[tuple[int, int]]] = {}
-    for row, offset, length in sorted(pieces[["row", "offset", "length"]].tolist()):
+    for row, offset, length in sorted(pieces[["slot", "offset", "length"]].tolist()):
         covered.setdefault(row, []).append((offset, offset + length))
     counts, spans = np.ones(len(items), np.int64), []
-    for index, (row, offset, length) in zip(touched, items[["row", "offset", "length"]][touched].tolist(), strict=True):
+    for index, (row, offset, length) in zip(
+        touched, items[["slot", "offset", "length"]][touched].tolist(), strict=True
+    ):
         gaps = _gaps(offset, offset + length, covered[row])
         counts[index] = len(gaps)
         spans += gaps
@@ -131,7 +133,7 @@ def put_back(waiting: np.ndarray, returned: np.ndarray, rejoin: bool) -> np.ndar
     if not rejoin or not len(items):
         return items
     ends = items["offset"] + items["length"]
-    starts = np.flatnonzero(np.append(True, (np.diff(items["row"]) != 0) | (items["offset"][1:] != ends[:-1])))
+    starts = np.flatnonzero(np.append(True, (np.diff(items["slot"]) != 0) | (items["offset"][1:] != ends[:-1])))
     whole = items.take(starts)
     whole["length"] = np.add.reduceat(items["length"], starts)
     return whole

@@ -30,14 +30,14 @@ class Planned(NamedTuple):
     short: int = 0  # that source
 
 
-def plan(backlog: Backlog, rules: Rules, is_cramped: bool = False) -> Planned:
-    """The next updates, if enough has been read. `is_cramped` groups what is there, and waits for no whole window."""
+def plan(backlog: Backlog, rules: Rules, is_over_memory_limit: bool = False) -> Planned:
+    """Returns the next updates, if enough has been read. Over the memory limit it groups less than a whole window."""
     if ((weights := rules.mixing.weights_at(backlog.counter)) != backlog.weights).any():
         # The shares follow the new weights from here on, and make up for nothing that came before.
         backlog = replace(backlog.unplanned(rules), weights=weights, served=0 * weights)
     while True:
         if rules.groups_by_length and not backlog.grouped:
-            backlog = _group(backlog, rules, is_cramped)
+            backlog = _group(backlog, rules, is_over_memory_limit)
         if (ready := _ready_updates(backlog, rules)).number or ready.is_last:
             return Planned(backlog, ready)
         taken, short = take(backlog, rules)
@@ -143,14 +143,14 @@ def _in_even_shares(packs: Bundles, carry: Bundles, backlog: Backlog, rules: Rul
     return packs.take(order[:count]), held + carry if len(pack.run_bounds(packs + carry)) > 2 else carry + held
 
 
-def _group(backlog: Backlog, rules: Rules, is_cramped: bool) -> Backlog:
+def _group(backlog: Backlog, rules: Rules, is_over_memory_limit: bool) -> Backlog:
     """Groups a window at the front of the queue by length. It ends where a stage or a pass over a source does."""
     shape, rest, queue = rules.shape, backlog.queue.slice(0, backlog.begun), backlog.queue
     if len(rest):
         return replace(backlog, grouped=len(rest))
     is_all = len(queue) < shape.window + shape.kept_back
     if not len(queue) or (
-        is_all and not backlog.ended and not (is_cramped and len(queue) >= shape.size + shape.kept_back)
+        is_all and not backlog.ended and not (is_over_memory_limit and len(queue) >= shape.size + shape.kept_back)
     ):
         return backlog
     size = len(queue) if is_all else shape.window

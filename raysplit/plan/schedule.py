@@ -22,6 +22,17 @@ class Schedule(NamedTuple):
     dropped: np.ndarray = NO_ITEMS  # by `drop_last`, in the last round
     moves_rows: bool = True  # False if all ranks know that no row changes rank
 
+    @property
+    def steps(self) -> int:
+        return len(self.sizes)
+
+    def updates_in(self, steps: int) -> int:
+        """Returns how many whole updates the first so many steps make."""
+        return int(np.searchsorted(self.update_ends, steps, "right"))
+
+    def is_in_mid_update(self, steps: int) -> bool:
+        return steps > 0 and steps not in self.update_ends
+
     @staticmethod
     def of_dealt(items: np.ndarray, dealt: Dealt, is_last: bool, dropped: np.ndarray) -> "Schedule":
         """Rows that are not packed come by source within their batch, so that few need copying."""

@@ -38,6 +38,15 @@ class Line(NamedTuple):
     name: str  # for a warning
     place: str | None = None  # beside a key
 
+    def stored(self) -> list[str | None]:
+        """Returns the line as checkpoints hold it."""
+        return [self.source, self.by, self.value, self.name, self.place]
+
+    @staticmethod
+    def of_stored(values: Sequence[Any]) -> "Line":
+        source, by, value, name, place = values
+        return Line(source=source, by=by, value=value, name=name, place=place)
+
 
 @dataclass(frozen=True)
 class Exclusion:
@@ -59,11 +68,11 @@ class Exclusion:
             logger.warning("exclude has no lines, so no row is left out.")
         return Exclusion(tuple(dict.fromkeys(map(_line, given))), is_reset=not given)
 
-    def keeping(self, earlier: Iterable[Sequence[Any]]) -> "Exclusion":
+    def keeping(self, earlier: Iterable[Line]) -> "Exclusion":
         """Returns the exclusion of a resumed run, which also has the stored lines of the run so far."""
         if self.is_reset:
             return self
-        return Exclusion(tuple(dict.fromkeys([*(Line(*each) for each in earlier), *self.lines])))
+        return Exclusion(tuple(dict.fromkeys([*earlier, *self.lines])))
 
     def lines_for(self, source: str) -> list[Line]:
         """Ids, and so keys, mean something only within one source."""

@@ -6,6 +6,7 @@ So a checkpoint can hold the record as hard links, and a kill leaves no part hal
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -68,20 +69,22 @@ def _read(place: str, below: str, schema: pa.Schema) -> pa.Table:
 
 def _find(place: str) -> tuple[pa.fs.FileSystem, str]:
     """A run in a store that has not ended has its record in its checkpoints alone."""
-    for candidate in (place, storage.join(place, "checkpoint"), None):
-        if candidate := candidate or _latest_checkpoint(_in_full(place)):
-            filesystem, root = storage.resolve(_in_full(candidate))
-            if filesystem.get_file_info(folder := f"{root}/{FOLDER}").type == pa.fs.FileType.Directory:
-                return filesystem, folder
+    for candidate in _candidates(place):
+        filesystem, root = storage.resolve(_in_full(candidate))
+        folder = f"{root}/{FOLDER}"
+        if filesystem.get_file_info(folder).type == pa.fs.FileType.Directory:
+            return filesystem, folder
     raise InputError(
         f"{place} holds no record of trained rows. Name the output_dir of a run on a stream, on the node of its "
         "first rank, or one of its checkpoints."
     )
 
 
-def _latest_checkpoint(place: str) -> str | None:
-    latest = storage.latest_stored(place, start=storage.latest_start(place))
-    return latest[1] if latest else None
+def _candidates(place: str) -> Iterator[str]:
+    yield place
+    yield storage.join(place, "checkpoint")
+    if latest := storage.latest_stored(_in_full(place), start=storage.latest_start(_in_full(place))):
+        yield latest[1]
 
 
 def _in_full(place: str) -> str:
@@ -119,7 +122,8 @@ class Parts:
     """Adds lines to a folder. The last part is written anew until it is large, so that parts stay few."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._number = folder, len(list(folder.glob("*.parquet")))
+        self._folder = folder
+        self._number = len(list(folder.glob("*.parquet")))  # of the part that is being written
         self._open: list[pa.Table] = []
 
     def add(self, lines: pa.Table) -> None:
@@ -130,16 +134,26 @@ class Parts:
         versioned = part.replace_schema_metadata({_VERSION_KEY: str(VERSION)})
         pq.write_table(versioned, unfinished, compression="zstd", use_dictionary=repeating, write_statistics=["update"])
         unfinished.replace(self._folder / f"part-{self._number:06}.parquet")
-        self._open = [part] * (len(part) < _PART_LINES)
-        self._number += not self._open
+        if len(part) < _PART_LINES:
+            self._open = [part]
+        else:
+            self._open = []
+            self._number += 1
+
+
+def _link(source: str, target: str) -> None:
+    storage.link(Path(source), Path(target))
 
 
 def replace_folder(name: str, source: Path | None, target: Path) -> None:
     """Gives `target` the folder of that name that `source` has, or an empty one. The two may be one."""
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{name}-", dir=target) as staging:
-        (made := Path(staging, name)).mkdir()
-        for part in filter(Path.is_file, (source / name).rglob("[!.]*") if source else ()):
-            storage.link(part, Path(staging, part.relative_to(source or "")))
+        made = Path(staging, name)
+        made.mkdir()
+        if source and (source / name).is_dir():
+            shutil.copytree(
+                source / name, made, ignore=shutil.ignore_patterns(".*"), copy_function=_link, dirs_exist_ok=True
+            )
         shutil.rmtree(target / name, ignore_errors=True)
         shutil.move(made, target / name)

@@ -1,4 +1,4 @@
-"""`iter_torch_batches`."""
+"""`iter_torch_batches`, which opens a stream for a torch loop."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,14 +11,14 @@ from raysplit.arrow.tokens import column_lengths
 from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError
 from raysplit.plan.pack import Packing
-from raysplit.stream.collate import TensorCollator, UserCollator
-from raysplit.stream.device import Placement
+from raysplit.stream.batch.collate import Collator, TensorCollator, UserCollator
+from raysplit.stream.batch.device import Placement
 from raysplit.stream.inputs import Inputs
 from raysplit.stream.mix import Mix
-from raysplit.stream.options import Balance, Options
-from raysplit.stream.screening import Screening
+from raysplit.stream.options import Balance, BatchOptions, Options, SourceOptions
+from raysplit.stream.read.skipping import SkipRules
+from raysplit.stream.read.transform import ColumnTransform
 from raysplit.stream.stream import Stream
-from raysplit.stream.transform import ColumnTransform
 
 
 class _Default(int):
@@ -80,25 +80,34 @@ def iter_torch_batches(
         raise InputError(
             "length_column would have no effect. It needs balance, max_tokens or a mix by tokens, and no packing."
         )
-    options = Options(
+    batches = BatchOptions(
         batch_size=None if max_tokens and batch_size is _BATCH_SIZE else batch_size,
-        prefetch_batches=prefetch_batches,
         drop_last=drop_last,
-        local_shuffle_buffer_size=local_shuffle_buffer_size,
-        local_shuffle_seed=local_shuffle_seed,
-        transform=None if transform is None else ColumnTransform(transform),
         packing=packing,
+        max_tokens=max_tokens,
+        balance=balance,
         steps_multiple_of=steps_multiple_of,
+    )
+    if batches.whole_blocks and local_shuffle_buffer_size is not None:
+        raise InputError("batch_size=None gives whole blocks, which cannot be shuffled. Set batch_size.")
+    source = SourceOptions(
+        transform=None if transform is None else ColumnTransform(transform),
         id_column=id_column,
+        shuffle_buffer=local_shuffle_buffer_size,
+        shuffle_seed=local_shuffle_seed,
+        skip_rules=SkipRules.of(exclude, max_bad_rows),
+    )
+    options = Options(
+        batches=batches,
+        lengths=partial(column_lengths, length_column or "input_ids"),
+        prefetch_batches=prefetch_batches,
         resumable=resumable,
         timeout=timeout,
-        balance=balance,
-        max_tokens=max_tokens,
-        lengths=partial(column_lengths, length_column or "input_ids"),
         leader=None if group is None else min(dist.get_process_group_ranks(group)),
-        screening=Screening.of(exclude, max_bad_rows),
     )
-    collator = (
-        TensorCollator(dtypes, packing) if collate_fn is None else UserCollator(collate_fn, packing, prefetch_batches)
-    )
-    return Stream(Inputs.of(shard, options), options, collator, Placement(device, pin_memory))
+    collator: Collator
+    if collate_fn is None:
+        collator = TensorCollator(dtypes, packing)
+    else:
+        collator = UserCollator(collate_fn, packing, prefetch_batches)
+    return Stream(Inputs.of(shard, source), options, collator, Placement(device, pin_memory))

@@ -33,7 +33,8 @@ def mix(
     if any(isinstance(each, Mix) or isinstance(getattr(each, "mix", None), Mix) for each in sources.values()):
         raise InputError("A mix cannot be a source of another. Give all the sources to one, and multiply the weights.")
     shards = [getattr(getattr(each, "source", None), "shard", each) for each in sources.values()]
-    if len(splits := [id(each) for each in shards if compat.is_split(each)]) > len(set(splits)):
+    splits = [id(each) for each in shards if compat.is_split(each)]
+    if len(splits) > len(set(splits)):
         raise InputError("Two sources of the mix are the same shard. Give Ray Train the data set under two names.")
     made = Mix(dict(sources), _stages(weights, list(sources)), by, stop)
     makers = [getattr(each, "mixed_as", None) for each in sources.values()]
@@ -75,4 +76,5 @@ def _parts(weights: Mapping[str, Any], names: list[str]) -> tuple[int, ...]:
         raise InputError(f"Source {missing[0]!r} has no weight. Give it one; with 0 it is left out.")
     if not (total := sum(map(float, weights.values()))):
         raise InputError("All the weights are 0. Give at least one source a weight above that.")
-    return tuple(max(int(weights[name] > 0), round(float(weights[name]) / total * WHOLE)) for name in names)
+    parts = [round(float(weights[name]) / total * WHOLE) for name in names]
+    return tuple(max(1, part) if weights[name] > 0 else 0 for name, part in zip(names, parts, strict=True))

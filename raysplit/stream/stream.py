@@ -1,44 +1,44 @@
-"""The stream: its epochs, and its position between them."""
+"""The stream: it runs one epoch after another, and knows where it stands. All other code goes through it."""
 
 import math
-import secrets
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from raysplit.cluster.shard import ShardFacts
 from raysplit.dist.comm import Comm, shared_comm
-from raysplit.dist.groups import Groups
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
-from raysplit.health.agreement import require_agreement
-from raysplit.health.logs import warn_once
+from raysplit.health.logs import logger
 from raysplit.health.unprepared import refuse_length
-from raysplit.record.notes import BAD
-from raysplit.stream import state
-from raysplit.stream.collate import Collator
-from raysplit.stream.counted import CountedRounds
-from raysplit.stream.device import Placement
-from raysplit.stream.epoch import Epoch
+from raysplit.plan.mix import Mixing
+from raysplit.stream.agreement import Agreed, agree
+from raysplit.stream.batch.collate import Collator
+from raysplit.stream.batch.device import Placement
+from raysplit.stream.batch.epoch import Epoch
+from raysplit.stream.batch.stats import Stats
+from raysplit.stream.batch.step import Step
+from raysplit.stream.batch.waiting import WaitWatch
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.options import Options
-from raysplit.stream.planned import PlannedRounds
-from raysplit.stream.rounds import Rounds
-from raysplit.stream.screening import Findings
-from raysplit.stream.source import Source
-from raysplit.stream.state import Position, SourcePosition
-from raysplit.stream.stats import Stats
-from raysplit.stream.step import Step
-from raysplit.stream.waiting import WaitWatch
+from raysplit.stream.opening import Opening
+from raysplit.stream.options import BatchOptions, Options, SourceOptions
+from raysplit.stream.read.findings import Findings
+from raysplit.stream.read.skipping import StoredExclusions
+from raysplit.stream.resume import settings, state
+from raysplit.stream.resume.ledger_parts import LedgerParts
+from raysplit.stream.resume.position import Position, SourcePosition
+from raysplit.stream.scheduler import Scheduler
 
-_AGREED = ("batch_size", "drop_last", "steps_multiple_of", "resumable", "balance", "max_tokens", "cost_model")
 
-_MULTIPLE, _EXCLUDED = "steps_multiple_of", "exclude"  # among a state's settings, from version 4
-Shuffles = dict[str, tuple[int | None, int]]  # by source: the size of the buffer, and the seed
+class RowsRead(NamedTuple):
+    """How large a source has turned out to be."""
+
+    rows: int
+    is_all: bool  # a whole pass has been read
 
 
 class Stream:
@@ -55,15 +55,24 @@ class Stream:
         name: str = "the stream",
         comm: Comm | None = None,
     ) -> None:
-        self.inputs, self.options = inputs, replace(options, is_mixed=inputs.mix is not None)
-        self.collator, self.placement, self.name, self.comm = collator, placement, name, comm
-        self.current: Epoch | None = None
-        self.findings, self._watch = Findings(list(inputs.parts), options.is_evaluation), WaitWatch()
-        self._position = Position()
-        self._mixing: PlannedRounds | None = None  # a mix's sources go on from one epoch to the next
-        self._idle: Mapping[str, SourcePosition] = {}  # the state of sources that have left the mix
+        """By default `comm` is the group that all of the job's ranks share."""
+        self.options = replace(options, batches=replace(options.batches, is_mixed=inputs.mix is not None))
+        self.collator = collator
+        self._inputs = inputs
+        self._placement = placement
+        self._name = name
+        self._comm = comm
+        self._findings = Findings(list(inputs.parts), options.is_evaluation)
+        self._wait_watch = WaitWatch()
+        self._ledger_parts: LedgerParts | None = None  # without them, a state holds every key
+        self._position = Position()  # at which the epoch under way began, or the next one will
+        self._epoch: Epoch | None = None  # the latest
+        self._is_in_epoch = False  # that epoch has not been left behind yet
         self._batches: weakref.ref[Generator[Any, None, None]] | None = None
-        self._under_way = False
+        self._mix_scheduler: Scheduler | None = None  # a mix's sources go on from one epoch to the next
+        self._absent: Mapping[str, SourcePosition] = {}  # the sources that have left the mix
+
+    # What users call.
 
     @property
     def epoch(self) -> int:
@@ -73,41 +82,33 @@ class Stream:
     @property
     def step(self) -> Step | None:
         """The batch just yielded."""
-        return self.current.step if self.current else None
+        return self._epoch.step if self._epoch else None
 
     @property
     def stats(self) -> Stats:
         """This rank's counts for the latest `iter()`."""
-        return self.current.stats if self.current else Stats()
+        return self._epoch.stats if self._epoch else Stats()
 
     @property
     def bad_rows(self) -> pa.Table:
         """Those that this rank has passed over in the latest `iter()`, each with its `reason`."""
-        return self.findings.lines(self.epoch - (self.current is not None and not self._under_way))
-
-    @property
-    def facts(self) -> list[ShardFacts]:
-        """Collective, the first time. What is known of each source."""
-        return [part.shard.describe(self._at(f"the start of {self.name}")) for part in self.inputs.parts.values()]
+        has_ended = self._epoch is not None and not self._is_in_epoch
+        return self._findings.left_out.lines(self.epoch - 1 if has_ended else self.epoch)
 
     @property
     def repeatable(self) -> bool:
         """Collective, the first time. Whether the seed and the global batch alone decide the rows of each update."""
-        sources = self.current.rounds.sources if self.current else []
-        is_seeded = not any(_is_unseeded(part.options) for part in self.inputs.parts.values())
-        is_steady = all(each.is_repeatable for each in self.facts) and all(each.is_in_order for each in sources)
-        return self.has_one_order and is_seeded and is_steady
-
-    @property
-    def has_one_order(self) -> bool:
-        """Collective, the first time. Whether all rows are placed by their positions."""
-        return all(each.block_rows for each in self.facts) and self.options.keeps_order
+        if not self.has_one_order or not all(each.is_repeatable for each in self.facts):
+            return False
+        is_unseeded = any(each.is_unseeded for each in self.sources.values())
+        has_lost_order = self._epoch is not None and not all(each.is_in_order for each in self._epoch.sources)
+        return not (is_unseeded or has_lost_order)
 
     def __iter__(self) -> Iterator[Any]:
-        self._leave_epoch()
-        if self._under_way:
-            self._advance()
-        batches = self._run()
+        self._stop_iterating()
+        if self._is_in_epoch:
+            self._go_to_next_epoch()
+        batches = self._epochs_batches()
         self._batches = weakref.ref(batches)  # weak, so that a `break` frees Ray's pipeline at once
         return batches
 
@@ -119,179 +120,266 @@ class Stream:
 
     def close(self) -> None:
         """Stops reading. `state_dict()` still works afterwards."""
-        self._leave_epoch()
-        self.findings.tell(self.comm.rank if self.comm else 0)
-        for source in self._mixing.sources if self._mixing else ():
-            source.close()
-        for transform in filter(None, (part.options.transform for part in self.inputs.parts.values())):
-            transform.close()
-
-    def _leave_epoch(self) -> None:
-        if self._batches and (batches := self._batches()):
-            batches.close()
-
-    def _at(self, label: str) -> Meeting:
-        self.comm = self.comm or shared_comm(self.options.timeout)
-        return self.comm.at(label, self.options.timeout)
-
-    def _run(self) -> Generator[Any, None, None]:
-        groups, shuffles = self.agree(self._at(f"the start of an epoch of {self.name}"))
-        self.current, meeting = None, self._at(f"epoch {self.epoch} of {self.name}")
-        if not self._position.finished:
-            rounds = self.open_rounds(meeting, groups, shuffles)
-            self.current = Epoch(rounds, self.options, groups, self._position, meeting, self.findings, self._watch)
-            self._under_way, self.findings.notes = (
-                True,
-                [] if self.findings.kept_kinds == (BAD,) else self.findings.notes,
-            )
-            yield from self.current.run(self.collator, self.placement)
-        self._advance()
-
-    def open_rounds(self, meeting: Meeting, groups: Groups, shuffles: Shuffles, width: int | None = None) -> Rounds:
-        """Collective. The rounds of the epoch that comes next. `width` plans them for another data-parallel size."""
-        if self._mixing and any(each.is_closed for each in self._mixing.sources):
-            self._go_to(self._between_epochs(self._position, meeting))  # the stream was closed, and goes on after all
-        if self._mixing:
-            self._mixing.begin_epoch(self.epoch)
-            return self._mixing
-        in_order, inputs, width = self.has_one_order, self.inputs, width or groups.width
-        start = inputs.fitted(self._position, meeting.rank == 0)
-        self._idle = {name: each for name, each in start.sources.items() if name not in inputs.parts}
-        for facts in self.facts if self.options.keeps_order and meeting.rank == 0 else ():
-            if facts.unsteady_steps:
-                warn_once(facts.unsteady_warning())
-        with meeting.fail_together():
-            sources = [
-                Source(
-                    name,
-                    part.shard,
-                    inputs.options_of(name, self.options, shuffles[name]),
-                    start.sources[name],
-                    self.findings,
-                    meeting,
-                )
-                for name, part in inputs.parts.items()
-            ]
-        options = replace(self.options, local_shuffle_seed=sources[0].options.shuffle_seed)
-        rules, batching = options.rules(inputs.mixing(options), width, in_order), options.batching(width)
-        if not (in_order or options.needs_items):
-            return CountedRounds(sources[0], rules, batching, groups, start, meeting)
-        rounds = PlannedRounds(sources, rules, batching, groups, start, in_order)
-        self._mixing = rounds if inputs.mix else None
-        return rounds
-
-    def _advance(self) -> None:
-        end = self.current.end() if self.current and self._under_way else self._position
-        if self.options.is_evaluation and self.inputs.mix:
-            self._go_to(Position(epoch=end.epoch + 1))
-        else:
-            self._position, self._under_way = replace(end, epoch=end.epoch + 1, step=0, finished=False), False
-
-    def agree(self, meeting: Meeting) -> tuple[Groups, Shuffles]:
-        """Collective. Checks that the ranks have the same settings. All shuffle as rank 0 was told to."""
-        options, mix = self.options, self.inputs.mix
-        settings = {
-            **{name: getattr(options, name) for name in _AGREED},
-            **options.resume_settings(),
-            **(mix.settings() if mix else {}),
-            "screening": [part.options.screening.settings() for part in self.inputs.parts.values()],
-            "collate window": self.collator.window,
-            "epoch and step to start from": (self._position.epoch, self._position.step),
-        }
-        shuffles = {name: _shuffle_of(part.options) for name, part in self.inputs.parts.items()}
-        leader = meeting.rank if options.leader is None else options.leader
-        told = meeting.gather_json([{name: str(value) for name, value in settings.items()}, leader, shuffles])
-        everyone, leaders, by_rank = zip(*told, strict=True)
-        require_agreement(everyone, "Give every rank the same arguments, and load the same state on each.")
-        if any(leaders[each] != each for each in leaders):
-            raise InputError("The ranks disagree on their groups. Give each the process group that it belongs to.")
-        return Groups(np.array(leaders)), by_rank[0]
+        self._stop_iterating()
+        self._findings.warn(self._comm.rank if self._comm else 0)
+        self._close_mix()
+        for source in self.sources.values():
+            if source.transform:
+                source.transform.close()
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. The position after the batch just yielded: one value, the same on every rank."""
-        self._need_ledger()
-        position, current = self._position, self.current if self._under_way else None
-        if current and current.step and not current.step.is_last:
-            position = current.position()
-            position = replace(position, sources={**position.sources, **self._idle})
-        elif current is None or current.step or not position.step:
-            position = current.end() if current and current.step else position
-            if self._mixing:
-                position = self._between_epochs(position, self._at(f"state_dict() between epochs of {self.name}"))
-        if shelf := self.options.shelf:
-            records = (record for each in position.sources.values() for record in each.records.values())
-            shelf.keep_only(self._at("state_dict()"), {name for record in records for name in record.shelved})
-        settings = self.options.resume_settings() | {_MULTIPLE: self.options.steps_multiple_of}
-        return state.encode(position, settings | {_EXCLUDED: self.inputs.exclusions})
-
-    def _between_epochs(self, position: Position, meeting: Meeting) -> Position:
-        """Collective. The position with all that a mix's sources carry into the next epoch."""
-        assert self._mixing is not None
-        whole = self._mixing.position(meeting, 0)
-        place: dict[str, Any] = {"epoch": position.epoch, "step": position.step, "finished": position.finished}
-        return replace(whole, sources={**whole.sources, **self._idle}, **place)
+        self._check_resumable()
+        position = self._present_position()
+        if self._ledger_parts:
+            records = [record for source in position.sources.values() for record in source.records.values()]
+            needed = {name for record in records for name in record.ledger_parts}
+            self._ledger_parts.keep_only(self._at("state_dict()").rank, needed)
+        changeable = {settings.MULTIPLE: self.batches.steps_multiple_of, settings.EXCLUDED: self.exclusions}
+        return state.encode(position, self._fixed_settings() | changeable)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Call on every rank. The next `iter()` yields the rest of the saved epoch."""
-        self.seek(self.decode(state_dict))
-        self.inputs = self.inputs.keeping_out(state_dict["settings"].get(_EXCLUDED, {}))
+        position, stored = self._decoded(state_dict)
+        self._seek(position)
+        self.keep_out(stored[settings.EXCLUDED])
 
-    def decode(self, state_dict: Mapping[str, Any]) -> Position:
-        self._need_ledger()
-        position = state.decode(state_dict, self.options.resume_settings(), self.options.is_mixed)
-        self.inputs.check_ids(position)
-        # A loop ends an update on every so many steps, so the step's number must be that of today's updates.
-        multiple = self.options.steps_multiple_of
-        updates, further = divmod(position.step, state_dict["settings"].get(_MULTIPLE, multiple))
-        return position if further else replace(position, step=updates * multiple)
+    # What a trainer asks about the stream.
 
-    def seek(self, position: Position) -> None:
-        self._leave_epoch()
-        self._go_to(position)
-        self.current = None
+    @property
+    def batches(self) -> BatchOptions:
+        return self.options.batches
 
-    def _go_to(self, position: Position) -> None:
-        for source in self._mixing.sources if self._mixing else ():
-            source.close()
-        for part in self.inputs.parts.values():
-            part.shard.seek()
-        self._position, self._mixing, self._under_way = position, None, False
+    @property
+    def sources(self) -> dict[str, SourceOptions]:
+        """Each source's settings, by name. A data set that is no mix has the name ""."""
+        return {name: part.options for name, part in self._inputs.parts.items()}
+
+    @property
+    def first_source(self) -> SourceOptions:
+        return self.sources[self._inputs.first_name]
+
+    @property
+    def mixing(self) -> Mixing:
+        return self._inputs.mixing(self.options.is_evaluation)
+
+    @property
+    def exclusions(self) -> StoredExclusions:
+        return self._inputs.exclusions
+
+    @property
+    def facts(self) -> list[ShardFacts]:
+        """Collective, the first time. What is known of each source before it is read."""
+        meeting = self._at(f"the start of {self._name}")
+        return [part.shard.describe(meeting) for part in self._inputs.parts.values()]
+
+    @property
+    def has_one_order(self) -> bool:
+        """Collective, the first time. Whether all rows are placed by their positions."""
+        return all(each.block_rows for each in self.facts) and self.options.keeps_order
+
+    def count_in_footers(self, source: str) -> int | None:
+        """Collective. Returns a source's rows, if Parquet's footers give them. It takes seconds."""
+        return self._inputs.parts[source].shard.count_in_footers(self._at("reading the files' row counts"))
+
+    def rows_read(self) -> list[RowsRead]:
+        """Returns how large each source has turned out to be so far."""
+        passes = [source.passes for source in self._latest_epoch().sources]
+        return [RowsRead(each.rows or each.pulled, is_all=bool(each.rows)) for each in passes]
+
+    def forecast(self, expected: Sequence[int | None], epochs: int) -> list[float] | None:
+        """Returns the rows or packs left in this epoch, and those of some of the `epochs` after it. None if unknown.
+
+        `expected` are the sources' numbers of rows, as far as they were known at the start.
+        """
+        return self._latest_epoch().forecast(expected, epochs)
+
+    @property
+    def is_planned_to_its_end(self) -> bool:
+        """Whether the number of this epoch's steps is certain."""
+        return self._epoch is not None and self._epoch.is_planned_to_its_end
+
+    def rows_of_batch(self) -> pa.Table:
+        """Returns the rows that the batch just yielded was made of. A filler has none."""
+        return self._latest_epoch().rows_of_batch()
+
+    def take_left_out(self, epoch: int) -> pa.Table | None:
+        """Returns lines for this rank's rows that were left out since the last call. See `keep_left_out`."""
+        return self._findings.left_out.take(epoch)
+
+    def check_pairs_differ(self) -> None:
+        """Raises if every preference pair so far has had two equal sides."""
+        self._findings.check_pairs_differ()
+
+    # What a trainer tells it.
+
+    def for_evaluation(self, name: str) -> "Stream":
+        """Returns a stream of the same rows, in which each comes once, whatever a mix's weights are."""
+        options = replace(self.options, is_evaluation=True, resumable=False)
+        return Stream(self._inputs, options, self.collator, self._placement, name, self._comm)
+
+    def join_group(self, leader: int) -> None:
+        """From the next epoch on, this rank gets the batches of `leader`."""
+        self.options = replace(self.options, leader=leader)
+
+    def keep_left_out(self) -> None:
+        """From now on, it keeps a note on every row that is left out, until `take_left_out` is called."""
+        self._findings.left_out.keep_until_taken()
+
+    def keep_ledger_in(self, folder: Path) -> None:
+        """From the next epoch on, the older keys of a large ledger are files in this folder, and not in the state."""
+        self._ledger_parts = LedgerParts(folder)
+
+    def keep_out(self, earlier: StoredExclusions) -> None:
+        """Adds the exclusions that the run had before a resume."""
+        self._inputs = self._inputs.keeping_out(earlier)
 
     def shuffle(self, seed: int) -> list[str]:
         """Collective. From the next epoch on, shuffles each source that nothing shuffles yet.
 
         Returns the names of those that get only a buffer, and may be larger than it.
         """
-        all_facts, before = self.facts, self.inputs.parts
-        self.inputs = self.inputs.shuffled(seed)
+        all_facts = self.facts
+        before = self.sources
+        self._inputs = self._inputs.shuffled(seed)
         partly = []
-        for (name, part), facts in zip(self.inputs.parts.items(), all_facts, strict=True):
-            size = part.options.local_shuffle_buffer_size
-            if size and size != before[name].options.local_shuffle_buffer_size and size < (facts.rows or math.inf):
+        for (name, source), facts in zip(self.sources.items(), all_facts, strict=True):
+            size = source.shuffle_buffer
+            if size and size != before[name].shuffle_buffer and size < (facts.rows or math.inf):
                 partly.append(name)
         return partly
 
-    def join_group(self, leader: int) -> None:
-        """From the next epoch on, this rank gets the batches of `leader`."""
-        self.options = replace(self.options, leader=leader)
+    def rewind(self) -> None:
+        """Goes back to the first epoch, if the stream has been read."""
+        if self._epoch is not None:
+            self._seek(Position())
+
+    def resume(self, state_dict: Mapping[str, Any], counter: int | None) -> None:
+        """As `load_state_dict`, but the exclusions stay as they are. A mix's stages go on from `counter`, if given."""
+        position, _ = self._decoded(state_dict)
+        self._seek(position if counter is None else replace(position, counter=counter))
+
+    def restart_epoch(self, epoch: int, counter: int) -> None:
+        """Goes to the first row of this epoch. A mix's stages go on from `counter`."""
+        self._seek(Position(epoch=epoch, counter=counter, sources={"": SourcePosition(first_read=0)}))
 
     def pass_finished_epoch(self) -> None:
-        """After a resume from an epoch's last batch, the next `iter()` would otherwise yield nothing."""
+        """After a resume from an epoch's last batch, goes on to the next. `iter()` would otherwise yield nothing."""
         if self._position.finished:
-            self._advance()
+            self._go_to_next_epoch()
 
-    def _need_ledger(self) -> None:
+    def take_back(self, steps: int) -> bool:
+        """After an error, makes the state that of so many steps earlier. Returns whether that could be done."""
+        return self._epoch is None or self._epoch.take_back(steps)
+
+    # Going from epoch to epoch.
+
+    def _at(self, label: str) -> Meeting:
+        if self._comm is None:
+            self._comm = shared_comm(self.options.timeout)
+        return self._comm.at(label, self.options.timeout)
+
+    def _latest_epoch(self) -> Epoch:
+        assert self._epoch is not None
+        return self._epoch
+
+    def _epochs_batches(self) -> Generator[Any, None, None]:
+        start = (self._position.epoch, self._position.step)
+        more = {"collate window": self.collator.window, "epoch and step to start from": start}
+        agreed = agree(self._at(f"the start of an epoch of {self._name}"), self._inputs, self.options, more)
+        self._epoch = None
+        if not self._position.finished:
+            meeting = self._at(f"epoch {self.epoch} of {self._name}")
+            scheduler = self._open_scheduler(meeting, agreed)
+            left_out = self._findings.left_out
+            left_out.begin_epoch()
+            self._epoch = Epoch(scheduler, self.options, agreed.groups, self._position, meeting, left_out)
+            self._is_in_epoch = True
+            yield from self._epoch.run(self.collator, self._placement, self._wait_watch)
+        self._go_to_next_epoch()
+
+    def _open_scheduler(self, meeting: Meeting, agreed: Agreed) -> Scheduler:
+        """Collective."""
+        if self._mix_scheduler and any(source.is_closed for source in self._mix_scheduler.sources):
+            self._go_to(self._with_mix_sources(self._position, meeting))  # the stream was closed, and goes on after all
+        if self._mix_scheduler:
+            self._mix_scheduler.begin_epoch(self.epoch)
+            return self._mix_scheduler
+        for part in self._inputs.parts.values():
+            part.shard.describe(self._at(f"the start of {self._name}"))
+        start, news = self._inputs.fitted(self._position)
+        if news and meeting.rank == 0:
+            logger.warning("%s", " ".join(news))
+        self._absent = {name: each for name, each in start.sources.items() if name not in self._inputs.parts}
+        opening = Opening(self._inputs, self.options, self._findings, self._ledger_parts)
+        scheduler = opening.scheduler(meeting, agreed, start, agreed.groups.width)
+        if self._inputs.mix:
+            self._mix_scheduler = scheduler
+        return scheduler
+
+    def _go_to_next_epoch(self) -> None:
+        end = self._epoch.end() if self._epoch and self._is_in_epoch else self._position
+        if self.options.is_evaluation and self._inputs.mix:  # each evaluation starts at every source's first row
+            self._go_to(Position(epoch=end.epoch + 1))
+        else:
+            self._position = replace(end, epoch=end.epoch + 1, step=0, finished=False)
+            self._is_in_epoch = False
+
+    def _stop_iterating(self) -> None:
+        if self._batches and (batches := self._batches()):
+            batches.close()
+
+    def _close_mix(self) -> None:
+        if self._mix_scheduler:
+            for source in self._mix_scheduler.sources:
+                source.close()
+
+    def _seek(self, position: Position) -> None:
+        self._stop_iterating()
+        self._go_to(position)
+        self._epoch = None
+
+    def _go_to(self, position: Position) -> None:
+        self._close_mix()
+        self._mix_scheduler = None
+        for part in self._inputs.parts.values():
+            part.shard.note_move()
+        self._position = position
+        self._is_in_epoch = False
+
+    # The state.
+
+    def _present_position(self) -> Position:
+        """Collective."""
+        epoch = self._epoch if self._is_in_epoch else None
+        if epoch and epoch.step and not epoch.step.is_last:
+            position = epoch.position()
+            return replace(position, sources={**position.sources, **self._absent})
+        if epoch and not epoch.step and self._position.step:  # it has been resumed, and has yielded nothing since
+            return self._position
+        position = epoch.end() if epoch and epoch.step else self._position
+        if self._mix_scheduler is None:
+            return position
+        return self._with_mix_sources(position, self._at(f"state_dict() between epochs of {self._name}"))
+
+    def _with_mix_sources(self, position: Position, meeting: Meeting) -> Position:
+        """Collective. Returns a position between two epochs with all that a mix's sources carry into the next."""
+        assert self._mix_scheduler is not None
+        of_mix = self._mix_scheduler.position(meeting, 0)
+        sources = {**of_mix.sources, **self._absent}
+        return replace(of_mix, sources=sources, epoch=position.epoch, step=position.step, finished=position.finished)
+
+    def _fixed_settings(self) -> dict[str, Any]:
+        return settings.fixed_settings(self.batches, self.first_source)
+
+    def _decoded(self, state_dict: Mapping[str, Any]) -> tuple[Position, dict[str, Any]]:
+        """Returns the position and the settings of a state, or raises if this stream cannot go on from it."""
+        self._check_resumable()
+        position, stored = state.decode(state_dict, has_transform=self.first_source.transform is not None)
+        settings.check_unchanged(position, stored, self._fixed_settings(), self.batches.is_mixed)
+        self._inputs.check_ids(position)
+        return settings.in_todays_steps(position, stored[settings.MULTIPLE], self.batches.steps_multiple_of), stored
+
+    def _check_resumable(self) -> None:
         if not self.options.resumable:
             raise InputError("This stream has resumable=False, so it has no state. Remove that argument.")
-
-
-def _is_unseeded(options: Options) -> bool:
-    return options.local_shuffle_buffer_size is not None and options.local_shuffle_seed is None
-
-
-def _shuffle_of(options: Options) -> tuple[int | None, int]:
-    """A shuffle buffer with no seed differs from run to run, as Ray's does. The order of packs alone never does."""
-    size = options.local_shuffle_buffer_size
-    return None if size is None else int(size), secrets.randbits(62) if _is_unseeded(options) else int(
-        options.shuffle_seed
-    )

@@ -11,13 +11,9 @@ from raysplit.cli import doctor
 from raysplit.cli.data.corpus import Corpus, Reading
 from raysplit.cli.main import main
 from raysplit.hf.data.replay import RecipeTransform
-from raysplit.stream.collate import TensorCollator
-from raysplit.stream.device import Placement
-from raysplit.stream.inputs import Inputs
-from raysplit.stream.options import Options
-from raysplit.stream.stream import Stream
 from tests.helpers.commands import ANSWERS, CONFIGS, planned
 from tests.helpers.places import SAMPLES
+from tests.helpers.streams import make_stream
 
 
 @pytest.mark.slow
@@ -71,8 +67,9 @@ def test_a_checkpoint_of_state_version_1_resumes_on_the_rows_that_are_left(tmp_p
         (tmp_path / name).write_bytes(sample["file"].numpy().tobytes())
         corpus = Corpus.open([str(tmp_path / name)], Reading(templates=sample["templates"], seed=0))
         tables = list(corpus.shard())
-        options = Options(batch_size=4, transform=RecipeTransform(corpus.examples.recipe(tables[0]), None))
-        stream = Stream(Inputs.of(corpus.shard(), options), options, TensorCollator(None, None), Placement())
+        recipe = corpus.examples.recipe(tables[0])
+        transform = RecipeTransform(recipe, None)
+        stream = make_stream(corpus.shard(), batch_size=4, transform=transform, legacy_rows=recipe.legacy_rows)
         stream.load_state_dict(sample["state"])
         rest = sum(stream.step.size for _ in stream)
         assert (sample["yielded"] + rest, stream.stats.missing) == (90, 0) and stream.stats.skipped > 0, name

@@ -52,7 +52,7 @@ def trained(*words):
     def noting(model, inputs, *rest):
         if inputs:
             stream = trainer.raysplit.run.stream
-            is_real = trainer.raysplit.run.weights[0].sizes[stream.comm.rank]
+            is_real = trainer.raysplit.run._to_run[0][0].sizes[stream._comm.rank]
             ids = inputs["input_ids"]
             starts = (inputs["position_ids"].flatten() == 0).nonzero().flatten() if "position_ids" in inputs else None
             documents = ids if starts is None else ids.flatten().tensor_split(starts)
@@ -85,7 +85,7 @@ def test_any_number_of_workers_trains_the_same_run_and_plan_knows_its_batches(ke
     job = job_of(*flags(config, 3, "plan"))
     corpora, planned = job.corpora()[0], []
     rehearsal = rehearsal_of(job, weightless_trainer(job, corpora), corpora, 3)
-    for _, schedule in rehearsal.rounds(rehearsal.options.balance or "update"):
+    for _, schedule, *_ in rehearsal.rounds(rehearsal.options.batches.balance or "update"):
         steps, ranks = schedule.assignment
         for step in range(len(schedule.sizes)):
             planned.append([sorted(schedule.items["length"][(steps == step) & (ranks == n)]) for n in range(3)])

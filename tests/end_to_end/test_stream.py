@@ -105,8 +105,8 @@ def jumped():
                 state = stream.state_dict()
     (stream := opened("resumed")).load_state_dict(state)
     rest = [batch["n"].tolist() for batch in stream]
-    (source,) = stream.current.rounds.sources
-    return whole, [rest, [batch["n"].tolist() for batch in stream]], (source.pulled - source._jump.position) // 3
+    (source,) = stream._epoch.sources
+    return whole, [rest, [batch["n"].tolist() for batch in stream]], (source.reports.pulled) // 3
 
 
 def restarted(name):
@@ -299,7 +299,7 @@ def test_streaming_split_outside_ray_train(cluster, equal):
 
     def rank_main(comm):
         stream = raysplit.iter_torch_batches(splits[comm.rank], batch_size=4, timeout=90)
-        stream.comm = comm
+        stream._comm = comm
         return [batch["id"].tolist() for batch in stream], stream.facts[0].rows
 
     batches, totals = zip(*each(rank_main, comms), strict=True)
@@ -339,7 +339,7 @@ def test_a_rank_keeps_its_last_block_when_another_closes_rays_progress_bar(clust
 
     def rank_main(comm):
         stream = raysplit.iter_torch_batches(splits[comm.rank], batch_size=4, timeout=90)
-        stream.comm = comm
+        stream._comm = comm
         return [value for batch in stream for value in batch["id"].tolist()[: stream.step.size]]
 
     first, second = each(rank_main, comms)

@@ -16,9 +16,9 @@ from raysplit.cluster.shard import BlocksInTurn, ShardFacts
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.plan.pack import Packing, Wrapping
-from raysplit.stream.collate import Collator
-from raysplit.stream.transform import ColumnTransform
-from tests.helpers.streams import forecast, make_stream
+from raysplit.stream.batch.collate import Collator
+from raysplit.stream.read.transform import ColumnTransform
+from tests.helpers.streams import make_stream
 from tests.helpers.threads import each, shared_comms
 from tests.helpers.values import through_a_file
 
@@ -127,8 +127,8 @@ class Job:
             **{"accumulation" if self.is_trainer else "steps_multiple_of": ranks.update_steps},
             **{name: getattr(self, name) for name in ("packing", "max_tokens", "balance", "drop_last")},
             transform=TRANSFORMS[self.transform],
-            local_shuffle_buffer_size=self.buffer,
-            local_shuffle_seed=3,
+            shuffle_buffer=self.buffer,
+            shuffle_seed=3,
             id_column="id" if self.ids else None,
             leader=comm.rank - comm.rank % ranks.group,
             timeout=30,
@@ -146,7 +146,7 @@ def run_ranks(job, ranks, state):
         is_over = False
         while stream.epoch < job.epochs and not is_over:
             for batch in stream:
-                ahead = forecast(stream, job.sizes, 1) if stream.step.ends_update else None
+                ahead = stream.forecast(job.sizes, 1) if stream.step.ends_update else None
                 steps.append((stream.epoch, stream.step, ahead, [] if stream.step.is_filler else batch))
                 if is_over := len(steps) >= (ranks.steps or np.inf) and (stream.step.ends_update or not job.is_trainer):
                     break
@@ -158,7 +158,7 @@ def run_ranks(job, ranks, state):
 
     with pytest.MonkeyPatch.context() as patch:
         is_kept = job.keeps_sources or min(job.sizes) < 10
-        for name, value in (SMALL | ({} if is_kept else {"stream.source.SMALL_BYTES": 0})).items():
+        for name, value in (SMALL | ({} if is_kept else {"stream.read.keeping.SMALL_BYTES": 0})).items():
             patch.setattr(f"raysplit.{name}", value)
         results = each(rank_main, shared_comms(ranks.width * ranks.group))
     for error in (result for result in results if isinstance(result, Exception)):

@@ -14,10 +14,10 @@ from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
 from raysplit.hf.data.replay import RecipeTransform
-from raysplit.stream.collate import TensorCollator
-from raysplit.stream.device import Placement
+from raysplit.stream.batch.collate import TensorCollator
+from raysplit.stream.batch.device import Placement
 from raysplit.stream.inputs import Inputs, Part
-from raysplit.stream.options import Options
+from raysplit.stream.options import BatchOptions, Options, SourceOptions
 from raysplit.stream.stream import Stream
 from tests.helpers.jobs import logged
 
@@ -66,8 +66,9 @@ def _epochs(shard, world):
 def _batched(shard, world):
     """Ray's blocks must grow to hold the map's batch. Each batch becomes the sum of its ids."""
     data = raysplit.as_dataset(shard).map(lambda rows: {"id": [sum(rows["id"])]}, batched=True, batch_size=700)
-    options = Options(batch_size=GLOBAL_BATCH // world, transform=RecipeTransform(data.recipe, None))
-    stream = Stream(Inputs({"": Part(data.source.open(), options)}), options, TensorCollator(None, None), Placement())
+    part = Part(data.source.open(), SourceOptions(transform=RecipeTransform(data.recipe, None)))
+    options = Options(batches=BatchOptions(batch_size=GLOBAL_BATCH // world))
+    stream = Stream(Inputs({"": part}), options, TensorCollator(None, None), Placement())
     return _steps(stream), stream.repeatable
 
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 import raysplit
 from raysplit.dist.comm import shared_comm
-from raysplit.stream.device import Placement
+from raysplit.stream.batch.device import Placement
 from tests.helpers import tiny
 from tests.helpers.commands import planned
 from tests.helpers.trainers import RECIPES, lora, packed

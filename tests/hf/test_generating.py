@@ -56,9 +56,9 @@ def outcome(trainer):
     )
 
 
-def train(kit, path, case, resume=None, screening=(), **more):
+def train(kit, path, case, resume=None, skip_rules=(), **more):
     method, settings = CASES[case]
-    trainer = build(kit, method, streamed(path, **dict(screening)), **settings | more)
+    trainer = build(kit, method, streamed(path, **dict(skip_rules)), **settings | more)
     trainer.train(resume)
     return outcome(trainer)
 
@@ -273,7 +273,7 @@ def kto(kit, rows, loss_type, batch_size, accumulation=1):
 
     def noting(model, inputs, *rest):
         if kit.streamed and inputs:
-            batches.append(inputs if trainer.raysplit.run.weights[0].weight else None)
+            batches.append(inputs if trainer.raysplit.run._to_run[0][0].weight else None)
         return step(model, inputs, *rest)
 
     trainer.training_step = noting

@@ -9,7 +9,7 @@ import torch
 
 import raysplit
 from raysplit.record.folder import left_out_rows
-from raysplit.stream import shelf
+from raysplit.stream.resume import ledger_parts
 from tests.helpers import tiny
 from tests.helpers.records import line_numbers, write_lines
 from tests.record.test_trainers import CALLS, TEXTS, train
@@ -29,7 +29,7 @@ def test_workers_change_neither_the_run_nor_its_bad_rows(kit, path, tmp_path, ca
         return row
 
     def run(workers):
-        settings = {"dataloader_num_workers": workers, "num_train_epochs": 2, "screening": {"max_bad_rows": 1}}
+        settings = {"dataloader_num_workers": workers, "num_train_epochs": 2, "skip_rules": {"max_bad_rows": 1}}
         weights, _ = train(kit, path, prepare=lambda data: CALLS[call](data.map(noting)), **settings)
         return weights, raysplit.trained_rows(kit.output), left_out_rows(kit.output)
 
@@ -60,8 +60,8 @@ def test_rows_that_cannot_be_sent_are_mapped_here(kit, path, caplog):
 
 def shelving(kit, path, resume=None):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shelf, "PART_BYTES", 90)
-        patch.setattr(shelf, "_SENT_BYTES", 40)
+        patch.setattr(ledger_parts, "PART_BYTES", 90)
+        patch.setattr(ledger_parts, "_SENT_BYTES", 40)
         return train(replace(kit, settings={"save_strategy": "steps", "save_steps": 1}), path, resume)[0]
 
 
@@ -70,7 +70,7 @@ def test_a_save_writes_only_the_new_part_of_the_ledger_and_a_resume_needs_all_on
     kept_ranks, kit, path
 ):
     whole = kept_ranks(shelving, kit, path, world=3)[0]
-    early, late = (list((kit.output / f"checkpoint-{step}" / shelf.FOLDER).iterdir()) for step in (2, 5))
+    early, late = (list((kit.output / f"checkpoint-{step}" / ledger_parts.FOLDER).iterdir()) for step in (2, 5))
     assert [each.stat().st_size for each in late] == [96, 96] and early[0].stat().st_ino in [
         each.stat().st_ino for each in late
     ]
@@ -83,5 +83,5 @@ def test_a_save_writes_only_the_new_part_of_the_ledger_and_a_resume_needs_all_on
     keys = raysplit.trained_rows(kit.output)["key"]
     assert len(keys) == len(keys.unique()) == 41
     late[0].write_bytes(b"")
-    with pytest.raises(ValueError, match="is missing or damaged"):
+    with pytest.raises(ValueError, match="is truncated or damaged"):
         shelving(kit, path, str(kit.output / "checkpoint-5"))

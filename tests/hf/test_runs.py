@@ -133,11 +133,11 @@ def test_a_new_rate_that_the_optimizer_would_not_get_is_refused(tmp_path):
 
 @pytest.mark.parametrize("cut", [False, True])
 @pytest.mark.parametrize(
-    "name", ["rng_state.pth", "_raysplit_rows/part-000000.parquet", "_raysplit_ledger/*", "*s.json"]
+    "name", ["rng_state.pth", "_raysplit_rows/part-000000.parquet", "_raysplit_ledger/*", "config.json"]
 )
 def test_any_file_that_is_missing_or_cut_is_refused_by_its_name(tmp_path, monkeypatch, name, cut):
     monkeypatch.setattr(records, "_PART_LINES", 4)
-    monkeypatch.setattr("raysplit.stream.shelf.PART_BYTES", 1)
+    monkeypatch.setattr("raysplit.stream.resume.ledger_parts.PART_BYTES", 1)
     train(tmp_path, stop=6)
     path = next((tmp_path / "checkpoint-6").glob(name))
     path.write_bytes(path.read_bytes()[:-3]) if cut else path.unlink()

@@ -18,7 +18,7 @@ def steps_of(lengths, world, **settings):
     steps, ends = [], []
     for updates, dealt in plan_epoch(lengths, world, **settings):
         own = [[[] for _ in range(world)] for _ in dealt.sizes]
-        for row, step, rank in zip(updates.bundles.items["row"].tolist(), *dealt.items, strict=True):
+        for row, step, rank in zip(updates.bundles.items["slot"].tolist(), *dealt.items, strict=True):
             own[step][rank].append(row)
         assert [list(map(len, step)) for step in own] == dealt.sizes.tolist()
         ends += (len(steps) + dealt.update_ends).tolist()

@@ -10,10 +10,10 @@ from raysplit.arrow import join, tokens
 from raysplit.arrow.units import Units
 from raysplit.plan.binpack import assign_in_order
 from raysplit.plan.pack import Packing, Wrapping
-from raysplit.stream.collate import Collator
-from raysplit.stream.device import Placement
+from raysplit.stream.batch.collate import Collator
+from raysplit.stream.batch.device import Placement
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.options import Options
+from raysplit.stream.options import BatchOptions
 from raysplit.stream.stream import Stream
 from tests.helpers.places import data_file
 from tests.helpers.planning import plan_epoch
@@ -25,7 +25,7 @@ class AsUnits(Collator):
 
 
 def pack_in_rounds(rounds, packing):
-    options = Options(batch_size=1, packing=packing)
+    options = BatchOptions(batch_size=1, packing=packing)
     stream = Stream(Inputs.of(rounds, options), options, AsUnits(), Placement())
     packs = [each.table for each in stream]
     return Units(join.concat(packs), np.cumsum([0, *map(len, packs)])), stream.stats
@@ -103,7 +103,7 @@ def test_rows_that_cannot_be_packed_are_refused(table, message):
 def packs_of(lengths, limit, at_once=4096):
     rounds = plan_epoch(lengths, at_once=at_once, batch_size=1, packing=Packing(limit))
     return [
-        each.bundles.slice(n, n + 1).items[["row", "length"]].tolist()
+        each.bundles.slice(n, n + 1).items[["slot", "length"]].tolist()
         for each, _ in rounds
         for n in range(len(each.bundles))
     ]

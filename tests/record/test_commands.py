@@ -51,7 +51,8 @@ def test_a_spike_is_found_and_left_out_with_two_commands(kept_ranks, models, tmp
     )
     assert "ends at update 30" in rows(capsys, out, "--update", "29-31", status=1)
     assert "no row at" in rows(capsys, out, "--find", "rows.jsonl:500", status=1)
-    assert "holds no record" in rows(capsys, tmp_path, status=1)
+    (tmp_path / "empty").mkdir()
+    assert "holds no record" in rows(capsys, tmp_path / "empty", status=1)
 
     (spike := tmp_path / "spike.json").write_text(json.dumps(three := rows(capsys, out, "--update", "16-18", "--json")))
     assert planned(capsys, *flags, "--exclude", spike)["excluded_rows"] == len(three) == 12
@@ -89,7 +90,7 @@ def progress_lines(*words):
     )
     trainer.add_callback(ProgressReporter(actor, trainer.raysplit, in_lines=True))
     trainer.train()
-    return lines, sum(each.tokens for each in trainer.raysplit.run.stats)
+    return lines, sum(each.tokens for each in trainer.raysplit.run.stats.by_rank)
 
 
 def test_a_progress_line_of_dpo(kept_ranks, models, tmp_path):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import raysplit
-from raysplit.stream import shuffle
+from raysplit.stream.read import shuffle
 from tests.helpers.records import file_shard, line_numbers, write_lines
 from tests.helpers.threads import documents, run
 

@@ -25,7 +25,7 @@ from raysplit.files.find import File
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.trl.trainers import BY_METHOD, Kind
 from raysplit.stream.mix import mix
-from raysplit.stream.screening import Screening, StoredExclusions, keeping_exclusions
+from raysplit.stream.read.skipping import SkipRules, StoredExclusions, keeping_exclusions
 from raysplit.zero.config import batch_sizes
 
 _COPIES = ("num_generations", "num_generations_eval")
@@ -38,7 +38,9 @@ class Job(Settings):
     training: dict[str, Any] = field(default_factory=dict)  # the fields of the method's config that were given
     loading: dict[str, Any] = field(default_factory=dict)  # those of TRL's `ModelConfig`
     packed_rewards: bytes | None = None  # `reward_funcs`, for workers that may not have their files
-    typed: tuple[str, ...] = ()  # the names in `training` that the user gave, and the command has not chosen
+    # The names in `training` that the user gave, and the command has not chosen.
+    typed: tuple[str, ...] = field(default=(), compare=False)
+    kept_split_by: str = "prompt"  # what `eval_fraction` keeps together. A resume takes its checkpoint's
     kept: tuple[str, ...] = ()  # those that a resume has taken from its checkpoint
     kept_exclusions: StoredExclusions = field(default_factory=dict)
 
@@ -48,8 +50,6 @@ class Job(Settings):
             raise InputError("eval_fraction holds out rows of the data, and eval_data names others. Give one of them.")
         if self.dataset_test_split and self.eval_fraction:
             raise InputError("eval_fraction and dataset_test_split both say what to evaluate on. Give one of them.")
-        if self.eval_split_by and not self.eval_fraction:
-            raise InputError("eval_split_by is for eval_fraction. Give that too, or take it out.")
         if not self.is_mixed and (self.mix_by or self.mix_stop):
             raise InputError("mix_by and mix_stop are for a mix. In the config, give data as entries with weights.")
         if (self.method in ("grpo", "rloo")) != bool(self.reward_funcs or self.reward_model_name_or_path):
@@ -88,7 +88,7 @@ class Job(Settings):
 
     @property
     def split(self) -> Split | None:
-        return Split(self.eval_fraction, self.eval_split_by or "prompt") if self.eval_fraction else None
+        return Split(self.eval_fraction, self.kept_split_by) if self.eval_fraction else None
 
     def mixed(self, parts: dict[str, Any]) -> Any:
         """The one data set, or the mix of them."""
@@ -152,11 +152,11 @@ class Job(Settings):
     def corpora(self, any_bad_rows: bool = False) -> tuple[dict[str, Corpus], dict[str, Corpus]]:
         """Those to train on and those to evaluate on, by name."""
         most = sys.maxsize if any_bad_rows else self.max_bad_rows
-        screening, for_evaluation = Screening.of(self.exclude, most), Screening.of(None, most)
+        skip_rules, for_evaluation = SkipRules.of(self.exclude, most), SkipRules.of(None, most)
         names = [each.name for each in self.sources]
-        screening = keeping_exclusions(dict.fromkeys(names, screening), self.kept_exclusions)[names[0]]
+        skip_rules = keeping_exclusions(dict.fromkeys(names, skip_rules), self.kept_exclusions)[names[0]]
         if self.split:
-            trained = {each.name: self._corpus(each, screening, training=True) for each in self.sources}
+            trained = {each.name: self._corpus(each, skip_rules, training=True) for each in self.sources}
             halves = {name: corpus.hold_out(self.split, for_evaluation) for name, corpus in trained.items()}
             return {name: pair[0] for name, pair in halves.items()}, {name: pair[1] for name, pair in halves.items()}
         entries = read_entries("eval_data", self.eval_data)
@@ -164,7 +164,7 @@ class Job(Settings):
             entries = [replace(each, split=None) for each in self.sources]
         evaluated = {each.name: self._corpus(each, for_evaluation, training=False) for each in entries}
         held_out = [file for corpus in evaluated.values() for file in corpus.files.files]
-        return {each.name: self._corpus(each, screening, True, held_out) for each in self.sources}, evaluated
+        return {each.name: self._corpus(each, skip_rules, True, held_out) for each in self.sources}, evaluated
 
     def packing_for(self, sources: Iterable[Examples]) -> dict[str, str]:
         """The setting that splits long documents, where TRL's default would cut them short, unless the user has one."""
@@ -175,7 +175,7 @@ class Job(Settings):
     def chooses_packing(self) -> bool:
         return bool(self.training.get("packing")) and "packing_strategy" not in self.training
 
-    def _corpus(self, entry: Entry, screening: Screening, training: bool, held_out: Sequence[File] = ()) -> Corpus:
+    def _corpus(self, entry: Entry, skip_rules: SkipRules, training: bool, held_out: Sequence[File] = ()) -> Corpus:
         def setting(name: str) -> Any:
             return getattr(self, name) if getattr(entry, name) is None else getattr(entry, name)
 
@@ -194,7 +194,7 @@ class Job(Settings):
             splits_only_documents=self.chooses_packing,
             subset=setting("dataset_config"),
             seed=seed if training and self.shuffle_dataset else None,
-            screening=screening,
+            skip_rules=skip_rules,
         )
         corpus = Corpus.open(entry.path, reading)
         if training and (not self.is_mixed or any(getattr(entry, name) is not None for name in _OF_TABLES)):

@@ -11,7 +11,7 @@ from raysplit.errors import InputError
 from raysplit.health.limits import STARTUP_TIMEOUT_S, TIMEOUT_S
 
 
-class Kind(NamedTuple):
+class ValueKind(NamedTuple):
     flag: dict[str, Any]  # for `add_argument`
     is_valid: Callable[[Any], bool] = lambda value: True  # the others are checked where they are used
     must_be: str = ""
@@ -32,32 +32,32 @@ def _is_text(value: Any) -> bool:
     return all(isinstance(each, str) for each in (value if isinstance(value, list) else [value]))
 
 
-def _whole(least: int) -> Kind:
-    return Kind(
+def _whole(least: int) -> ValueKind:
+    return ValueKind(
         {"type": int}, lambda value: type(value) is int and value >= least, f"a whole number of at least {least}"
     )
 
 
-_TEXT = Kind({}, _is_text, "text", " In YAML, put it in double quotes.")
+_TEXT = ValueKind({}, _is_text, "text", " In YAML, put it in double quotes.")
 _TEXTS = _TEXT._replace(flag={"nargs": "+"})
-_PLACES = Kind({"nargs": "+"})
-_SWITCH = Kind(
+_PLACES = ValueKind({"nargs": "+"})
+_SWITCH = ValueKind(
     {"nargs": "?", "const": True, "type": _yes_or_no}, lambda value: isinstance(value, bool), "true or false"
 )
-_SECONDS = Kind(
+_SECONDS = ValueKind(
     {"type": float}, lambda value: isinstance(value, int | float) and 0 < value < 1e8, "a number of seconds above 0"
 )
-_SHARE = Kind(
+_SHARE = ValueKind(
     {"type": float}, lambda value: isinstance(value, float) and 0 < value < 1, "above 0 and below 1, such as 0.05"
 )
-_COUNT_OR_SHARE = Kind(
+_COUNT_OR_SHARE = ValueKind(
     {"type": number},
     lambda value: (type(value) is int and value >= 0) or (type(value) is float and 0 <= value < 1),
     "a whole number from 0, or a share below 1",
 )
 
 
-def _setting(kind: Kind, meaning: str, default: Any = None, also: str = "") -> Any:
+def _setting(kind: ValueKind, meaning: str, default: Any = None, also: str = "") -> Any:
     """`also` is TRL's name for it."""
     return field(default=default, metadata={"kind": kind, "meaning": meaning, "also": also})
 
@@ -73,15 +73,15 @@ class Settings:
     reward_model_name_or_path: str | None = _setting(_TEXT, "for grpo and rloo: a model that gives a reward")
     eval_data: Any = _setting(_PLACES, "like --data, to evaluate on")
     eval_fraction: float | None = _setting(_SHARE, "holds out this share of --data to evaluate on")
-    eval_split_by: str | None = _setting(
-        Kind({"choices": ("prompt", "row")}, lambda value: value in ("prompt", "row"), "prompt or row"),
-        "what of a pair decides its side of that split (default: prompt)",
-    )
     dataset_config: str | None = _setting(_TEXT, "the subset of a data set on the Hub")
     dataset_train_split: str | None = _setting(_TEXT, "the split to train on (default: train), or all for every file")
     dataset_test_split: str | None = _setting(_TEXT, "the split to evaluate on, of --eval_data or else of --data")
-    mix_by: str | None = _setting(Kind({"choices": ("rows", "tokens")}), "what a mix's weights count (default: rows)")
-    mix_stop: str | None = _setting(Kind({"choices": ("first", "all")}), "which sources end an epoch (default: first)")
+    mix_by: str | None = _setting(
+        ValueKind({"choices": ("rows", "tokens")}), "what a mix's weights count (default: rows)"
+    )
+    mix_stop: str | None = _setting(
+        ValueKind({"choices": ("first", "all")}), "which sources end an epoch (default: first)"
+    )
     shuffle_dataset: bool = _setting(_SWITCH, "shuffles across all files", True)
     text: str | None = _setting(_TEXT, 'builds the text from columns, as in "{question}\\n{answer}"')
     prompt: str | None = _setting(_TEXT, "like --text, for the part that has no loss")
@@ -91,17 +91,21 @@ class Settings:
     drop_columns: list[str] | None = _setting(_TEXTS, "columns, or keys of turns, that are meant to be left out")
     exclude: str | None = _setting(_TEXT, "a file of rows to leave out, as `raysplit rows --json` prints them")
     max_bad_rows: float = _setting(_COUNT_OR_SHARE, "how many rows that cannot be used are passed over in an epoch", 0)
-    separator: str | None = _setting(Kind({}), "between the cells of CSV and TSV (default: worked out)")
-    quoting: bool | None = _setting(Kind({"type": _yes_or_no}), "false if double quotes in CSV and TSV are plain text")
-    header_line: int | None = _setting(Kind({"type": int}), "the line of CSV and TSV that names the columns, from 1")
+    separator: str | None = _setting(ValueKind({}), "between the cells of CSV and TSV (default: worked out)")
+    quoting: bool | None = _setting(
+        ValueKind({"type": _yes_or_no}), "false if double quotes in CSV and TSV are plain text"
+    )
+    header_line: int | None = _setting(
+        ValueKind({"type": int}), "the line of CSV and TSV that names the columns, from 1"
+    )
     merge_adapter: bool = _setting(_SWITCH, "with LoRA, also saves the merged model, in `merged` in output_dir", False)
     distributed_config: dict[str, Any] | None = _setting(
-        Kind({"type": json.loads}), "shards the model with FSDP2, as in '{\"fsdp_size\": 8}'"
+        ValueKind({"type": json.loads}), "shards the model with FSDP2, as in '{\"fsdp_size\": 8}'"
     )
     workers: int | None = _setting(_whole(1), "default: one for each GPU, or 2 on CPUs")
     address: str | None = _setting(_TEXT, "a running Ray cluster; without it, one starts on this machine")
     resume: bool | str | None = _setting(
-        Kind({"nargs": "?", "const": True}), "from this checkpoint, or the latest in output_dir"
+        ValueKind({"nargs": "?", "const": True}), "from this checkpoint, or the latest in output_dir"
     )
     max_failures: int = _setting(_whole(-1), "how often to restart from the last checkpoint", 0)
     storage_path: str | None = _setting(_TEXT, "where Ray keeps checkpoints (default: _ray in output_dir)")

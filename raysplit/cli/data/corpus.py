@@ -28,11 +28,12 @@ from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.source import PeekedShard
 from raysplit.hf.trl import chats, guards, marks, pairs, parts
-from raysplit.legacy.command_rows import as_recorded
+from raysplit.legacy.command_rows import RecordedExamples
 from raysplit.plan.items import ITEM
 from raysplit.record.notes import EMPTY_TEXT, Note, sift
-from raysplit.stream.screening import TO_PASS_OVER, Screening
-from raysplit.stream.transform import Made
+from raysplit.stream.read.bad_rows import TO_PASS_OVER
+from raysplit.stream.read.skipping import SkipRules
+from raysplit.stream.read.transform import Made
 
 _SAMPLE_BYTES = 2 << 20
 _EMPTY_BYTES = 64 << 20  # that are searched for any text in a column that a template names
@@ -58,7 +59,7 @@ class Reading:
     subset: str | None = None
     seed: int | None = None  # of the shuffle, if there is one
     as_chat: bool = False  # the model has a chat template
-    screening: Screening = Screening()
+    skip_rules: SkipRules = SkipRules()
 
     @property
     def layouts(self) -> Sequence[Layout]:
@@ -92,18 +93,17 @@ class Examples:
             drops=(EMPTY_TEXT, "It has no text."),
             reads_layout=True,
         )
-        recorded = partial(as_recorded, self.layout if self.layout.is_chosen else None)
         return Recipe(
             replace(decoder, features=used),
             (call,),
-            version_1_rows=recorded,
+            legacy_rows=partial(_recorded_examples, self.layout),
             silenced=tuple(self.reading.drop_columns),
             keeps_order=self.reading.seed is None,
             is_never_split=self.reading.splits_only_documents and not self.are_documents,
         )
 
     def dataset(self, shard: Any, timeout: float = DEFAULT_TIMEOUT_S) -> StreamDataset:
-        source = PeekedShard(shard, None, None, timeout, self.reading.screening)
+        source = PeekedShard(shard, None, None, timeout, self.reading.skip_rules)
         return StreamDataset(source, self.recipe(source.head))
 
     def of_row(self, row: Row) -> Row | None:
@@ -167,6 +167,10 @@ class Examples:
             )
 
 
+def _recorded_examples(layout: Layout, table: pa.Table) -> pa.Table:
+    return RecordedExamples(layouts, layout)(table)
+
+
 def _lacks_a_prompt(chosen: str | list[Row], prompt: str) -> bool:
     """A pair may hold its prompt at the start of both of its sides."""
     return prompt.strip() not in chosen if isinstance(chosen, str) else chosen[0]["role"] == "assistant"
@@ -206,7 +210,7 @@ class Corpus:
         first, size, bad = None, 0, list[Note]()
         for table in self.files.from_the_start():
             examples, notes = self.examples_in(table)
-            if (bad := bad or notes) and not self.examples.reading.screening.passes_over_rows:
+            if (bad := bad or notes) and not self.examples.reading.skip_rules.passes_over_rows:
                 raise InputError(f"{str(bad[0]).rstrip('.')}. {TO_PASS_OVER}")
             first, size = first or next(iter(examples), None), size + table.nbytes
             if first and self._is_enough(size):
@@ -246,9 +250,9 @@ class Corpus:
         decoder, rows = self.examples.recipe(table).decoder, canonical(table)
         return sift(len(rows), lambda own: decoder.rows(rows.take(list(own))))[0] or []
 
-    def hold_out(self, split: Split, screening: Screening) -> tuple["Corpus", "Corpus"]:
-        """The rows to train on, and the rest, which have this `screening`."""
-        reading = replace(self.examples.reading, screening=screening)
+    def hold_out(self, split: Split, skip_rules: SkipRules) -> tuple["Corpus", "Corpus"]:
+        """The rows to train on, and the rest, which have this `skip_rules`."""
+        reading = replace(self.examples.reading, skip_rules=skip_rules)
         rule = repr([split, self.examples.layout])
         kept, held = (partial(self.examples.select, split, side) for side in (False, True))
         return (

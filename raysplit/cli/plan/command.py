@@ -26,7 +26,8 @@ from raysplit.cli.plan.showing import first_rows
 from raysplit.cli.plan.weightless import weightless_trainer
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
-from raysplit.hf.data.loader import for_the_trainer, open_stream
+from raysplit.hf.data.finishing import for_the_trainer
+from raysplit.hf.data.opening import TRAINING, open_stream
 from raysplit.hf.parallel.ulysses import check_ulysses
 from raysplit.hf.train.run import NO_LOSS_FIX
 from raysplit.hf.trl.accounting import Cut
@@ -44,9 +45,10 @@ from raysplit.record.notes import (
     VALUE_MISSING,
     Note,
 )
+from raysplit.stream.batch.stats import Stats
 from raysplit.stream.options import Options
-from raysplit.stream.screening import ALL_THE_SAME, Screening
-from raysplit.stream.stats import Stats
+from raysplit.stream.read.findings import ALL_THE_SAME
+from raysplit.stream.read.skipping import SkipRules
 from raysplit.zero.config import hidden_size
 
 MAX_WORKERS = 1024
@@ -70,7 +72,7 @@ def run(flags: argparse.Namespace) -> int:
     for of_set, found in itertools.groupby(report["bad_rows"], lambda each: each.get("eval_set")):
         bad = list(found)
         rows = report["rows_read"] if of_set is None else report["eval_rows"][of_set]
-        if not Screening.of(None, job.max_bad_rows).allows(len(bad), rows):
+        if not SkipRules.of(None, job.max_bad_rows).allows(len(bad), rows):
             first, count = view.bad_row(bad[0]).rstrip("."), f"{len(bad):,} bad row{'s' * (len(bad) > 1)}"
             raise InputError(
                 f"{first}. That is the first of {count}, and max_bad_rows is {job.max_bad_rows:g}. "
@@ -91,7 +93,7 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     rewards.load(job.reward_funcs or ())
     job.loader.check(job.merge_adapter, installed_here=False)
     trainer = weightless_trainer(job, corpora)
-    args, parts = trainer.args, for_the_trainer(trainer, trainer.train_dataset).parts
+    args, parts = trainer.args, for_the_trainer(trainer, job.kind, trainer.train_dataset).parts
     max_length = getattr(args, "max_length", None)
     cut, tokenizer = Cut.of(args, trainer.train_dataset.recipe.packing), trainer.processing_class
     shown = [row for name in parts for row in first_rows(corpora[name], parts[name].recipe, cut, tokenizer, show)]
@@ -135,7 +137,7 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
         "workers": world,
         "data_parallel_size": job.parallelism.data_parallel_size(world),
         "max_length": max_length,
-        "packing": args.packing_strategy if options.packing else None,
+        "packing": args.packing_strategy if options.batches.packing else None,
         "strategy": args.train_sampling_strategy,
         "lengths": {name: round(np.percentile(lengths, share)) for name, share in shares.items()},
         "rows_read": sum(each.read for each in measured.values()),
@@ -162,7 +164,7 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
         "deepspeed": deepspeed,
         "per_worker": per_worker(
             [lengths[turns == rank].tolist() for rank in range(world)],
-            options.packing,
+            options.batches.packing,
             deepspeed["train_micro_batch_size_per_gpu"],
         ),
         "shown": shown,
@@ -171,25 +173,26 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
 
 
 def rehearsal_of(job: Job, trainer: Any, corpora: dict[str, Corpus], world: int) -> Rehearsal:
-    stream = open_stream(trainer, trainer.train_dataset, training=True)
-    options = replace(stream.options, cost_model=CostModel(hidden_size(job.loader.config())))
+    stream = open_stream(trainer, job.kind, trainer.train_dataset, TRAINING)
+    batches = replace(stream.batches, cost_model=CostModel(hidden_size(job.loader.config())))
+    options = replace(stream.options, batches=batches)
     if job.parallelism.sequence > 1:
-        check_ulysses(options)
-    cut = Cut.of(trainer.args, options.packing)
+        check_ulysses(batches)
+    cut = Cut.of(trainer.args, batches.packing)
     measured = {
-        name: measure(corpora[name], part.recipe, options, cut, part.source.screening.exclusion.lines_for(name))
-        for name, part in for_the_trainer(trainer, trainer.train_dataset).parts.items()
+        name: measure(corpora[name], part.recipe, options, cut, part.source.skip_rules.exclusion.lines_for(name))
+        for name, part in for_the_trainer(trainer, job.kind, trainer.train_dataset).parts.items()
     }
-    return Rehearsal(
-        stream, corpora, measured, options, 1 if job.kind.generates else job.parallelism.data_parallel_size(world)
-    )
+    width = 1 if job.kind.generates else job.parallelism.data_parallel_size(world)
+    return Rehearsal(stream.sources, trainer.train_dataset.mix, corpora, measured, options, width)
 
 
 def _evaluated(job: Job, held_out: Mapping[str, Corpus], options: Options, cut: Cut) -> dict[str, Measured]:
     """A bad row would stop the run at its first evaluation, so these are read through too."""
     found = {}
     for name, corpus in held_out.items():
-        recipe = for_the_trainer(trainer := weightless_trainer(job, {"": corpus}), trainer.train_dataset).recipe
+        trainer = weightless_trainer(job, {"": corpus})
+        recipe = for_the_trainer(trainer, job.kind, trainer.train_dataset).recipe
         found[name or "eval"] = measure(corpus, recipe, options, cut, ())
     return found
 

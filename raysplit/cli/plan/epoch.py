@@ -8,96 +8,63 @@ import numpy as np
 from raysplit.arrow.tokens import token_counts
 from raysplit.cli.data.corpus import Corpus
 from raysplit.cli.plan.measure import Measured
-from raysplit.dist.comm import Comm
 from raysplit.plan import deal
-from raysplit.plan.items import are_firsts
-from raysplit.plan.schedule import Schedule
-from raysplit.stream import counting
-from raysplit.stream.inputs import Inputs, Part, ShardInput
-from raysplit.stream.options import Balance, Options
-from raysplit.stream.planned import PlannedRounds
-from raysplit.stream.stats import SourceStats, Stats
-from raysplit.stream.stream import Stream
+from raysplit.stream.batch.stats import SourceStats, Stats
+from raysplit.stream.inputs import Inputs, Part
+from raysplit.stream.mix import Mix
+from raysplit.stream.options import Balance, Options, SourceOptions
+from raysplit.stream.read.shard import ShardInput
+from raysplit.stream.rehearsal import RehearsedRound, rehearse
+
+# For each way to plan: the strategies that it stands for, and whether each deals by cost.
+_WAYS: dict[Balance, dict[str, bool]] = {
+    "update": {"unbalanced": False, "batch_rebalance": True},
+    "window": {"group_by_length": True},
+}
 
 
 @dataclass(frozen=True)
 class Rehearsal:
-    stream: Stream  # as the trainer would open it
+    sources: Mapping[str, SourceOptions]  # as the trainer would set them
+    mix: Mix | None
     corpora: Mapping[str, Corpus]
     measured: Mapping[str, Measured]
     options: Options
     width: int  # the data-parallel size
 
-    def rounds(self, balance: Balance) -> Iterator[tuple[PlannedRounds, Schedule]]:
-        """The epoch's rounds. Under "update" the updates are also those of a run with no balancing."""
+    def rounds(self, balance: Balance) -> Iterator[RehearsedRound]:
+        """Gives the epoch's rounds. Under "update" the updates are also those of a run with no balancing."""
         parts = {
-            name: Part(
-                ShardInput(self.corpora[name].shard()), replace(part.options, transform=self.measured[name], trial=None)
-            )
-            for name, part in self.stream.inputs.parts.items()
+            name: Part(ShardInput(self.corpora[name].shard()), replace(own, transform=self.measured[name], trial=None))
+            for name, own in self.sources.items()
         }
-        options, comm = (
-            replace(self.options, balance=balance, lengths=token_counts, tokens=token_counts, leader=None),
-            Comm(),
-        )
-        stream = Stream(
-            Inputs(parts, self.stream.inputs.mix), options, self.stream.collator, self.stream.placement, comm=comm
-        )
-        meeting, step = comm.at("the plan", options.timeout), 0
-        rounds = stream.open_rounds(meeting, *stream.agree(meeting), self.width)
-        assert isinstance(rounds, PlannedRounds)
-        try:
-            while True:
-                yield rounds, (schedule := rounds.next(meeting, step))
-                step += len(schedule.sizes)
-                if schedule.is_last:
-                    return
-        finally:
-            for source in rounds.sources:
-                source.close()
+        batches = replace(self.options.batches, balance=balance)
+        options = replace(self.options, batches=batches, lengths=token_counts, tokens=token_counts)
+        return rehearse(Inputs(parts, self.mix), options, self.width)
 
     def outcome(self) -> tuple[Stats, int, dict[str, float]]:
-        """The stats over all ranks but for `steps`; the updates; and the useful share under each way of balancing."""
-        stats, updates = Stats(sources={name: SourceStats() for name in self.corpora if name}), 0
+        """Returns the stats over all ranks but for `steps`; the updates; and the useful share under each strategy."""
+        stats = Stats(sources={name: SourceStats() for name in self.corpora if name})
+        updates = 0
         work: dict[str, np.ndarray] = {}
-        for balance, ways in _WAYS.items():
-            for rounds, schedule in self.rounds(balance):
-                for name, is_balanced in ways.items():
-                    work[name] = work.get(name, 0) + self._work(rounds, schedule, is_balanced)
-                if (balance == "window") == (self.options.balance == "window"):
-                    stats.add(self._counts(rounds, schedule))
-                    updates += len(schedule.update_ends)
+        own_balance = self.options.batches.balance or "update"
+        for balance, strategies in _WAYS.items():
+            for planned in self.rounds(balance):
+                for name, is_balanced in strategies.items():
+                    work[name] = work.get(name, 0) + self._work(planned, is_balanced)
+                if balance == own_balance:
+                    stats.add(planned.stats)
+                    updates += len(planned.schedule.update_ends)
         return stats, updates, {name: real / max(1, paid) for name, (real, paid) in work.items()}
 
-    def _work(self, rounds: PlannedRounds, schedule: Schedule, is_balanced: bool) -> np.ndarray:
-        """The real tokens or the packs' own cost, and what the ranks would compute or wait for."""
-        options, lengths, assignment = self.options, schedule.items["length"], schedule.assignment
-        adds_up = bool(options.packing or options.padding_free)
+    def _work(self, planned: RehearsedRound, is_balanced: bool) -> np.ndarray:
+        """Returns the real tokens or the packs' own cost, and what the ranks would compute or wait for."""
+        batches = self.options.batches
+        lengths = planned.schedule.items["length"]
+        assignment = planned.schedule.assignment
         if not is_balanced:
-            batching = replace(options.batching(self.width), by_cost=False, resizes=False)
-            assignment = deal.deal(rounds.updates, rounds.rules, batching, 0).items
-        costs = options.cost_model.of_documents(lengths) if adds_up else lengths
+            batching = replace(batches.batching(self.width), by_cost=False, resizes=False)
+            assignment = deal.deal(planned.updates, planned.rules, batching, 0).items
+        adds_up = bool(batches.packing or batches.padding_free)
+        costs = batches.cost_model.of_documents(lengths) if adds_up else lengths
         return np.array([costs.sum(), deal.paid(costs, assignment, self.width, not adds_up)])
-
-    def _counts(self, rounds: PlannedRounds, schedule: Schedule) -> Stats:
-        options, items, meeting = self.options, schedule.items, Comm().at("the plan", 1)
-        everything, pools = np.ones(len(items), bool), [each.pool for each in rounds.sources]
-        own = Stats(
-            steps=len(schedule.sizes),
-            rows=int(are_firsts(items).sum()),
-            tokens=int(items["length"].sum()),
-            filler=int((schedule.sizes == 0).sum()),
-            capacity=int(schedule.sizes.sum()) * options.packing.max_length if options.packing else 0,
-            sources=counting.by_source(items, everything, list(self.corpora)) if options.is_mixed else {},
-        )
-        cut, dropped = (
-            counting.cuts(items, everything, options, meeting),
-            counting.dropped(schedule.dropped, pools, options, meeting)[0],
-        )
-        return Stats.total([own, cut, dropped])
-
-
-_WAYS: dict[Balance, dict[str, bool]] = {
-    "update": {"unbalanced": False, "batch_rebalance": True},
-    "window": {"group_by_length": True},
-}

@@ -18,14 +18,14 @@ from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.hf.trl import pairs
 from raysplit.hf.trl.accounting import Cut, sides_of
-from raysplit.plan.items import ITEM, LOOSE, NO_ITEMS, joined
+from raysplit.plan.items import ITEM, NO_ITEMS, UNTRACED, joined
 from raysplit.record.exclusion import Line
 from raysplit.record.notes import BAD, EXCLUDED, Note
 from raysplit.record.remarks import Remarks
-from raysplit.stream.keys import RowKeys
+from raysplit.stream.batch.stats import Stats
 from raysplit.stream.options import Options
-from raysplit.stream.stats import Stats
-from raysplit.stream.transform import Made, Transform, products_of
+from raysplit.stream.read.transform import Made, Transform, products_of
+from raysplit.stream.resume.keys import RowKeys
 
 
 @dataclass
@@ -91,6 +91,6 @@ def measure(corpus: Corpus, recipe: Recipe, options: Options, cut: Cut, exclude:
     order = np.argsort((items := joined(parts))["key"], kind="stable")
     keys = items["key"][order]
     nth = np.arange(len(keys)) - np.searchsorted(keys, keys)
-    found.items = items.take(order[nth < 1 + (items["flags"][order] & LOOSE > 0)])
+    found.items = items.take(order[nth < 1 + (items["flags"][order] & UNTRACED > 0)])
     found.bad.sort(key=lambda note: (note.origin.file or "", note.origin.at or 0))
     return found

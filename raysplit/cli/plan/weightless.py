@@ -46,7 +46,7 @@ def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> Any:
                 train_dataset=parts.get("") or job.mixed(parts),
                 processing_class=tokenizer,
             )
-            check_trainer(trainer)
+            check_trainer(trainer, job.kind)
         except InputError:
             raise
         except (ValueError, RuntimeError) as error:

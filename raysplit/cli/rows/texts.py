@@ -21,8 +21,9 @@ from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
 from raysplit.files.rows import BROKEN, records_of
+from raysplit.legacy.row_keys import BY_TEXT
 from raysplit.record.origins import read_place
-from raysplit.stream.keys import RowKeys
+from raysplit.stream.resume.keys import RowKeys
 
 
 def add_texts(lines: list[dict[str, Any]], output_dir: str) -> None:
@@ -51,7 +52,7 @@ def _read(name: str, dialect: Dialect, numbers: list[int]) -> Iterator[tuple[int
     for table in FileSet(files, dialect, counts_lines=True).in_file_order():
         found = canonical(table.filter(pc.is_in(table[AT], pa.array(numbers))))
         for row in (found.slice(index, 1) for index in range(len(found))):
-            ways = [] if files[0].is_columnar else [RowKeys(), RowKeys(by_text=True)]
+            ways = [] if files[0].is_columnar else [RowKeys(), RowKeys(kind=BY_TEXT)]
             yield row[AT][0].as_py(), _text(row), [f"{each.added_to(row)[KEY][0].as_py():016x}" for each in ways]
         if len(table) and table[AT][-1].as_py() >= max(numbers):
             return

@@ -30,7 +30,7 @@ class ProgressReporter(transformers.TrainerCallback):
         self._first = self._latest = self._now(state)
 
     def _now(self, state: Any) -> tuple[float, int, int]:
-        read = sum(each.tokens for each in self._context.run.stats)
+        read = sum(each.tokens for each in self._context.run.stats.by_rank)
         return (
             time.monotonic(),
             state.global_step,
@@ -39,7 +39,9 @@ class ProgressReporter(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         run = self._context.run
-        self._progress.tell.remote({"step": state.global_step, "steps": run.shown_total, "known": run.total_is_known})
+        self._progress.tell.remote(
+            {"step": state.global_step, "steps": run.pace.shown_total, "known": run.pace.total_is_known}
+        )
         if self._first[1] == state.global_step - 1 == (run.resume.step if run.resume else 0) and not control.should_log:
             self._first = self._latest = self._now(state)  # the first update holds the start of the stream
 
@@ -50,7 +52,7 @@ class ProgressReporter(transformers.TrainerCallback):
         shown = [name for name in logs if name.startswith("eval_") and name.endswith("_loss")] + shown
         if self._in_lines and any(name.endswith("loss") for name in shown):
             values = [f"{name} {logs[name]:.4g}" for name in shown] + (self._speeds(state) if "loss" in logs else [])
-            total = f"{'~' * (not run.total_is_known)}{run.shown_total or '?'}"
+            total = f"{'~' * (not run.pace.total_is_known)}{run.pace.shown_total or '?'}"
             self._progress.say.remote(f"step {state.global_step}/{total}: {', '.join(values)}")
 
     def _speeds(self, state: Any) -> list[str]:

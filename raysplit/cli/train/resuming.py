@@ -113,7 +113,7 @@ def _with_split(job: Job, split: dict[str, Any] | None) -> Job:
         return job
     if job.eval_data or job.dataset_test_split:
         raise InputError("The run holds out rows with eval_fraction, and keeps to that. Name no others to evaluate on.")
-    if job.split and (split["fraction"], split["by"]) != (job.eval_fraction, job.eval_split_by or split["by"]):
+    if job.split and split["fraction"] != job.eval_fraction:
         said = "The run keeps the split that it began with: eval_fraction %g, by %s."
         logger.warning(said, split["fraction"], split["by"])
-    return replace(job, eval_fraction=split["fraction"], eval_split_by=split["by"])
+    return replace(job, eval_fraction=split["fraction"], kept_split_by=split["by"])

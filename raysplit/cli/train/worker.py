@@ -145,8 +145,8 @@ def finish(job: Job, trainer: Any) -> dict[str, Any]:
         "epochs": state.epoch,
         "resumed_at": context.run.resume.step if context.run.resume else 0,
         "metrics": {name: value for entry in state.log_history for name, value in entry.items()},
-        "by_rank": [each.state() for each in context.run.stats],
-        "empty_rows": sum(each.empty for each in context.run.stats),
+        "by_rank": [each.state() for each in context.run.stats.by_rank],
+        "empty_rows": sum(each.empty for each in context.run.stats.by_rank),
         "log_history": state.log_history,
     }
     output, leads = job.training["output_dir"], trainer.is_world_process_zero()

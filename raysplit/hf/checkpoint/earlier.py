@@ -16,6 +16,7 @@ _OF_TRAINING = re.compile(rf"checkpoint-\d+|{RECORD_FOLDER}|{manifests.START_NAM
 _OF_ITS_END = re.compile(
     r"(adapter_model|model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|(adapter_|generation_)?config\.json|(all|train|eval|raysplit)_results\.json|trainer_state\.json|merged"
+    r"|training_args\.bin"
 )
 
 

@@ -19,19 +19,21 @@ from raysplit.health.logs import logger
 from raysplit.hf.checkpoint import folders
 from raysplit.hf.checkpoint.folders import latest_checkpoint, manifest_of
 from raysplit.hf.checkpoint.intact import check_intact, check_listed
-from raysplit.hf.data.loader import is_streamed
+from raysplit.hf.data.opening import is_streamed
 from raysplit.hf.train.context import TrainerMixin
+from raysplit.legacy import trainer_state
 from raysplit.zero import universal
 
 STATE_NAME = "raysplit_state.pt"
-VERSION = 4  # from this on, a checkpoint has a manifest
+VERSION = 4
 
 _RAYS = "Ray's latest checkpoint"
 _OF_AN_EARLIER_FIT = f"{_RAYS} under this RunConfig name. For a new run, choose another name"
 
 
 def read_state(folder: Path) -> dict[str, Any] | None:
-    return load_versioned(folder / STATE_NAME, VERSION)
+    state = load_versioned(folder / STATE_NAME, VERSION)
+    return state and trainer_state.upgraded(state)
 
 
 def load_versioned(path: Path, newest: int, mmap: bool = False) -> dict[str, Any] | None:
@@ -100,7 +102,8 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
         holdings = [found["files"] for found in by_node]
         resume = _read(trainer, _Found(Path(own["folder"]), own["source"]), holdings)
         if asked is True:
-            resume = replace(resume, kept=resume.manifest.settings_to_keep(folders.latest_start(args.output_dir)))
+            last_told = resume.manifest.settings_to_keep(folders.latest_start(args.output_dir))
+            resume = replace(resume, kept=trainer_state.settings_of(resume.state) | last_told)
     resume = replace(resume, kept=_of_rank_0(trainer, resume.kept)) if asked is True else resume
     if trainer.is_deepspeed_enabled and universal.saved_world(resume.folder) not in (0, comm.world):
         if trainer.raysplit.parallelism.group_size > 1:
@@ -194,7 +197,7 @@ def _read(trainer: TrainerMixin, found: _Found, holdings: list[dict[str, int]]) 
     assert manifest is not None
     check_listed(folder, manifest, holdings)
     state = read_state(folder)
-    if state and state["version"] >= 4 and manifest.files is None:
+    if state and not trainer_state.is_old(state) and manifest.files is None:
         raise InputError(f"{folder} lacks {manifests.NAME}. Restore it, or resume from an earlier checkpoint.")
     if is_streamed(trainer.train_dataset) and not (state and state["stream"]) and not trainer.args.ignore_data_skip:
         raise InputError(
@@ -202,7 +205,7 @@ def _read(trainer: TrainerMixin, found: _Found, holdings: list[dict[str, int]]) 
             "resumable=False. To start its epoch again from the first row, set ignore_data_skip=True."
         )
     check_intact(trainer, folder, (state or {}).get("only_model"))
-    return Resume(folder, manifest, state, found.source, folder, manifest.settings)
+    return Resume(folder, manifest, state, found.source, folder, trainer_state.settings_of(state) | manifest.settings)
 
 
 def _converted(trainer: TrainerMixin, folder: Path, stack: contextlib.ExitStack) -> Path:

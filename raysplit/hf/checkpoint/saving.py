@@ -138,7 +138,7 @@ class Saving:
             return
         self._reported = len(state.log_history)
         metrics = {name: value for entry in state.log_history for name, value in entry.items()}
-        metrics |= {"step": state.global_step, "epoch": state.epoch, **(run.metrics() if run else {})}
+        metrics |= {"step": state.global_step, "epoch": state.epoch, **(run.stats.metrics() if run else {})}
         if folder:
             self.finish_uploads()  # one at a time, or a slow store would fill the disk
         self._uploads.report(metrics, folder, reporting.assign_files(holdings)[self._comm.rank] if folder else [])

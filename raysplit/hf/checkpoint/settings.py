@@ -27,12 +27,12 @@ def settings_of(trainer: Any, earlier: Mapping[str, Any]) -> Settings:
     settings["global_batch"] = width * args.per_device_train_batch_size * args.gradient_accumulation_steps
     settings |= {"split": None, **context.of_the_command}
     if run := context.run:
-        parts = run.stream.inputs.parts
+        sources = run.stream.sources
         of_absent_sources = {
-            name: each for name, each in earlier.get("exclude", {}).items() if name not in ("", *parts)
+            name: each for name, each in earlier.get("exclude", {}).items() if name not in ("", *sources)
         }
-        settings["exclude"] = of_absent_sources | dict(run.stream.inputs.exclusions)
-        settings["num_rows"] = [part.options.expected_rows for part in parts.values()]
+        settings["exclude"] = of_absent_sources | dict(run.stream.exclusions)
+        settings["num_rows"] = [source.expected_rows for source in sources.values()]
         settings["may_shuffle"] = run.may_shuffle
     return json.loads(json.dumps(settings, default=str))
 
@@ -79,5 +79,5 @@ def another_split(first: Mapping[str, Any] | None) -> str:
         )
     return (
         "The run began with another split, and would now train on rows that were held out. Resume it with "
-        f"`raysplit train`. Pass --eval_fraction {first['fraction']:g} --eval_split_by {first['by']}."
+        f"`raysplit train`. Pass --eval_fraction {first['fraction']:g}, or leave it out."
     )

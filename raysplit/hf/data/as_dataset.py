@@ -14,7 +14,7 @@ from raysplit.hf.data.dataset import MixedDataset, StreamDataset
 from raysplit.hf.data.recipe import Recipe
 from raysplit.hf.data.source import BEFORE_THE_GROUP, PeekedShard
 from raysplit.stream.mix import Mix
-from raysplit.stream.screening import Screening
+from raysplit.stream.read.skipping import SkipRules
 
 
 def as_dataset(
@@ -42,11 +42,11 @@ def as_dataset(
         raise InputError(f"num_rows must be a whole number of at least 1, not {num_rows!r}.")
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError(BEFORE_THE_GROUP)
-    return _opened(shard, num_rows, id_column, timeout, Screening.of(exclude, max_bad_rows))
+    return _opened(shard, num_rows, id_column, timeout, SkipRules.of(exclude, max_bad_rows))
 
 
 def _opened(
-    shard: Any, num_rows: int | None, id_column: str | None, timeout: float, screening: Screening
+    shard: Any, num_rows: int | None, id_column: str | None, timeout: float, skip_rules: SkipRules
 ) -> StreamDataset:
     if isinstance(shard, Mix):
         if num_rows is not None:
@@ -54,11 +54,11 @@ def _opened(
         parts = {}
         for name, each in shard.sources.items():
             try:
-                parts[name] = _opened(each, None, id_column, timeout, screening)
+                parts[name] = _opened(each, None, id_column, timeout, skip_rules)
             except InputError as error:
                 raise InputError(f"Source {name!r} of the mix: {error}") from error
         return MixedDataset(replace(shard, sources=parts))
-    source = PeekedShard(shard, num_rows, id_column, timeout, screening)
+    source = PeekedShard(shard, num_rows, id_column, timeout, skip_rules)
     if id_column is not None and id_column not in source.names:
         raise missing_column(id_column, source.names, "Correct id_column.")
     return StreamDataset(source, Recipe(Decoder.of_schema(source.head.schema)), described_features(source.head.schema))

@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from types import FrameType
 from typing import Any
 
 import datasets
@@ -16,7 +14,7 @@ from datasets.iterable_dataset import ExamplesIterable
 from raysplit.arrow.convert import Row
 from raysplit.errors import InputError, RaysplitError, missing_column
 from raysplit.files.features import decode
-from raysplit.health.unprepared import FORGOT_TO_PREPARE, refuse_length
+from raysplit.health.unprepared import FORGOT_TO_PREPARE, is_trl_looking, refuse_length
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.source import PeekedShard
 from raysplit.hf.trl import chats
@@ -69,7 +67,9 @@ class StreamDataset(datasets.IterableDataset):
 
     def __init__(self, source: PeekedShard, recipe: Recipe, features: datasets.Features | None = None) -> None:
         super().__init__(ExamplesIterable(lambda: iter(()), {}))
-        self.source, self.recipe, self._described = source, recipe, features
+        self.source = source
+        self.recipe = recipe
+        self._described = features
 
     _described: datasets.Features | None = None
     is_raysplit_stream = True
@@ -163,25 +163,26 @@ class StreamDataset(datasets.IterableDataset):
             raise self.source.failure
         return self.recipe.preview(self.source.head)
 
-    def _peek(self, caller: FrameType) -> Row:
+    def _peek(self) -> Row:
         """TRL decides by the first row how to treat them all, so it sees a chat in the form that it will be given.
 
         It peeks while the other ranks wait at a barrier, so errors are left for `prepare_trainer` to raise.
         """
-        by_trl = caller.f_globals.get("__name__", "").startswith("trl.")
+        by_trl = is_trl_looking.get()
         try:
             return StreamDataset(self.source, self.recipe.for_trl() if by_trl else self.recipe).head()
         except Exception as error:
-            self.source.failure = error if by_trl else self.source.failure
-            stand_in = {"messages": [{"role": "user", "content": ""}], "input_ids": [0], "labels": [0]}
-            return stand_in if by_trl else dict.fromkeys(self.source.names)
+            if not by_trl:
+                return dict.fromkeys(self.source.names)
+            self.source.keep_failure(error)
+            return {"messages": [{"role": "user", "content": ""}], "input_ids": [0], "labels": [0]}
 
     @property
     def column_names(self) -> list[str]:
-        return list(self._peek(sys._getframe(1)))
+        return list(self._peek())
 
     def __iter__(self) -> Iterator[Row]:
-        yield self._peek(sys._getframe(1))
+        yield self._peek()
         raise RaysplitError(f"Only a prepared trainer can read past a stream's first row. {FORGOT_TO_PREPARE}")
 
     def __len__(self) -> int:

@@ -159,7 +159,7 @@ class Recipe:
     shuffle_buffer: int | None = None
     shuffle_seed: int | None = None
     on_access: Callable[[list[Row]], list[Row]] | None = None  # from `with_transform`; it gets a batch's rows
-    version_1_rows: Callable[[pa.Table], pa.Table] | None = None  # see `Transform.version_1_rows`
+    legacy_rows: Callable[[pa.Table], pa.Table] | None = None  # is handed on to `legacy/row_keys.py`
     silenced: tuple[str, ...] = ()  # columns, and keys of turns, that are meant to be left out
     accounted: tuple[str, ...] | None = None  # the only columns whose text belongs in the tokens, if not all
     keeps_rows_whole: bool = False  # a row travels as one value, so that it gains no column and no type of another's

@@ -11,14 +11,15 @@ import pyarrow as pa
 from raysplit.arrow import columns, convert, join, objects
 from raysplit.errors import InputError
 from raysplit.hf.data.recipe import Recipe
-from raysplit.hf.data.tracing import Job, Traced, Tracer, items_of
-from raysplit.hf.data.workers import Workers
+from raysplit.hf.data.tracing import Traced, Tracer, Work, items_of
+from raysplit.hf.data.workers import LoaderWorkers
 from raysplit.hf.trl.accounting import NO_CUT, Cut, sides_of
-from raysplit.plan.items import ITEM, LOOSE
+from raysplit.legacy.stream_state import waiting_for
+from raysplit.plan.items import ITEM, UNTRACED
 from raysplit.record.notes import SAME_SIDES, Note
 from raysplit.record.origins import Origin, as_table, origins_of
-from raysplit.stream.stats import Stats
-from raysplit.stream.transform import HELD_BY_ANOTHER, Made, Transform, loosened
+from raysplit.stream.batch.stats import Stats
+from raysplit.stream.read.transform import HELD_BY_ANOTHER, Made, Transform, as_untraced
 
 _CALL, _NAMES = "__raysplit_call", "__raysplit_names"  # of a stored row: the call that it waits for, and its columns
 _KEY, _FLAGS = map(list(ITEM.fields or ()).index, ("key", "flags"))
@@ -35,12 +36,15 @@ class RecipeTransform(Transform):
         keep: Container[str | None] | None,
         cut: Cut = NO_CUT,
         is_thorough: bool = False,
-        make_workers: Callable[[Tracer], Workers] | None = None,
+        make_workers: Callable[[Tracer], LoaderWorkers] | None = None,
     ) -> None:
         """Columns outside `keep` are left behind, so that they are not moved between ranks."""
-        self._recipe, self._keep, self._cut, self._is_thorough = recipe, keep, cut, is_thorough
+        self._recipe = recipe
+        self._keep = keep
+        self._cut = cut
+        self._is_thorough = is_thorough
         self._make_workers = make_workers
-        self._workers: Workers | None = None
+        self._workers: LoaderWorkers | None = None
         self.batch_rows = max((call.batch_size for call in recipe.calls), default=0)
         self.is_row_wise = not any(call.keywords.get("batched") for call in recipe.calls)
         kinds = [index if call.keywords.get("batched") else -1 for index, call in enumerate(recipe.calls)]
@@ -49,7 +53,8 @@ class RecipeTransform(Transform):
         self._begin(())
 
     def _begin(self, begun: Container[int]) -> None:
-        self._tracer, self._begun = Tracer(self._recipe, self._is_thorough), begun
+        self._tracer = Tracer(self._recipe, self._is_thorough)
+        self._begun = begun
         self._waiting: dict[int, list[Traced]] = {i: [] for i, call in enumerate(self._recipe.calls) if call.batch_size}
         self._stored: dict[int, list[pa.Table]] = {index: [] for index in self._waiting}  # their first loose rows
 
@@ -61,13 +66,12 @@ class RecipeTransform(Transform):
     def start(self, held: pa.Table, of_pass: int, begun: Container[int]) -> Transform:
         if self._make_workers and not self._workers:
             self._workers = self._make_workers(self._tracer)
-        started, items = copy.copy(self), np.zeros(len(held), ITEM)
+        started = copy.copy(self)
         started._begin(begun)
+        items = np.zeros(len(held), ITEM)
         items["pass"] = of_pass
-        for row, item in zip(convert.to_rows(held), loosened(items).tolist(), strict=True):
-            index = row.pop(_CALL)
-            if self._recipe.calls[-1].method == "spread" and index == len(self._recipe.calls) - 2:
-                index += 1  # an older state knew one call fewer before this one
+        for row, item in zip(convert.to_rows(held), as_untraced(items).tolist(), strict=True):
+            index = waiting_for(row.pop(_CALL), [call.method for call in self._recipe.calls])
             if index not in started._waiting:
                 raise InputError(HELD_BY_ANOTHER)
             started._waiting[index].append(Traced({name: row[name] for name in row.pop(_NAMES)}, Origin(), item))
@@ -77,12 +81,9 @@ class RecipeTransform(Transform):
     def holding(self) -> int:  # type: ignore[override]
         return sum(map(len, self._waiting.values()))
 
-    def version_1_rows(self, rows: pa.Table) -> pa.Table | None:
-        return self._recipe.version_1_rows(rows) if self._recipe.version_1_rows else None
-
     def held(self) -> pa.Table:
         for index, rows in self._waiting.items():
-            loose = [each for each in rows if each.item[_FLAGS] & LOOSE]
+            loose = [each for each in rows if each.item[_FLAGS] & UNTRACED]
             if new := loose[sum(table.num_rows for table in self._stored[index]) :]:
                 made = {_CALL: pa.array([index] * len(new)), _NAMES: convert.to_array([list(each.row) for each in new])}
                 for name, values in _columns(new).items():
@@ -97,9 +98,12 @@ class RecipeTransform(Transform):
         spent: list[Traced] = []
         notes: list[Note] = []
         for stage in self._stages:
-            jobs, traced = self._jobs(stage, traced, stats, flush), []
+            jobs = self._jobs(stage, traced, stats, flush)
+            traced = []
             for outcome, counts in self._workers.map(jobs) if self._workers else map(self._tracer, jobs):
-                traced, spent, notes = traced + outcome.made, spent + outcome.spent, notes + outcome.notes
+                traced += outcome.made
+                spent += outcome.spent
+                notes += outcome.notes
                 stats.add(counts)
         if traced and not traced[0].row.keys().isdisjoint(("chosen_ids", "completion_ids")):
             traced = [self._cut_pair(each, notes) for each in traced]
@@ -117,25 +121,28 @@ class RecipeTransform(Transform):
         """Counts what the collator will cut of a row, and notes a pair that has no difference left."""
         whole = sides_of(pair.row)
         kept = list(map(self._cut.kept, whole))
-        notes += [pair.note((SAME_SIDES, "Its sides are equal."))] * (len(kept) == 2 and kept[0].ids == kept[1].ids)
+        if len(kept) == 2 and kept[0].ids == kept[1].ids:
+            notes.append(pair.note((SAME_SIDES, "Its sides are equal.")))
         return pair._replace(cut=max(len(a.ids) - len(b.ids) for a, b in zip(whole, kept, strict=True)))
 
-    def _jobs(self, stage: range, rows: list[Traced], stats: Stats, flush: bool) -> list[Job]:
+    def _jobs(self, stage: range, rows: list[Traced], stats: Stats, flush: bool) -> list[Work]:
         index, call = stage.start, self._recipe.calls[stage.start]
         if not (size := call.batch_size):
             parts = self._workers.count if self._workers and not call.keywords.get("batched") else 1
             size = -(-len(rows) // parts) or 1
-            return [Job(stage, rows[start : start + size]) for start in range(0, len(rows), size)]
+            return [Work(stage, rows[start : start + size]) for start in range(0, len(rows), size)]
         # Among other neighbours such a row might not be followed, and its trained pieces would come again.
-        alone = [Job(stage, [each], singly=True) for each in rows if each.item[_KEY] in self._begun]
+        alone = [Work(stage, [each], singly=True) for each in rows if each.item[_KEY] in self._begun]
         rows = self._waiting[index] + [each for each in rows if each.item[_KEY] not in self._begun]
         ready = len(rows) - len(rows) % size
         if flush and call.keywords.get("drop_last_batch"):
             stats.dropped += len(rows) - ready
-        if ready := len(rows) if flush else ready:
+        if flush:
+            ready = len(rows)
+        if ready:
             self._stored[index] = []
         self._waiting[index] = rows[ready:]
-        return alone + [Job(stage, rows[start : start + size]) for start in range(0, ready, size)]
+        return alone + [Work(stage, rows[start : start + size]) for start in range(0, ready, size)]
 
 
 def _whole(rows: list[Traced]) -> pa.Table:

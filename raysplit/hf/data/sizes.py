@@ -1,52 +1,19 @@
 """How many rows a training set has, as far as that can be known without reading it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from raysplit.cluster.shard import describe
-from raysplit.dist.meeting import Meeting
-from raysplit.hf.data.dataset import StreamDataset
-from raysplit.stream.inputs import ShardInput
-from raysplit.stream.source import Source
+from raysplit.plan.mix import Mixing
 from raysplit.stream.stream import Stream
 
 _MOST_ERROR = 0.1  # before a warning
 _MOST_EXCESS = 1.5  # before the run is stopped
 
 
-@dataclass(frozen=True)
-class Size:
-    rows: int | None  # in an epoch
+class SourceSize(NamedTuple):
+    rows: int | None
     is_counted: bool  # and not estimated
-    by_source: Sequence[int | None]
-
-    @staticmethod
-    def of(data: Any, stream: Stream, meeting: Meeting, footers: bool) -> "Size":
-        """Collective. `footers` allows the seconds that it takes to count Parquet rows."""
-        parts = data.parts if isinstance(data, StreamDataset) else {}
-        found = [
-            _of_shard(part.shard, parts[name].source.num_rows if parts else None, meeting, footers)
-            for name, part in stream.inputs.parts.items()
-        ]
-        sizes, mixing = [size for size, _ in found], stream.inputs.mixing(stream.options)
-        if stream.inputs.mix is None:
-            return Size(*found[0], sizes)
-        weights = mixing.weights_at(0)
-        if not all(size for size, used in zip(sizes, (weights > 0) | mixing.come_later(0), strict=True) if used):
-            return Size(None, False, sizes)
-        # Until rows have been read, those of all sources are taken to be of one length.
-        epochs = [size * weights.sum() / weight for size, weight in zip(sizes, weights, strict=True) if weight]
-        return Size(round((min if mixing.stop == "first" else max)(epochs)), False, sizes)
-
-    def errors(self, sources: Sequence[Source]) -> Iterator["Misjudged"]:
-        """Gives each source whose size has turned out wrong, and that does not correct it by itself."""
-        for source, size in zip(sources, self.by_source, strict=True):
-            rows = source.rows or (0 if source.is_kept else source.pulled)
-            if not size or not rows or (source.facts.has_shares and not source.options.expected_rows):
-                continue
-            if rows * (1 - _MOST_ERROR) > size or (source.rows and rows * (1 + _MOST_ERROR) < size):
-                yield Misjudged(source.name, size, rows, is_counted=bool(source.rows))
+    corrects_itself: bool  # as its files are read
 
 
 class Misjudged(NamedTuple):
@@ -72,11 +39,46 @@ class Misjudged(NamedTuple):
         )
 
 
-def _of_shard(source: ShardInput, given: int | None, meeting: Meeting, footers: bool) -> tuple[int | None, bool]:
-    facts = source.describe(meeting)
-    counted, given = facts.rows, given or facts.estimate
-    if footers and not counted and not given:
-        with meeting.fail_together():
-            counted = describe(source.shard, meeting.world, meeting.timeout, True).rows if meeting.rank == 0 else None
-        counted = meeting.gather_json(counted)[0]
-    return counted or given, counted is not None
+class Size:
+    """The size of a stream's epoch, and of each of its sources."""
+
+    def __init__(self, stream: Stream, footers: bool) -> None:
+        """Collective. `footers` allows the seconds that it takes to count Parquet rows."""
+        self._stream = stream
+        self._sources = _source_sizes(stream, footers)
+        self.by_source = [each.rows for each in self._sources.values()]
+        is_mixed = stream.batches.is_mixed
+        self.rows = _rows_of_a_mix(stream.mixing, self.by_source) if is_mixed else self.by_source[0]
+        self.is_counted = not is_mixed and self._sources[""].is_counted
+
+    def errors(self) -> Iterator[Misjudged]:
+        """Gives each source whose size has turned out wrong, and that does not correct it by itself."""
+        for (name, size), read in zip(self._sources.items(), self._stream.rows_read(), strict=True):
+            if not size.rows or not read.rows or size.corrects_itself:
+                continue
+            is_larger = read.rows * (1 - _MOST_ERROR) > size.rows
+            is_smaller = read.is_all and read.rows * (1 + _MOST_ERROR) < size.rows
+            if is_larger or is_smaller:
+                yield Misjudged(name, size.rows, read.rows, is_counted=read.is_all)
+
+
+def _source_sizes(stream: Stream, footers: bool) -> dict[str, SourceSize]:
+    sizes = {}
+    for (name, options), facts in zip(stream.sources.items(), stream.facts, strict=True):
+        counted = facts.rows
+        estimate = options.expected_rows or facts.estimate
+        if footers and not counted and not estimate:
+            counted = stream.count_in_footers(name)
+        corrects_itself = facts.has_shares and not options.expected_rows
+        sizes[name] = SourceSize(counted or estimate, counted is not None, corrects_itself)
+    return sizes
+
+
+def _rows_of_a_mix(mixing: Mixing, sizes: list[int | None]) -> int | None:
+    weights = mixing.weights_at(0)
+    is_used = (weights > 0) | mixing.come_later(0)
+    if any(used and not size for size, used in zip(sizes, is_used, strict=True)):
+        return None
+    # Until rows have been read, those of all sources are taken to be of one length.
+    epochs = [size * weights.sum() / weight for size, weight in zip(sizes, weights, strict=True) if weight]
+    return round(min(epochs) if mixing.stop == "first" else max(epochs))

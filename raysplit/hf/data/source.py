@@ -16,10 +16,10 @@ from raysplit.dist.meeting import POLL_S
 from raysplit.errors import InputError, RaysplitError
 from raysplit.files.rows import expanded
 from raysplit.record.notes import sift
-from raysplit.stream.inputs import ShardInput
-from raysplit.stream.reader import Reader
-from raysplit.stream.reading import no_data
-from raysplit.stream.screening import Screening
+from raysplit.stream.read.reader import Reader
+from raysplit.stream.read.rounds import no_data
+from raysplit.stream.read.shard import Peeked, ShardInput
+from raysplit.stream.read.skipping import SkipRules
 
 BEFORE_THE_GROUP = (
     "as_dataset was called before the process group existed, so each rank would run on its own. Build the training "
@@ -32,12 +32,15 @@ _HEAD_ROWS, _HEAD_BYTES = 32, 1 << 20
 
 class PeekedShard:
     def __init__(
-        self, shard: Any, num_rows: int | None, id_column: str | None, timeout: float, screening: Screening
+        self, shard: Any, num_rows: int | None, id_column: str | None, timeout: float, skip_rules: SkipRules
     ) -> None:
-        self.screening = screening
+        self.skip_rules = skip_rules
         self.failure: Exception | None = None  # what went wrong while TRL was looking at the first row
         check_shard(shard)
-        self.shard, self.num_rows, self.id_column, self.timeout = shard, num_rows, id_column, timeout
+        self.shard = shard
+        self.num_rows = num_rows
+        self.id_column = id_column
+        self.timeout = timeout
         self.comm = shared_comm(timeout)
         self._meeting = self.comm.at("the first row of as_dataset()", timeout)
         with self._meeting.fail_together():
@@ -56,13 +59,18 @@ class PeekedShard:
 
     def open(self) -> ShardInput:
         """The first stream to be opened carries on with the read that fetched the head."""
-        reader, self._reader = self._reader, None
-        return ShardInput(self.shard, self.facts, reader, self._row_bytes)
+        reader = self._reader
+        self._reader = None
+        return ShardInput(self.shard, Peeked(self.facts, reader, self._row_bytes))
+
+    def keep_failure(self, error: Exception) -> None:
+        """Keeps an error that TRL has met in the first row, until all ranks can raise it together."""
+        self.failure = error
 
     def _first_rows(self, block: pa.Table) -> pa.Table:
         """Where rows may be passed over, the first may be one of those."""
         count = min(len(block), _HEAD_ROWS, _HEAD_BYTES * len(block) // max(1, block.nbytes))
-        return block.take(np.arange(max(1, count * self.screening.passes_over_rows)))
+        return block.take(np.arange(max(1, count * self.skip_rules.passes_over_rows)))
 
     def _fetch_head(self, reader: Reader) -> tuple[pa.Table, float]:
         """Returns the first rows, and the bytes of a row in their block.

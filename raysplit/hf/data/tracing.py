@@ -13,9 +13,9 @@ from raysplit.hf.trl.accounting import Accountant, sides_of
 from raysplit.plan.items import ITEM
 from raysplit.record.notes import Note
 from raysplit.record.origins import Origin
-from raysplit.stream.row_order import OrderCheck
-from raysplit.stream.stats import Stats
-from raysplit.stream.transform import note_on, products_of
+from raysplit.stream.batch.stats import Stats
+from raysplit.stream.read.row_order import OrderCheck
+from raysplit.stream.read.transform import note_on, products_of
 
 _LACKING_ROWS = 8  # if so many lack a column that a call reads, and no row has had it, the job lacks it
 
@@ -31,7 +31,7 @@ class Traced(NamedTuple):
         return note_on(self.origin, self.item, why, lambda: self.given or self.row)
 
 
-class Job(NamedTuple):
+class Work(NamedTuple):
     """Some rows, and the calls to make on them: one that is batched, or any number that are not."""
 
     calls: range
@@ -55,7 +55,7 @@ class Tracer:
         self._order_checks = [OrderCheck() for _ in recipe.calls]
         self._has_passed: set[int] = set()  # the calls that have made a row
 
-    def __call__(self, job: Job) -> tuple[Outcome, Stats]:
+    def __call__(self, job: Work) -> tuple[Outcome, Stats]:
         (rows, spent, notes), stats = Outcome(job.rows, [], []), Stats()
         for index in job.calls:
             call = _singly(self._calls[index]) if job.singly else self._calls[index]

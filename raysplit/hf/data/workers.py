@@ -66,7 +66,7 @@ def _call(argument: bytes, seed: int) -> bytes | None:
         return None
 
 
-class Workers:
+class LoaderWorkers:
     """Some processes, each with its own copy of one function."""
 
     def __init__(

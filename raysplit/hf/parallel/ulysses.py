@@ -14,7 +14,7 @@ from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.errors import InputError
 from raysplit.hf.train.context import TrainerMixin
 from raysplit.plan.pack import Wrapping
-from raysplit.stream.options import Options
+from raysplit.stream.options import BatchOptions
 
 _LIBRARIES = ("raysplit", "transformers", "trl")
 
@@ -59,7 +59,7 @@ def _changes_to_the_loss(trainer: Any) -> str:
     return " and ".join(name for name, is_set in found.items() if is_set)
 
 
-def check_ulysses(options: Options) -> None:
+def check_ulysses(options: BatchOptions) -> None:
     if (options.packing and not isinstance(options.packing, Wrapping)) or options.padding_free:
         raise InputError(
             "Under Ulysses packed documents would attend to each other, because DeepSpeed drops the attention mask. "

@@ -9,14 +9,15 @@ from transformers.trainer_utils import EvalLoopOutput
 from raysplit.arrow import convert
 from raysplit.health.logs import warn_once
 from raysplit.hf.data import in_memory
+from raysplit.hf.data.collating import model_inputs
 from raysplit.hf.data.dataset import StreamDataset
-from raysplit.hf.data.loader import is_streamed, model_inputs, open_stream
+from raysplit.hf.data.opening import PREDICTING, SCORING, is_streamed, open_stream
 from raysplit.hf.parallel.ulysses import check_right_padded
 from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.loss import Weighting
 from raysplit.hf.train.probe import check_packing
 from raysplit.hf.train.support import can_weigh_batches
-from raysplit.stream.step import Step
+from raysplit.stream.batch.step import Step
 from raysplit.stream.stream import Stream
 
 
@@ -94,8 +95,8 @@ class EvalLoader:
 class StreamLoader(EvalLoader):
     def __init__(self, trainer: Weighting, data: StreamDataset | Stream, any_order: bool) -> None:
         super().__init__(trainer)
-        self.stream = open_stream(trainer, data, False, any_order)
-        self._id_column = data.source.id_column if isinstance(data, StreamDataset) else data.options.id_column
+        self.stream = open_stream(trainer, trainer.raysplit.kind, data, SCORING if any_order else PREDICTING)
+        self._id_column = data.source.id_column if isinstance(data, StreamDataset) else data.first_source.id_column
 
     def _steps(self) -> Iterator[tuple[Any, Step]]:
         check_packing(self._trainer, self.stream)
@@ -111,8 +112,7 @@ class StreamLoader(EvalLoader):
         return model_inputs(self._trainer, self.stream, batch)
 
     def _batch_ids(self) -> list[Any] | None:
-        assert self.stream.current is not None
-        table = self.stream.current.current_units().table
+        table = self.stream.rows_of_batch()
         if self._id_column is None or (table.num_rows and self._id_column not in table.column_names):
             return None
         ids = convert.to_values(table[self._id_column]) if table.num_rows else []
@@ -122,9 +122,14 @@ class StreamLoader(EvalLoader):
 class MemoryLoader(EvalLoader):
     def __init__(self, trainer: Weighting, loader: Any, any_order: bool) -> None:
         super().__init__(trainer)
-        self.dataset, self._loader, self._any_order, self._scored = loader.dataset, loader, any_order, 0
+        self.dataset = loader.dataset
+        self._loader = loader
+        self._any_order = any_order
+        self._scored = 0
         comm, tensor = trainer.raysplit.comm, trainer.raysplit.parallelism.tensor
-        self._part, self._parts, self._is_copy = comm.rank // tensor, comm.world // tensor, comm.rank % tensor > 0
+        self._part = comm.rank // tensor
+        self._parts = comm.world // tensor
+        self._is_copy = comm.rank % tensor > 0  # of its group's batch
 
     def __len__(self) -> int:
         return -(-len(self._loader) // self._parts)
@@ -149,7 +154,10 @@ class Evaluation(Weighting):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data: Any = self.eval_dataset
-        data = data[eval_dataset] if isinstance(eval_dataset, str) else data if eval_dataset is None else eval_dataset
+        if isinstance(eval_dataset, str):
+            data = data[eval_dataset]
+        elif eval_dataset is not None:
+            data = eval_dataset
         only_loss = self.compute_metrics is None or self.args.prediction_loss_only
         return self._scoring_once(data, functools.partial(super().get_eval_dataloader, eval_dataset), only_loss)
 
@@ -159,7 +167,7 @@ class Evaluation(Weighting):
     def _scoring_once(self, data: Any, get_own_loader: Callable[[], Any], any_order: bool) -> Any:
         if is_streamed(data):
             return StreamLoader(self, data, any_order)
-        if not can_weigh_batches(self):
+        if not can_weigh_batches(self, self.raysplit.kind):
             return get_own_loader()
         loader, is_whole = in_memory.unprepared(self, get_own_loader)
         if is_whole:

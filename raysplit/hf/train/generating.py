@@ -16,11 +16,12 @@ from raysplit.hf.checkpoint.resume import Resume
 from raysplit.hf.data.as_dataset import as_dataset
 from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.evaluate import Evaluation, StreamLoader
-from raysplit.hf.train.progress import BatchGeometry
+from raysplit.hf.train.pace import Counting
+from raysplit.hf.train.progress import Update
 from raysplit.hf.train.run import Run
 from raysplit.hf.trl import fillers
 from raysplit.hf.trl.prompts import Generations, Slice
-from raysplit.stream.step import Step
+from raysplit.stream.batch.step import Step
 
 
 class GenerationRun(Run):
@@ -29,27 +30,28 @@ class GenerationRun(Run):
     def __init__(self, trainer: Any, resume: Resume | None) -> None:
         self._sizes = Generations.of(trainer.args, trainer.raysplit.comm.world)
         self._waiting: deque[tuple[Slice, Step]] = deque()  # the steps that are left of the cycle
-        self._running: deque[Step] = deque()  # those of the update
         self._losses: list[torch.Tensor] = []  # of its steps on one generation
         self._recorded: Step | None = None
         self._real_share = 1.0  # of the cycle's rows
         self.update_steps = 1
         super().__init__(trainer, resume)
         args, updates = trainer.args, self._sizes.cycle_updates
-        if args.save_strategy == "steps" and args.save_steps >= 1 and args.save_steps % updates and not self._comm.rank:
+        saves_inside_one = args.save_strategy == "steps" and args.save_steps >= 1 and args.save_steps % updates
+        if saves_inside_one and self._context.comm.rank == 0:
             logger.warning("A generation lasts %d updates, so each checkpoint waits for the end of one.", updates)
 
-    def _geometry(self) -> BatchGeometry:
+    def _counting(self) -> Counting:
         """It counts completions, fillers included, once for each iteration."""
-        return replace(super()._geometry(), multiple=1, drop_last=False)
+        geometry = replace(super()._counting().geometry, multiple=1, drop_last=False)
+        return Counting(geometry, self._completions)
 
-    def _units(self, rows: float) -> float:
-        whole = math.floor if self.stream.options.drop_last else math.ceil
-        return whole(round(rows) / self._sizes.prompts) * self._sizes.steps * self._step_rows
+    def _completions(self, prompts: float) -> float:
+        whole = math.floor if self.stream.batches.drop_last else math.ceil
+        return whole(round(prompts) / self._sizes.prompts) * self._sizes.steps * self._step_rows
 
     @property
     def _step_rows(self) -> int:
-        return self._comm.world * self._trainer.args.per_device_train_batch_size
+        return self._context.comm.world * self._trainer.args.per_device_train_batch_size
 
     @property
     def is_settled(self) -> bool:
@@ -59,11 +61,13 @@ class GenerationRun(Run):
         if not self._waiting and not self._begin_cycle(epoch):
             return []
         batches, steps = zip(*(self._waiting.popleft() for _ in range(min(most, len(self._waiting)))), strict=True)
-        self._running, self.update_steps = deque(steps), len(steps)
+        self.update_steps = len(steps)
         self._meet(None)
-        self._advance(self.geometry, len(steps), len(steps) * self._step_rows, len(self._waiting) * self._step_rows)
+        update = Update(len(steps), len(steps) * self._step_rows, self.epoch_is_over)
+        self.pace.advance(self.counting.geometry, update, waiting=len(self._waiting) * self._step_rows)
         # Which rows of a step are fillers shows only once TRL has shuffled them.
-        self.weights = deque([BatchWeight(1, [1] * self._comm.world)] * len(steps))
+        weight = BatchWeight(1, [1] * self._context.comm.world)
+        self._to_run = deque((weight, step) for step in steps)
         return list(batches)
 
     def _begin_cycle(self, epoch: Iterator[Any]) -> bool:
@@ -71,24 +75,26 @@ class GenerationRun(Run):
         self._waiting.extend(each for each in zip(batches, steps, strict=True) for _ in range(self._sizes.steps))
         self._real_share = sum(step.total for step in steps) / max(1, len(steps) * self._sizes.prompts)
         # TRL finds its place in a generation by this count, and would work it out from the step after a resume.
-        self._trainer._step, self._trainer._buffered_inputs = 0, []
+        self._trainer._step = 0
+        self._trainer._buffered_inputs = []
         return bool(batches)
 
     def row_scale(self, rows: int) -> float:
         """What turns a mean over so many real rows into its part of the update's mean."""
-        return rows * self._comm.world / (self._real_share * self._step_rows * self.update_steps)
+        return rows * self._context.comm.world / (self._real_share * self._step_rows * self.update_steps)
 
-    def record(self, loss: Any) -> None:
+    def end_batch(self, loss: Any) -> None:
         """A prompt is recorded once, with the first update that trains on it."""
-        step = self._running.popleft()
+        _, step = self._to_run.popleft()
         if step is self._recorded:
             return
         self._losses.append(loss.detach())
-        if not self._running or self._running[0] is not step:
+        if not self._to_run or self._to_run[0][1] is not step:
             assert step.span is not None
             share = len(self._losses) / self.update_steps
             self.recorder.add(self.progress.updates, step.span, torch.stack(self._losses).sum(), share)
-            self._losses, self._recorded = [], step
+            self._losses = []
+            self._recorded = step
 
 
 class GenerationLoader(StreamLoader):
@@ -184,6 +190,6 @@ class Generating(Evaluation):
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         loss = super().training_step(model, inputs, *arguments, **keywords)
         times, run = self._metrics["train"]["step_time"], self.raysplit.run
-        if isinstance(inputs, Slice) and not run.weights:  # TRL has taken each step for an update
+        if isinstance(inputs, Slice) and run.update_is_over:  # TRL has taken each step for an update
             times[-run.update_steps :] = [sum(times[-run.update_steps :])]
         return loss

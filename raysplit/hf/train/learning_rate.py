@@ -34,9 +34,12 @@ def check_schedule(trainer: TrainerMixin, rows_known: bool, steps_known: bool) -
             'Set max_steps, or leave the schedule to Trainer with an lr_scheduler_type such as "linear" or "cosine".'
         )
     needs = [f"{kind}_steps as a ratio" for kind in ratio_intervals(args)]
-    needs += [f"num_train_epochs={args.num_train_epochs}"] * (args.num_train_epochs < 1)
-    needs += [f'the "{_kind(args)}" learning-rate schedule'] * follows_progress(trainer)
-    needs += ['DeepSpeed\'s scheduler with "auto" steps'] * deepspeed_needs_steps(trainer)
+    if args.num_train_epochs < 1:
+        needs.append(f"num_train_epochs={args.num_train_epochs}")
+    if follows_progress(trainer):
+        needs.append(f'the "{_kind(args)}" learning-rate schedule')
+    if deepspeed_needs_steps(trainer):
+        needs.append('DeepSpeed\'s scheduler with "auto" steps')
     if needs and not rows_known:
         raise InputError(
             f"Ray's metadata does not say how many rows the training set has, and {' and '.join(needs)} cannot do "

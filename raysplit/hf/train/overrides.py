@@ -10,11 +10,6 @@ FOR_TRAINING = ("get_train_dataloader", "_get_train_sampler", "get_batch_samples
 FOR_EVALUATION = ("get_eval_dataloader", "get_test_dataloader", "_get_eval_sampler", *_ANY_SET)
 
 
-def is_sentence_transformers(trainer: Any) -> bool:
-    """Its collator takes every column for a text, and their order for their meaning."""
-    return any(kind.__module__.startswith("sentence_transformers.") for kind in type(trainer).__mro__)
-
-
 def refuse_overrides(trainer: Any, methods: tuple[str, ...]) -> None:
     """Raises if a subclass defines one of these methods. Whatever it does to the rows would be left undone."""
     own = [kind for kind in type(trainer).__mro__ if kind.__module__.partition(".")[0] not in _KNOWN_LIBRARIES]
@@ -25,10 +20,10 @@ def refuse_overrides(trainer: Any, methods: tuple[str, ...]) -> None:
         )
 
 
-def check_batch_sampler(trainer: Any) -> None:
+def check_batch_sampler(args: Any) -> None:
     """In-batch negatives are right only in the batches that the sampler would have made."""
-    sampler = getattr(trainer.args, "batch_sampler", None)
-    if is_sentence_transformers(trainer) and sampler != "batch_sampler":
+    sampler = getattr(args, "batch_sampler", None)
+    if sampler != "batch_sampler":
         raise InputError(
             f"batch_sampler={getattr(sampler, 'value', sampler)!r} decides which rows are trained together, and on a "
             "stream it would never be called. Remove it, and take duplicates out in Ray Data, or train on data in "

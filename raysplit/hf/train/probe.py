@@ -9,10 +9,10 @@ import torch
 
 from raysplit.arrow.units import Units
 from raysplit.errors import InputError
-from raysplit.hf.data.loader import RowCollator, model_inputs
+from raysplit.hf.data.collating import RowCollator, model_inputs
 from raysplit.hf.train.context import TrainerMixin
 from raysplit.plan.pack import Wrapping
-from raysplit.stream.collate import TensorCollator
+from raysplit.stream.batch.collate import TensorCollator
 from raysplit.stream.stream import Stream
 
 _FLATTEN = "Flash attention and hybrid models need Packing(flatten=True) for that. "
@@ -22,7 +22,7 @@ _SECOND = 32  # the second document's first token, above all of the first one's
 
 def check_packing(trainer: TrainerMixin, stream: Stream) -> None:
     """Collective. Changes the first of two packed documents, and looks whether the second one's outputs move."""
-    packing, context = stream.options.packing, trainer.raysplit
+    packing, context = stream.batches.packing, trainer.raysplit
     if context.probed or packing is None or isinstance(packing, Wrapping) or packing.max_length < 4:
         return
     model, length = trainer.model_wrapped, min(_LENGTH, packing.max_length // 2)
@@ -71,11 +71,11 @@ def _slack(trainer: TrainerMixin) -> float:
 
 
 def _second_outputs(trainer: TrainerMixin, stream: Stream, first: int, length: int) -> torch.Tensor:
-    packing = stream.options.packing
+    packing = stream.batches.packing
     assert packing is not None
     documents = [list(range(first, first + length)), list(range(_SECOND, _SECOND + length))]
     small = type(packing)(2 * length, flatten=packing.flatten)
-    count = min(2, stream.options.batch_size or 1)  # flash attention treats a batch of one pack differently
+    count = min(2, stream.batches.batch_size or 1)  # flash attention treats a batch of one pack differently
     packs = Units(pa.table(dict.fromkeys(("input_ids", "labels"), documents * count)), 2 * np.arange(count + 1))
     if isinstance(stream.collator, RowCollator):
         batch = stream.collator.prepare(packs)(0, len(packs))

@@ -1,15 +1,11 @@
 """How far a run has come, when its number of steps is known only once its last rows have arrived."""
 
+import contextlib
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-# The names in checkpoints.
-_STORED = (
-    *("epochs", "warmup", "updates", "epoch", "fraction", "schedule", "total", "epoch_start", "epoch_units"),
-    *("last_epoch_units", "rebase", "logging_at", "eval_at", "save_at"),
-)
 _FAR_OFF = 0.3
 
 
@@ -20,15 +16,22 @@ class BatchGeometry:
     world: int  # the data-parallel size
     batch_size: int
     accumulation: int
-    multiple: int = 1
+    multiple: int = 1  # an epoch's steps are a multiple of this
     drop_last: bool = False
 
     def batches(self, units: float) -> int:
+        """Returns the steps that so many rows or packs make."""
         groups = round(units) / (self.world * self.batch_size * self.multiple)
-        return (math.floor if self.drop_last else math.ceil)(groups) * self.multiple
+        return (math.floor(groups) if self.drop_last else math.ceil(groups)) * self.multiple
 
     def updates(self, batches: int) -> int:
-        return -(-batches // self.accumulation)
+        return math.ceil(batches / self.accumulation)
+
+
+class Update(NamedTuple):
+    steps: int
+    units: int  # its rows or packs, over all ranks
+    ends_epoch: bool
 
 
 @dataclass
@@ -51,9 +54,8 @@ class Progress:
     epoch_units: int = 0  # rows or packs trained in this epoch
     last_epoch_units: int | None = None
     rebase: bool = False  # the run was resumed with another length
-    logging_at: int = 0  # the updates at which intervals that are given as ratios last came round
-    eval_at: int = 0
-    save_at: int = 0
+    # The updates at which intervals that are given as ratios last came round.
+    last_due: dict[str, int] = field(default_factory=lambda: {"logging": 0, "eval": 0, "save": 0})
 
     @property
     def finished(self) -> bool:
@@ -62,70 +64,129 @@ class Progress:
     def begin_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.last_epoch_units = self.epoch_units or None
-            self.epoch, self.fraction, self.epoch_start, self.epoch_units = epoch, 0.0, self.updates, 0
+            self.restart_epoch(epoch)
+
+    def restart_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        self.fraction = 0.0
+        self.epoch_start = self.updates
+        self.epoch_units = 0
 
     def advance(
-        self,
-        shape: BatchGeometry,
-        batches: int,
-        units: int,
-        is_last: bool,
-        units_left: float | None,
-        later_units: Sequence[float] = (),
+        self, geometry: BatchGeometry, update: Update, units_left: float | None, later_units: Sequence[float] = ()
     ) -> None:
         """Takes in one update. `units_left` in this epoch is an estimate, or None if unknown.
 
         `later_units` are those of the next epochs, where they differ from this one. The last holds for all after it.
         """
         self.updates += 1
-        self.epoch_units += units
+        self.epoch_units += update.units
         if units_left is None and self.last_epoch_units is not None:
             units_left = self.last_epoch_units - self.epoch_units
         if units_left is None:
             self.total = None
             return
-        left = 0 if is_last else max(1, shape.batches(max(0, units_left)))
-        self.fraction = 1.0 if is_last else self.fraction + (1 - self.fraction) * batches / (batches + left)
-        this_epoch = self.updates - self.epoch_start + shape.updates(left)
+        if update.ends_epoch:
+            steps_left = 0
+            self.fraction = 1.0
+        else:
+            steps_left = max(1, geometry.batches(max(0, units_left)))
+            self.fraction += (1 - self.fraction) * update.steps / (update.steps + steps_left)
+        this_epoch = self.updates - self.epoch_start + geometry.updates(steps_left)
         later_units = later_units or [self.last_epoch_units or self.epoch_units + units_left]
-        *by_epoch, usual = [this_epoch, *(max(1, shape.updates(shape.batches(each))) for each in later_units)]
-        to_go = self.epochs - self.epoch
-        ahead = sum(updates * min(1, max(0, to_go - index)) for index, updates in enumerate(by_epoch))
-        ahead += usual * max(0, to_go - len(by_epoch))
+        later_epochs = [max(1, geometry.updates(geometry.batches(each))) for each in later_units]
+        self._set_total([this_epoch, *later_epochs])
+        self._move_schedule()
+
+    def _set_total(self, by_epoch: Sequence[int]) -> None:
+        """`by_epoch` are the updates of this epoch and of later ones. The last holds for all after it."""
+        *first_epochs, usual = by_epoch
+        epochs_to_go = self.epochs - self.epoch
+        ahead = sum(updates * min(1, max(0, epochs_to_go - index)) for index, updates in enumerate(first_epochs))
+        ahead += usual * max(0, epochs_to_go - len(first_epochs))
         self.total = max(self.updates, self.epoch_start + math.ceil(ahead))
         steady = self.steady_total or 0
         if abs(self.total - steady) > _FAR_OFF * self.total or steady < self.updates:
             self.steady_total = self.total
+
+    def _move_schedule(self) -> None:
+        assert self.total is not None
         self.schedule_before = self.schedule
         if self.rebase:
-            self.schedule_before = max(0, self.updates - 1 - self.warmup) / max(1, self.total - self.warmup)
-            self.schedule = max(0, self.updates - self.warmup) / max(1, self.total - self.warmup)
+            self.schedule_before = self._even_schedule(self.updates - 1)
+            self.schedule = self._even_schedule(self.updates)
             self.rebase = False
         elif self.updates > self.warmup:
             self.schedule += (1 - self.schedule) / (self.total - self.updates + 1)
 
+    def _even_schedule(self, updates: int) -> float:
+        """Returns where the schedule would be after so many updates, had the total been known from the start."""
+        assert self.total is not None
+        return max(0, updates - self.warmup) / max(1, self.total - self.warmup)
+
+    @contextlib.contextmanager
+    def as_before_the_update(self) -> Iterator[None]:
+        """Inside, `schedule` gives the latest update's own rate."""
+        after = self.schedule
+        self.schedule = self.schedule_before
+        try:
+            yield
+        finally:
+            self.schedule = after
+
     def set_warmup(self, updates: int) -> None:
         """Sets a warm-up that is known only once the first update has shown how long the run will be."""
-        assert self.total is not None
-        self.warmup, self.schedule = updates, max(0, self.updates - updates) / max(1, self.total - updates)
+        self.warmup = updates
+        self.schedule = self._even_schedule(self.updates)
 
     def is_due(self, kind: str, ratio: float) -> bool:
         """Whether an interval that is `ratio` of the run ends with this update."""
-        due = self.total is not None and self.updates - getattr(self, f"{kind}_at") >= math.ceil(self.total * ratio)
-        if due:
-            setattr(self, f"{kind}_at", self.updates)
-        return due
+        if self.total is None or self.updates - self.last_due[kind] < math.ceil(self.total * ratio):
+            return False
+        self.last_due[kind] = self.updates
+        return True
 
     def state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_STORED, "steady_total")}
+        """Returns it as checkpoints store it."""
+        return {
+            "epochs": self.epochs,
+            "warmup": self.warmup,
+            "updates": self.updates,
+            "epoch": self.epoch,
+            "fraction": self.fraction,
+            "schedule": self.schedule,
+            "total": self.total,
+            "steady_total": self.steady_total,
+            "epoch_start": self.epoch_start,
+            "epoch_units": self.epoch_units,
+            "last_epoch_units": self.last_epoch_units,
+            "rebase": self.rebase,
+            "logging_at": self.last_due["logging"],
+            "eval_at": self.last_due["eval"],
+            "save_at": self.last_due["save"],
+        }
 
-    def restore(self, saved: dict[str, Any], has_new_schedule: bool = False) -> None:
+    def restore(self, saved: Mapping[str, Any], has_new_schedule: bool = False) -> None:
         """With another length or schedule, the run goes on from where that would have had it by now."""
-        epochs, warmup = self.epochs, self.warmup
-        for name in _STORED:
-            setattr(self, name, saved[name])
-        self.steady_total = saved.get("steady_total") if epochs == self.epochs else None
-        if epochs != self.epochs:
-            self.total = None
-        if epochs != self.epochs or has_new_schedule:
-            self.epochs, self.warmup, self.rebase = epochs, warmup, True
+        self.updates = saved["updates"]
+        self.epoch = saved["epoch"]
+        self.fraction = saved["fraction"]
+        self.schedule = saved["schedule"]
+        self.epoch_start = saved["epoch_start"]
+        self.epoch_units = saved["epoch_units"]
+        self.last_epoch_units = saved["last_epoch_units"]
+        self.last_due = {"logging": saved["logging_at"], "eval": saved["eval_at"], "save": saved["save_at"]}
+        has_same_length = saved["epochs"] == self.epochs
+        if has_same_length:
+            self.total = saved["total"]
+            self.steady_total = saved["steady_total"]
+        if has_same_length and not has_new_schedule:
+            self.warmup = saved["warmup"]
+            self.rebase = saved["rebase"]
+        else:
+            self.rebase = True
+
+    def go_on_from(self, updates: int) -> None:
+        """Takes up a run of which only the number of updates is known."""
+        self.updates = updates
+        self.rebase = True

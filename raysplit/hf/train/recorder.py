@@ -1,5 +1,6 @@
 """Keeping the record of a run: the rows of each batch with its loss, and the rows that were left out."""
 
+import math
 import shutil
 import time
 from concurrent.futures import Future
@@ -17,9 +18,9 @@ from raysplit.background import BackgroundThread
 from raysplit.dist.meeting import Meeting
 from raysplit.record import origins
 from raysplit.record.folder import FOLDER, LEFT_OUT, TRAINED_LINES, Parts, joined, replace_folder
-from raysplit.stream import shelf
-from raysplit.stream.screening import Findings
-from raysplit.stream.step import Span
+from raysplit.stream.batch.step import Span
+from raysplit.stream.resume import ledger_parts
+from raysplit.stream.stream import Stream
 
 _PAUSE_S = 10.0  # between two writes, at least, unless a checkpoint needs one
 MOST_UPDATES = 1000  # that wait to be written
@@ -32,26 +33,35 @@ class _Batch(NamedTuple):
     scale: float
 
 
+class _Handed(NamedTuple):
+    """What a rank hands to rank 0."""
+
+    losses: bytes  # each batch's loss, and then each one's scale
+    lines: bytes
+    left_out: bytes
+
+
 class Recorder:
     """Each rank holds on to its batches. Now and then all hand theirs to rank 0, whose thread writes them."""
 
-    def __init__(self, output_dir: Path, findings: Findings, rank: int, group_size: int) -> None:
+    def __init__(self, output_dir: Path, stream: Stream, rank: int, group_size: int) -> None:
         """`group_size` neighbouring ranks share each batch."""
-        self._output_dir, self._findings, self._rank, self._group_size = output_dir, findings, rank, group_size
+        self._output_dir = output_dir
+        self._stream = stream
+        self._rank = rank
+        self._group_size = group_size
         self._batches: list[_Batch] = []
         self._left_out: list[pa.Table] = []
-        self._written_at = -np.inf
-        self._thread: BackgroundThread | None = None
-        self._writing: Future[None] | None = None
-        findings.keep_all()
+        self._written_at = -math.inf
+        self._writer: _Writer | None = None  # on rank 0
+        stream.keep_left_out()
 
     def begin(self, meeting: Meeting, checkpoint: Path | None) -> None:
         """Collective. The record becomes that of the checkpoint, so that no update is in it twice."""
         with meeting.fail_together():
             if self._rank == 0:
                 _copy(checkpoint, self._output_dir)
-                self._parts = Parts(self._output_dir / FOLDER), Parts(self._output_dir / FOLDER / LEFT_OUT)
-                self._thread = BackgroundThread("raysplit-record")
+                self._writer = _Writer(self._output_dir / FOLDER, self._group_size)
 
     @property
     def has_paused(self) -> bool:
@@ -60,77 +70,121 @@ class Recorder:
     def add(self, update: int, span: Span, loss: torch.Tensor, scale: float) -> None:
         self._batches.append(_Batch(update, span, loss.detach(), scale))
 
-    def take_notes(self, epoch: int) -> None:
-        if self._findings.notes:
-            self._left_out.append(self._findings.lines(epoch))
-            self._findings.notes = []
+    def take_left_out(self, epoch: int) -> None:
+        if (lines := self._stream.take_left_out(epoch)) is not None:
+            self._left_out.append(lines)
 
     def write(self, meeting: Meeting, wait: bool = False) -> None:
         """Collective. It reads the losses from the device, so it is for the steps on which `Trainer` does that too."""
-        batches, left_out, self._batches, self._left_out = self._batches, self._left_out, [], []
         with meeting.fail_together():
-            self._finish_writing()
-            losses = torch.stack([each.loss.reshape(()) for each in batches]).float().tolist() if batches else []
-            weighed = np.array([losses, [each.scale for each in batches]], np.float64).tobytes()
-            lines = _lines(batches) if self._rank % self._group_size == 0 else []
-            mine = [weighed, *(to_bytes(joined(each)) if each else b"" for each in (lines, left_out))]
-        parts = [meeting.exchange([each, *[b""] * (meeting.world - 1)]) for each in mine]
-        if self._thread:
-            self._writing = self._thread.submit(self._store, *parts)
+            self._wait_for_the_writer()
+            mine = self._hand_over()
+        by_field = [meeting.exchange([part] + [b""] * (meeting.world - 1)) for part in mine]
+        if self._writer:
+            self._writer.start([_Handed(*own) for own in zip(*by_field, strict=True)])
         self._written_at = time.monotonic()
         if wait:
             with meeting.fail_together():
-                self._finish_writing()
+                self._wait_for_the_writer()
 
-    def _finish_writing(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+    def _hand_over(self) -> _Handed:
+        batches = self._batches
+        left_out = self._left_out
+        self._batches = []
+        self._left_out = []
+        losses = torch.stack([each.loss.reshape(()) for each in batches]).float().tolist() if batches else []
+        scales = [each.scale for each in batches]
+        lines = _lines(batches) if self._rank % self._group_size == 0 else []
+        return _Handed(np.array([losses, scales], np.float64).tobytes(), _as_bytes(lines), _as_bytes(left_out))
 
-    def _store(self, weighed: list[bytes], lines: list[bytes], left_out: list[bytes]) -> None:
-        by_rank = np.array([np.frombuffer(each) for each in weighed])
-        sums = by_rank.reshape(len(weighed) // self._group_size, self._group_size, 2, by_rank.shape[1] // 2).sum(1)
-        tables = []
-        for (losses, scales), table in zip(sums, lines[:: self._group_size], strict=True):
-            if table:
-                batch = (own := from_bytes(table))["batch"].to_numpy()
-                loss = pa.array(losses[batch] / np.where(scales, scales, 1)[batch], mask=scales[batch] == 0)
-                tables.append(own.append_column("loss", loss))
-        if tables:
-            self._parts[0].add(joined(tables).sort_by("batch").select(TRAINED_LINES.names))
-        if tables := [from_bytes(each) for each in left_out if each]:
-            self._parts[1].add(joined(tables))
+    def _wait_for_the_writer(self) -> None:
+        if self._writer:
+            self._writer.wait()
 
     def copy_into(self, checkpoint: Path) -> None:
         if self._rank == 0:
             _copy(self._output_dir, checkpoint)
 
     def close(self) -> None:
-        if self._thread:
-            self._thread.stop()
-            shutil.rmtree(self._output_dir / shelf.FOLDER, ignore_errors=True)  # the checkpoints have what they need
-        self._thread = None
+        if self._writer:
+            self._writer.stop()
+            shutil.rmtree(self._output_dir / ledger_parts.FOLDER, ignore_errors=True)  # checkpoints have their own
+        self._writer = None
+
+
+class _Writer:
+    """Writes all ranks' lines, on a thread of its own."""
+
+    def __init__(self, folder: Path, group_size: int) -> None:
+        self._trained = Parts(folder)
+        self._left_out = Parts(folder / LEFT_OUT)
+        self._group_size = group_size
+        self._thread = BackgroundThread("raysplit-record")
+        self._writing: Future[None] | None = None
+
+    def start(self, by_rank: list[_Handed]) -> None:
+        self._writing = self._thread.submit(self._write, by_rank)
+
+    def wait(self) -> None:
+        """Raises the write's error, if it had one."""
+        writing = self._writing
+        self._writing = None
+        if writing:
+            writing.result()
+
+    def stop(self) -> None:
+        self._thread.stop()
+
+    def _write(self, by_rank: list[_Handed]) -> None:
+        groups = [by_rank[first : first + self._group_size] for first in range(0, len(by_rank), self._group_size)]
+        if trained := [_with_losses(group) for group in groups if group[0].lines]:
+            self._trained.add(joined(trained).sort_by("batch").select(TRAINED_LINES.names))
+        if left_out := [from_bytes(each.left_out) for each in by_rank if each.left_out]:
+            self._left_out.add(joined(left_out))
+
+
+def _with_losses(group: list[_Handed]) -> pa.Table:
+    """Returns the lines of the ranks that share their batches. Each has had a part of every loss."""
+    losses, scales = np.sum([np.frombuffer(each.losses).reshape(2, -1) for each in group], axis=0)
+    lines = from_bytes(group[0].lines)
+    batch = lines["batch"].to_numpy()
+    means = losses / np.where(scales, scales, 1)
+    return lines.append_column("loss", pa.array(means[batch], mask=scales[batch] == 0))
+
+
+def _as_bytes(tables: list[pa.Table]) -> bytes:
+    return to_bytes(joined(tables)) if tables else b""
 
 
 def _copy(source: Path | None, target: Path) -> None:
-    """The shelved parts of the ledger go with the record, and in the same way."""
+    """The parts of the ledger go with the record, and in the same way."""
     replace_folder(FOLDER, source, target)
-    if source and (source / shelf.FOLDER).is_dir():
-        replace_folder(shelf.FOLDER, source, target)
+    if source and (source / ledger_parts.FOLDER).is_dir():
+        replace_folder(ledger_parts.FOLDER, source, target)
 
 
 def _lines(batches: list[_Batch]) -> list[pa.Table]:
-    """Those of each round. In place of its loss, a line has the number of its `batch`."""
-    tables = []
-    for _, of_round in groupby(enumerate(batches), lambda each: id(each[1].span[0])):
-        numbers, own = zip(*of_round, strict=True)
-        (table, sources, epoch, rank), starts = own[0].span[0], np.array([each.span[1] for each in own])
-        sizes = np.array([each.span[2] for each in own]) - starts
-        if count := sizes.sum():
-            labels = table.take(columns.ranges(starts, sizes))
-            where = {"update": np.repeat([each.update for each in own], sizes), "epoch": np.full(count, epoch)}
-            what = {"tokens": labels["tokens"].cast(pa.int64()), "batch": np.repeat(numbers, sizes)}
-            tables.append(
-                pa.table({**where, "rank": np.full(count, rank), **origins.as_lines(labels, sources), **what})
-            )
-    return tables
+    """Returns those of each round. In place of its loss, a line has the number of its `batch`."""
+    by_round = groupby(range(len(batches)), lambda number: id(batches[number].span.round))
+    tables = [_lines_of_one_round(batches, list(numbers)) for _, numbers in by_round]
+    return [table for table in tables if table is not None]
+
+
+def _lines_of_one_round(batches: list[_Batch], numbers: list[int]) -> pa.Table | None:
+    own = [batches[number] for number in numbers]
+    starts = np.array([each.span.start for each in own])
+    sizes = np.array([each.span.stop for each in own]) - starts
+    if not sizes.any():
+        return None
+    table, sources, epoch, rank = own[0].span.round
+    labels = table.take(columns.ranges(starts, sizes))
+    return pa.table(
+        {
+            "update": np.repeat([each.update for each in own], sizes),
+            "epoch": np.full(len(labels), epoch),
+            "rank": np.full(len(labels), rank),
+            **origins.as_lines(labels, sources),
+            "tokens": labels["tokens"].cast(pa.int64()),
+            "batch": np.repeat(numbers, sizes),
+        }
+    )

@@ -8,8 +8,7 @@ from transformers import Trainer
 
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.lengths import STRATEGIES
-from raysplit.hf.data.loader import is_streamed
-from raysplit.hf.trl.trainers import kind_of
+from raysplit.hf.data.opening import is_streamed
 from raysplit.stream.stream import Stream
 
 _ALWAYS = "its workers last as long as it does, work a round ahead, and keep the rows in order"
@@ -59,7 +58,7 @@ def warnings(trainer: Trainer) -> Iterator[str]:
     elif isinstance(train, StreamDataset) and args.data_seed is not None and not _is_seeded(args, train):
         found["data_seed"] = "it seeds the stream's shuffle, and this one has none. Seed the shuffle in Ray Data"
     if any(
-        isinstance(each, Stream) and each.options.batch_size != args.per_device_eval_batch_size for each in evaluated
+        isinstance(each, Stream) and each.batches.batch_size != args.per_device_eval_batch_size for each in evaluated
     ):
         found["per_device_eval_batch_size"] = "iter_torch_batches has its own batch_size"
     yield from (f"{name} has no effect on a stream: {why}." for name, why in found.items())
@@ -75,13 +74,14 @@ def _is_seeded(args: Any, data: StreamDataset) -> bool:
 
 
 def _overruled(args: Any, stream: Stream) -> dict[str, str]:
-    strategy, options = STRATEGIES.get(args.train_sampling_strategy), stream.options
-    has_buffer = options.local_shuffle_buffer_size is not None
+    strategy = STRATEGIES.get(args.train_sampling_strategy)
+    source = stream.first_source
+    has_other_seed = source.shuffle_buffer is not None and args.data_seed not in (None, source.shuffle_seed)
     given = {
-        "dataloader_drop_last": (args.dataloader_drop_last and not stream.options.drop_last, "drop_last"),
-        "train_sampling_strategy": (strategy not in (None, stream.options.balance), f'balance="{strategy}"'),
+        "dataloader_drop_last": (args.dataloader_drop_last and not stream.batches.drop_last, "drop_last"),
+        "train_sampling_strategy": (strategy not in (None, stream.batches.balance), f'balance="{strategy}"'),
         "dataloader_num_workers": (args.dataloader_num_workers, "prefetch_batches"),
-        "data_seed": (has_buffer and args.data_seed not in (None, options.local_shuffle_seed), "local_shuffle_seed"),
+        "data_seed": (has_other_seed, "local_shuffle_seed"),
     }
     return {name: f"pass {own} to iter_torch_batches" for name, (is_set, own) in given.items() if is_set}
 
@@ -91,14 +91,14 @@ def wants_random_order(trainer: Any, data: StreamDataset | Stream) -> bool:
     if isinstance(data, StreamDataset) and data.recipe.keeps_order:
         return False
     args = trainer.args
-    if kind_of(type(trainer)).generates:
+    if trainer.raysplit.kind.generates:
         return bool(args.shuffle_dataset)
     return args.train_sampling_strategy != "sequential" or getattr(args, "shuffle_dataset", False)
 
 
 def order_warning(trainer: Any, stream: Stream) -> str | None:
     """Collective. Says where "sequential" does not give the order that a user may expect of it."""
-    is_shuffled = all(each.shuffled for each in stream.facts) or stream.options.local_shuffle_buffer_size is not None
+    is_shuffled = all(each.shuffled for each in stream.facts) or stream.first_source.shuffle_buffer is not None
     data, kind = trainer.train_dataset, trainer.raysplit.kind
     if kind.generates or trainer.args.train_sampling_strategy != "sequential":
         return None

@@ -9,13 +9,14 @@ from raysplit.cluster.shard import is_ray
 from raysplit.errors import InputError
 from raysplit.health.logs import current_rank, logger
 from raysplit.hf.data.dataset import StreamDataset
-from raysplit.hf.data.loader import for_the_trainer, is_streamed
+from raysplit.hf.data.finishing import for_the_trainer
+from raysplit.hf.data.opening import is_streamed
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.train import overrides
 from raysplit.hf.train.arguments import check_batch_sizes, check_output_dir
 from raysplit.hf.train.settings import warnings
 from raysplit.hf.trl.prompts import check_settings
-from raysplit.hf.trl.trainers import check_kind, is_sharded, is_unknown, kind_of
+from raysplit.hf.trl.trainers import Kind, check_kind, is_sharded
 from raysplit.zero.config import read_config
 
 _MUST_MATCH = (
@@ -59,22 +60,23 @@ def has_streams(trainer: Trainer) -> bool:
     return any(map(is_streamed, _sets(trainer)))
 
 
-def can_weigh_batches(trainer: Trainer) -> bool:
+def can_weigh_batches(trainer: Trainer, kind: Kind) -> bool:
     """Whether raysplit knows this trainer's loss and its ranks. One with no stream may be of any kind."""
     if has_streams(trainer):
         return True
     alone = trainer.get_tp_size() * trainer.get_sp_size() * trainer.get_cp_size() == 1 and trainer.args.n_gpu <= 1
-    return alone and not is_unknown(type(trainer)) and not kind_of(type(trainer)).generates
+    return alone and kind.is_known and not kind.generates
 
 
-def check_trainer(trainer: Trainer) -> None:
+def check_trainer(trainer: Trainer, kind: Kind) -> None:
     check_output_dir(trainer.args)
     for data in _sets(trainer):
-        _check_data(trainer, data)
+        _check_data(trainer, kind, data)
     if has_streams(trainer):
-        _check_kind(trainer)
+        _check_kind(trainer, kind)
     if is_streamed(trainer.train_dataset):
-        overrides.check_batch_sampler(trainer)
+        if kind.reads_columns_in_order:
+            overrides.check_batch_sampler(trainer.args)
         overrides.refuse_overrides(trainer, overrides.FOR_TRAINING)
     if any(map(is_streamed, _sets(trainer)[1:])):
         overrides.refuse_overrides(trainer, overrides.FOR_EVALUATION)
@@ -82,8 +84,9 @@ def check_trainer(trainer: Trainer) -> None:
         raise InputError("sync_ref_model fails at its first sync under FSDP2. Turn it off, or use ZeRO-3.")
     if isinstance(trainer.train_dataset, StreamDataset):
         _check_completions(trainer.args, trainer.train_dataset)
-    for warning in warnings(trainer) if current_rank() == 0 else ():
-        logger.warning("%s", warning)
+    if current_rank() == 0:
+        for warning in warnings(trainer):
+            logger.warning("%s", warning)
     if trainer.is_deepspeed_enabled:
         _check_deepspeed(trainer)
     elif trainer.args.deepspeed:
@@ -93,11 +96,11 @@ def check_trainer(trainer: Trainer) -> None:
         )
 
 
-def _check_data(trainer: Trainer, data: Any) -> None:
+def _check_data(trainer: Trainer, kind: Kind, data: Any) -> None:
     if isinstance(data, StreamDataset):
-        for part in for_the_trainer(trainer, data).parts.values():
+        for part in for_the_trainer(trainer, kind, data).parts.values():
             part.head()
-    elif is_streamed(data) and kind_of(type(trainer)).generates:
+    elif is_streamed(data) and kind.generates:
         raise InputError(f"{type(trainer).__name__} needs rows, and no batches. Pass raysplit.as_dataset(shard).")
     elif is_ray(data) or type(data).__module__.startswith("ray."):
         raise InputError(
@@ -116,9 +119,9 @@ def _check_completions(args: Any, data: StreamDataset) -> None:
         )
 
 
-def _check_kind(trainer: Trainer) -> None:
+def _check_kind(trainer: Trainer, kind: Kind) -> None:
     check_kind(type(trainer))
-    if kind_of(type(trainer)).generates:
+    if kind.generates:
         check_settings(trainer)
     Parallelism.of_trainer(trainer).data_parallel_size(trainer.args.world_size)
     if trainer.args.n_gpu > 1:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from transformers import Trainer, TrainerCallback
 
@@ -23,7 +23,7 @@ from raysplit.hf.checkpoint.resume import find_resume
 from raysplit.hf.checkpoint.saving import Saving, hold_back_rotation, naming_a_full_disk
 from raysplit.hf.checkpoint.sharded import Sharded
 from raysplit.hf.checkpoint.start import Start
-from raysplit.hf.data.loader import is_streamed
+from raysplit.hf.data.opening import is_streamed
 from raysplit.hf.parallel.parallelism import Parallelism, check_head_is_whole, keep_head_whole
 from raysplit.hf.parallel.ulysses import Slicing, fit_ulysses
 from raysplit.hf.patches import make_tokenizers_take_turns
@@ -33,7 +33,7 @@ from raysplit.hf.train.evaluate import Evaluation
 from raysplit.hf.train.generating import Generating, GenerationRun
 from raysplit.hf.train.run import Run
 from raysplit.hf.train.training import Pacing, Recording, Stopping, Training
-from raysplit.hf.trl.trainers import NOT_TRLS, is_sharded, kind_of
+from raysplit.hf.trl.trainers import is_sharded, kind_of
 from raysplit.zero import universal
 from raysplit.zero.comm import start_deepspeed
 from raysplit.zero.modules import ModuleWatch
@@ -58,7 +58,8 @@ def prepare_trainer(
     if loss_weight not in get_args(LossWeight):
         raise InputError(f"loss_weight must be one of {get_args(LossWeight)}, not {loss_weight!r}.")
     if isinstance(trainer, Prepared):
-        trainer.raysplit.watchdog, trainer.raysplit.loss_weight = watchdog, loss_weight
+        trainer.raysplit.watchdog = watchdog
+        trainer.raysplit.loss_weight = loss_weight
         return trainer
     check_seams(imported_only=True)
     make_tokenizers_take_turns()
@@ -66,45 +67,62 @@ def prepare_trainer(
         start_deepspeed(trainer.args.use_cpu)
     preflight(support.settings(trainer), trainer.args.device, min(timeout, watchdogs.STARTUP_TIMEOUT_S))
     comm = shared_comm(timeout)
-    with comm.at("prepare_trainer", timeout).fail_together():
-        support.check_trainer(trainer)
-    prepared: Any = trainer
-    streams = is_streamed(trainer.train_dataset)
-    groups = Parallelism.of_trainer(trainer) if support.has_streams(trainer) else Parallelism()
-    slices = streams and groups.sequence > 1
     kind = kind_of(type(trainer))
-    generates = kind.generates and support.has_streams(trainer)
-    prepared.__class__ = _subclass(prepared.__class__, streams, is_sharded(trainer.model), slices, generates)
+    with comm.at("prepare_trainer", timeout).fail_together():
+        support.check_trainer(trainer, kind)
+    has_streams = support.has_streams(trainer)
+    groups = Parallelism.of_trainer(trainer) if has_streams else Parallelism()
+    needs = _Needs(
+        training=is_streamed(trainer.train_dataset),
+        generating=kind.generates and has_streams,
+        sharding=is_sharded(trainer.model),
+        slicing=is_streamed(trainer.train_dataset) and groups.sequence > 1,
+    )
+    prepared: Any = trainer
+    prepared.__class__ = _subclass(prepared.__class__, needs)
     prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups, kind)
-    if groups.tensor > 1 and kind is not NOT_TRLS:
+    if groups.tensor > 1 and kind.is_trls:
         keep_head_whole(prepared)
-    if slices:
+    if needs.slicing:
         fit_ulysses(prepared)
     prepared.accelerator.gather = prepared.gather_real
-    callbacks = prepared.callback_handler.callbacks
-    if rays := sys.modules.get("ray.train.huggingface.transformers"):
-        callbacks[:] = [each for each in callbacks if not isinstance(each, rays.RayTrainReportCallback)]
-    if isinstance(prepared, Training):
-        for each in [each for each in callbacks if type(each).__name__ == "JITCheckpointCallback"]:
-            each.on_train_end(prepared.args, prepared.state, prepared.control)  # it would save on one rank alone
-            callbacks.remove(each)
-        callbacks[:] = [Pacing(prepared), *callbacks, Recording(prepared), Stopping(prepared)]
-    callbacks.append(Watching(prepared.raysplit))
+    _set_callbacks(prepared)
     return prepared
 
 
+class _Needs(NamedTuple):
+    """Which of raysplit's classes a trainer gets, beside `Prepared`."""
+
+    training: bool
+    generating: bool
+    sharding: bool
+    slicing: bool
+
+
 @functools.cache
-def _subclass(own: type, streams_training: bool, sharded: bool, slices: bool, generates: bool) -> type:
-    theirs = [own] * (own is not Trainer)
-    bases = (
-        *[Generating] * generates,
-        Prepared,
-        *[Training] * streams_training,
-        *theirs,
-        *[Sharded] * sharded,  # behind the trainer's own class, which may add its state to a checkpoint
-        *[Slicing] * slices,
-    )
+def _subclass(own: type, needs: _Needs) -> type:
+    in_order = {
+        Generating: needs.generating,
+        Prepared: True,
+        Training: needs.training,
+        own: own is not Trainer,
+        Sharded: needs.sharding,  # behind the trainer's own class, which may add its state to a checkpoint
+        Slicing: needs.slicing,
+    }
+    bases = tuple(base for base, is_needed in in_order.items() if is_needed)
     return type(own.__name__, bases, {"__module__": __name__})
+
+
+def _set_callbacks(trainer: Any) -> None:
+    callbacks = trainer.callback_handler.callbacks
+    if rays := sys.modules.get("ray.train.huggingface.transformers"):
+        callbacks[:] = [each for each in callbacks if not isinstance(each, rays.RayTrainReportCallback)]
+    if isinstance(trainer, Training):
+        for each in [each for each in callbacks if type(each).__name__ == "JITCheckpointCallback"]:
+            each.on_train_end(trainer.args, trainer.state, trainer.control)  # it would save on one rank alone
+            callbacks.remove(each)
+        callbacks[:] = [Pacing(trainer), *callbacks, Recording(trainer), Stopping(trainer)]
+    callbacks.append(Watching(trainer.raysplit))
 
 
 @contextlib.contextmanager
@@ -142,7 +160,8 @@ class Prepared(Evaluation, Pushing):
             stack.callback(self._stop_watching_modules)
             warn_of_pushed_checkpoints(self.args)
             call, rays = reporting.begin_call()
-            saving, resume = Saving(self, call), find_resume(self, asked, call, rays, stack)
+            saving = Saving(self, call)
+            resume = find_resume(self, asked, call, rays, stack)
             if isinstance(self, Training):
                 context.run = (GenerationRun if context.kind.generates else Run)(self, resume)
                 stack.callback(context.run.stream.close)
@@ -151,14 +170,17 @@ class Prepared(Evaluation, Pushing):
             context.start = Start(self, resume)
             if not keywords.get("trial"):  # each has a folder of its own
                 context.start.make_room()
-            context.saving, context.comm.pulse.first_update = saving, True
+            context.saving = saving
+            context.comm.pulse.first_update = True
             try:
                 output = super().train(resume and str(resume.folder), *arguments, **keywords)
             except BadRowError as error:
                 said, _, trace = str(error).partition("\n\n")
                 raise BadRowError(f"{said}{self._save_after_a_bad_row(saving)}\n\n{trace}".rstrip()) from error
             finally:
-                context.saving, context.comm.pulse.first_update, context.stop_asked = None, False, False
+                context.saving = None
+                context.stop_asked = False
+                context.comm.pulse.first_update = False
             with context.comm.pulse.during("reporting", patient=True):
                 saving.report()
                 saving.finish_uploads()
@@ -199,7 +221,7 @@ class Prepared(Evaluation, Pushing):
             universal.finish_loading(self.model_wrapped, self.accelerator.state.deepspeed_plugin.deepspeed_config)
             if comm.world > 1 and (stage := self.accelerator.state.deepspeed_plugin.zero_stage):
                 self.raysplit.module_watch = ModuleWatch(self.model, stage)
-        if self.raysplit.parallelism.tensor > 1 and self.raysplit.kind is not NOT_TRLS:
+        if self.raysplit.parallelism.tensor > 1 and self.raysplit.kind.is_trls:
             check_head_is_whole(self)
         self.raysplit.start.begin()  # it also waits for the ranks that are still reading a copy of the checkpoint
         return prepared
@@ -276,7 +298,8 @@ class Prepared(Evaluation, Pushing):
 
     def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
         context = self.raysplit
-        is_part, context.evaluating = context.evaluating, True  # for a dict of sets, this calls itself
+        is_part = context.evaluating  # for a dict of sets, this calls itself
+        context.evaluating = True
         try:
             with self._watched():
                 metrics = super().evaluate(*arguments, **keywords)

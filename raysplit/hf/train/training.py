@@ -12,14 +12,14 @@ from transformers import ProgressCallback, TrainerCallback, TrainerControl, Trai
 from raysplit.cluster import compat
 from raysplit.errors import RaysplitError
 from raysplit.health.logs import logger
-from raysplit.hf.data.loader import open_stream
+from raysplit.hf.data.opening import TRAINING, open_stream
 from raysplit.hf.train import learning_rate
 from raysplit.hf.train.loss import Weighting
 from raysplit.hf.train.noise import noise_by_document
 from raysplit.hf.train.recorder import MOST_UPDATES
 from raysplit.hf.train.run import Run
 from raysplit.plan.pack import Wrapping
-from raysplit.stream.stats import Stats
+from raysplit.stream.batch.stats import Stats
 
 _ENDLESS = 10**12  # the updates that Trainer is told an epoch has, so that it never ends one by counting
 _NO_BATCH: dict[str, Any] = {}
@@ -34,24 +34,30 @@ class Training(Weighting):
         return self.raysplit.run
 
     def get_train_dataloader(self) -> Any:
-        return self._run.stream if self.raysplit.saving else open_stream(self, self.train_dataset, training=True)
+        if self.raysplit.saving:  # train() is running
+            return self._run.stream
+        return open_stream(self, self.raysplit.kind, self.train_dataset, TRAINING)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, int, int, int, int, int, int]:
-        run, geometry = self._run, self._run.geometry
-        batch, steps = geometry.world * geometry.batch_size * geometry.accumulation, _ENDLESS * geometry.accumulation
-        return math.ceil(run.progress.epochs), _ENDLESS, run.rows or 0, run.updates * batch, batch, steps, run.updates
+        pace, geometry = self._run.pace, self._run.counting.geometry
+        epochs = math.ceil(pace.progress.epochs)
+        global_batch = geometry.world * geometry.batch_size * geometry.accumulation
+        samples = pace.first_total * global_batch
+        epoch_steps = _ENDLESS * geometry.accumulation
+        return epochs, _ENDLESS, pace.rows or 0, samples, global_batch, epoch_steps, pace.first_total
 
     def _init_training_state(self, max_steps: int, updates: int, epochs: int, checkpoint: Any, trial: Any) -> Any:
         """The epoch to start in. Trainer is to skip no batches of it: the stream passes over what was trained."""
         super()._init_training_state(max_steps, updates, epochs, checkpoint, trial)
-        (run := self._run).restore()
+        run = self._run
+        run.restore()
         if self.args.max_steps > 0:
             return (epochs if self.state.global_step >= max_steps else run.stream.epoch), 0
         self.state.max_steps = run.progress.total or max_steps
         return (epochs if run.progress.finished else run.stream.epoch), 0
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if self.lr_scheduler is None and self.raysplit.saving and self._run.paces_schedule:
+        if self.lr_scheduler is None and self.raysplit.saving and self._run.pace.sets_the_rate:
             optimizer = self.optimizer if optimizer is None else optimizer
             self.lr_scheduler = learning_rate.progress_scheduler(self.args, optimizer, self._run.progress)
             self._created_lr_scheduler = True
@@ -66,27 +72,26 @@ class Training(Weighting):
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         if inputs is _NO_BATCH:
             return torch.zeros((), device=self.args.device)
-        self._run.last_weight = self._run.weights.popleft()
-        with self.weighing(self._run.last_weight), self._noise(inputs):
+        with self.weighing(self._run.begin_batch()), self._noise(inputs):
             loss = super().training_step(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
-        self._run.record(loss)
+        self._run.end_batch(loss)
         return loss
 
     def _noise(self, inputs: Any) -> AbstractContextManager[None]:
-        options = self._run.stream.options
+        options = self._run.stream.batches
         joins_documents = (options.packing or options.padding_free) and not isinstance(options.packing, Wrapping)
         if self.neftune_noise_alpha is None or not joins_documents or "position_ids" not in inputs:
             return nullcontext()
         return noise_by_document(self.accelerator.unwrap_model(self.model), inputs["position_ids"])
 
     def floating_point_ops(self, inputs: Any) -> int:
-        last = self.raysplit.run and self.raysplit.run.last_weight
+        last = self.raysplit.run and self.raysplit.run.weight
         is_idle = inputs is _NO_BATCH or (last and not last.sizes[self.raysplit.comm.rank])
         return 0 if is_idle else super().floating_point_ops(inputs)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         if inputs is not _NO_BATCH:
-            with self.weighing(self._run.last_weight):
+            with self.weighing(self._run.weight):
                 super()._track_num_input_tokens(inputs)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
@@ -99,10 +104,13 @@ class Training(Weighting):
 
     def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
         run = self.raysplit.run
-        if run and run.stats and ("loss" in logs or "train_loss" in logs):
-            logs.update(run.metrics() | (run.waiting_shares() if "loss" in logs else {}))
+        if run and run.stats.by_rank and ("loss" in logs or "train_loss" in logs):
+            logs.update(run.stats.metrics())
+            if "loss" in logs:
+                logs.update(run.stats.waiting_shares())
             if logs.get("train_runtime"):
-                logs["train_samples_per_second"] = round(Stats.total(run.stats).rows / logs["train_runtime"], 3)
+                rows = Stats.total(run.stats.by_rank).rows
+                logs["train_samples_per_second"] = round(rows / logs["train_runtime"], 3)
         super().log(logs, *arguments, **keywords)
 
 
@@ -126,7 +134,7 @@ class Pacing(TrainerCallback):
             setattr(state, f"{kind}_steps", state.global_step + (not progress.is_due(kind, ratio)))
         for callback in self._trainer.callback_handler.callbacks:
             if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
-                callback.training_bar.total = self._trainer._run.shown_total
+                callback.training_bar.total = self._trainer._run.pace.shown_total
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._trainer._run.stream.step is None:
@@ -149,17 +157,21 @@ class Stopping(TrainerCallback):
     """Saves and stops at the end of the update that the ranks have agreed on. It goes after the other callbacks."""
 
     def __init__(self, trainer: Training) -> None:
-        self._trainer, self._owes_a_save = trainer, False
+        self._trainer = trainer
+        self._owes_a_save = False
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         run = self._trainer._run
-        control.should_save, self._owes_a_save = control.should_save or self._owes_a_save, False
+        control.should_save = control.should_save or self._owes_a_save
+        self._owes_a_save = False
         if control.should_training_stop:
-            run.stopping = None  # the run is over anyway
+            run.do_not_stop()  # the run is over anyway
             if not run.is_settled and state.is_world_process_zero:
                 logger.warning("The run ends inside a generation. A resume from here would go on with the next one.")
         elif not run.is_settled:  # a checkpoint does not hold what has been generated
-            control.should_save, self._owes_a_save, run.stopping = False, control.should_save, None
+            self._owes_a_save = control.should_save
+            control.should_save = False
+            run.do_not_stop()
         elif run.stopping:
             control.should_save = control.should_training_stop = True
             control.should_evaluate = False  # there may be only seconds left

@@ -17,6 +17,14 @@ class Kind:
     gathers_means: bool = False  # its metrics average each rank's mean over rows
     keeps_batches: bool = False  # a row's loss depends on the others in its batch
     has_reference: bool = False  # it takes a `ref_model`
+    reads_columns_in_order: bool = (
+        False  # its collator takes every column for a text, and their order for their meaning
+    )
+    is_known: bool = True  # False for a trainer of TRL's that is not in the table
+
+    @property
+    def is_trls(self) -> bool:
+        return bool(self.prefix)
 
     @property
     def name(self) -> str:
@@ -47,7 +55,9 @@ KINDS = (
     Kind("Distillation", "distill", "prompt", "generated tokens"),
 )
 BY_METHOD = {each.method: each for each in KINDS}
-NOT_TRLS = Kind("", "", "text")  # `Trainer` itself, and subclasses of it
+_PLAIN = Kind("", "", "text")  # `Trainer` itself, and subclasses of it
+_SENTENCE_TRANSFORMERS = Kind("", "", "text", reads_columns_in_order=True)
+_UNKNOWN = Kind("", "", "text", is_known=False)
 
 _ROLLS_OUT = "it reads its data in one rollout worker of its own, and needs vLLM"
 _GENERATES_IN_A_STEP = "it generates inside its own steps or batches, where a filler would count as a real row"
@@ -90,18 +100,16 @@ def _trls_own(trainer: type) -> list[type]:
 
 
 def kind_of(trainer: type) -> Kind:
-    own = _trls_own(trainer)[:1]
-    return next(
-        (each for each in KINDS for it in own if (it.__module__, it.__name__) == (each.module, each.name)), NOT_TRLS
-    )
-
-
-def is_unknown(trainer: type) -> bool:
-    return bool(_trls_own(trainer)) and kind_of(trainer) is NOT_TRLS
+    if own := _trls_own(trainer):
+        by_class = {(each.module, each.name): each for each in KINDS}
+        return by_class.get((own[0].__module__, own[0].__name__), _UNKNOWN)
+    if any(each.__module__.startswith("sentence_transformers.") for each in trainer.__mro__):
+        return _SENTENCE_TRANSFORMERS
+    return _PLAIN
 
 
 def check_kind(trainer: type) -> None:
-    if is_unknown(trainer):
+    if not kind_of(trainer).is_known:
         own = _trls_own(trainer)[0]
         words = [part.removesuffix("_trainer") for part in own.__module__.split(".")]
         raise refusal(own.__name__, next((word for word in words if word in REFUSED), ""))

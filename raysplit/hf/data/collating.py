@@ -1,0 +1,148 @@
+"""Making a trainer's batches: rows go to its `data_collator`, and what comes out is fitted to its model."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from transformers import Trainer
+
+from raysplit.arrow import columns
+from raysplit.arrow.convert import Row
+from raysplit.arrow.tokens import LENGTH_ARGUMENTS, token_counts, token_values
+from raysplit.arrow.units import Units
+from raysplit.errors import InputError
+from raysplit.files.features import Decoder
+from raysplit.hf.data.dataset import StreamDataset
+from raysplit.hf.trl import pairs
+from raysplit.hf.trl.prompts import Generations, Slicer
+from raysplit.hf.trl.trainers import Kind
+from raysplit.plan.pack import Packing, Wrapping
+from raysplit.stream.batch.collate import NO_CACHE, Collator, Cut
+from raysplit.stream.batch.step import Step
+from raysplit.stream.stream import Stream
+from raysplit.turns import users_code
+
+Collate = Callable[[list[Row]], Any]
+
+
+def collate_function(trainer: Trainer, kind: Kind, data: StreamDataset, name: str, training: bool) -> Collate:
+    """Returns what turns a batch's rows into the trainer's batch. `name` is the data set's, for its messages."""
+    comm = data.source.comm
+    if kind.generates:
+        names = [name for part in data.parts.values() for name in part.head() if name != "prompt_ids"]
+        return Slicer(Generations.of(trainer.args, comm.world, training), comm.rank, comm.world, names)
+    collate: Collate
+    if kind.reads_columns_in_order:
+        collate = partial(_in_the_first_rows_order, trainer.data_collator, data.head(), data.source.id_column)
+    else:
+        collate = trainer._get_collator_with_removed_columns(trainer.data_collator, name)
+    if getattr(trainer, "calculate_KL", False) and data.recipe.find("tokenize_fn"):
+        collate = partial(pairs.with_kl_partners, collate)
+    transform = None if data.mix else data.recipe.on_access
+    if transform is None:
+        return collate
+    return lambda rows: collate(transform(rows))
+
+
+def _in_the_first_rows_order(collate: Collate, first: Row, id_column: str | None, rows: list[Row]) -> Any:
+    """Rows of JSON may have their keys in any order."""
+    texts = [column for column in first if column != id_column]
+    for row in rows:
+        if row.keys() - {id_column} != set(texts):
+            raise InputError(f"A row has the columns {list(row)}, and the first has {texts}. Give all the same.")
+    return collate([{column: row[column] for column in texts} for row in rows])
+
+
+class RowCollator(Collator):
+    """Gives a `data_collator` a list of rows, as `datasets` does. A pack is one row, shaped as TRL shapes it."""
+
+    window = 4
+
+    def __init__(
+        self, collate: Collate, decoder: Decoder, packing: Packing | None, workers: int, is_mixed: bool
+    ) -> None:
+        self.threads = min(workers, self.window)
+        self.decoder = decoder
+        self._collate = collate
+        self._packing = packing
+        self._is_mixed = is_mixed
+
+    def prepare(self, units: Units) -> Cut:
+        return lambda start, stop: self._batch(units.slice(start, stop))
+
+    def try_rows(self, batch_size: int, table: pa.Table) -> None:
+        """Raises if no batches can be made of these rows."""
+        for start in range(0, len(table), batch_size):
+            rows = table.slice(start, batch_size)
+            self._batch(Units(rows, np.arange(len(rows) + 1)))
+
+    def _batch(self, units: Units) -> Any:
+        rows = self._packs(units) if self._packing else self._rows(units.table)
+        with users_code:
+            return self._collate(rows)
+
+    def _rows(self, table: pa.Table) -> list[Row]:
+        rows = self.decoder.rows(table)
+        if not self._is_mixed:
+            return rows
+        # A row of a mix has nulls in the other sources' columns.
+        return [{name: value for name, value in row.items() if value is not None} for row in rows]
+
+    def _packs(self, units: Units) -> list[Row]:
+        table = columns.visible(units.table)
+        lengths = token_counts(table)
+        edges = columns.offsets_of(lengths)[units.bounds]
+        packs = {name: pa.LargeListArray.from_arrays(edges, flat) for name, flat in token_values(table).items()}
+        if not isinstance(self._packing, Wrapping):
+            packs["seq_lengths"] = pa.LargeListArray.from_arrays(units.bounds, lengths)
+        return pa.table(packs).to_pylist()
+
+
+def model_inputs(trainer: Trainer, stream: Stream, batch: Any) -> Any:
+    """Returns the batch as the model takes it."""
+    if not isinstance(batch, Mapping):
+        return batch
+    inputs = dict(batch) if isinstance(stream.collator, RowCollator) else _of_own_stream(trainer, stream, batch)
+    if stream.batches.packing:
+        inputs |= NO_CACHE
+        if not _takes_use_cache(trainer.accelerator.unwrap_model(trainer.model)):
+            del inputs["use_cache"]
+    return inputs
+
+
+def _of_own_stream(trainer: Trainer, stream: Stream, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """A batch from `iter_torch_batches` may hold numpy arrays, and text that the model has no argument for."""
+    trainer._set_signature_columns_if_needed()
+    used = (*trainer._signature_columns, *LENGTH_ARGUMENTS)
+    inputs = {}
+    for name, value in batch.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            value = torch.tensor(value)
+        is_unused = trainer.args.remove_unused_columns and name not in used
+        may_be_an_input = isinstance(value, torch.Tensor) and name != stream.first_source.id_column
+        if may_be_an_input or not is_unused:
+            inputs[name] = value
+    return inputs
+
+
+def _takes_use_cache(model: Any) -> bool:
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return "use_cache" in inspect.signature(base.forward).parameters
+
+
+def batch_tokens(batch: Any, step: Step) -> tuple[int, int]:
+    """Returns the real tokens in a batch, and its tokens with the padding. Both are 0 if nothing tells them apart."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(ids, torch.Tensor):
+        return 0, 0
+    if step.is_filler or (step.tokens and len(ids) <= step.size):
+        return min(step.tokens, ids.numel()), ids.numel()
+    # The collator has tokenised the rows, or joined a pair.
+    mask = batch.get("attention_mask")
+    if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
+        return int(torch.count_nonzero(mask)), ids.numel()
+    return 0, 0

@@ -1,0 +1,164 @@
+"""What the ranks have found out about a stream's rows in all epochs: when to stop the run, and what to warn of."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from raysplit.dist.meeting import Meeting
+from raysplit.errors import InputError
+from raysplit.health.logs import logger, warn_once
+from raysplit.record.exclusion import Line
+from raysplit.record.notes import BAD, LEFT_OUT, SAME_SIDES, Note
+from raysplit.record.remarks import Remarks
+from raysplit.stream.read.bad_rows import BadRowCounts
+from raysplit.stream.read.left_out import LeftOutRows
+from raysplit.stream.read.skipping import SkipRules
+
+ALL_THE_SAME = (
+    "In all {:,} pairs that were read, chosen and rejected are equal once they are cut to max_length, so training "
+    "would change nothing. Raise --max_length, or check the two columns."
+)
+_MOST_LOGGED = 5  # bad rows
+_ROWS_BEFORE_WARNINGS = 1000  # so that a warning's count means something
+
+
+@dataclass
+class _OfSource:
+    rules: SkipRules | None = None  # None until it is first opened
+    remarks: Remarks = field(default_factory=Remarks)
+    rows_seen: int = 0  # that the remarks are about
+    is_read: bool = False  # to the end of a pass
+    has_sound_rows: bool = False  # that would change the model
+
+
+class Findings:
+    def __init__(self, sources: Sequence[str], is_evaluation: bool) -> None:
+        self.left_out = LeftOutRows(sources)
+        self._sources = {name: _OfSource() for name in sources}
+        self._is_evaluation = is_evaluation
+        self._bad_rows = BadRowCounts()
+        self._logged = 0  # bad rows
+        self._matched: set[Line] = set()  # of `exclude`
+
+    def begin_source(self, name: str, rules: SkipRules, bad: Iterable[Sequence[int]], is_resumed: bool) -> None:
+        """A source has been opened. `bad` are pairs of a pass and its bad rows before the resume."""
+        source = self._sources[name]
+        source.rules = rules
+        source.has_sound_rows = is_resumed or source.is_read
+        self._bad_rows.begin(name, rules, bad)
+
+    def bad_rows_by_pass(self, name: str) -> list[tuple[int, int]]:
+        return self._bad_rows.by_pass(name)
+
+    def judge(self, meeting: Meeting, name: str, notes: Sequence[Note], has_any: bool, used: int, rows: int) -> None:
+        """Takes in this rank's new notes on a source's rows, or raises if too many are bad.
+
+        It is collective if any rank `has_any`. All ranks have `used` so many more rows, of about `rows` in a pass.
+        """
+        source = self._sources[name]
+        bad = [note for note in notes if note.kind == BAD]
+        everyone = meeting.gather_json(self._summary(source, notes, bad)) if has_any else []
+        new_bad = sum((Counter(dict(each["bad"])) for each in everyone), Counter[int]())
+        self._bad_rows.note_size(name, rows)
+        if too_many := self._bad_rows.over_the_limit(name, new_bad):
+            raise self._bad_rows.error(name, too_many, *_first_of_all_ranks(meeting, bad))
+        self._bad_rows.add(name, new_bad)
+        self._log_bad_rows(meeting.rank, sorted(entry for each in everyone for entry in each["first"]))
+        self.left_out.add(list(self._sources).index(name), notes)
+
+        if used > sum(each["useless"] for each in everyone):
+            source.has_sound_rows = True
+        if source.is_read:
+            return
+        source.rows_seen += used
+        for each in everyone:
+            source.remarks.add(each["remarks"])
+        if source.rows_seen >= _ROWS_BEFORE_WARNINGS:
+            self._warn(meeting.rank, name)
+            self.check_pairs_differ()
+
+    def _summary(self, source: _OfSource, notes: Sequence[Note], bad: Sequence[Note]) -> dict[str, Any]:
+        # Naming a row may mean counting a file's lines, so only those are named that will be logged.
+        named = bad[:_MOST_LOGGED] if self._logged < _MOST_LOGGED else []
+        return {
+            "bad": list(Counter(note.of_pass for note in bad).items()),
+            "first": [[note.position, str(note)] for note in named],
+            "remarks": source.remarks.summary(notes),
+            "useless": sum(note.kind in (*LEFT_OUT, SAME_SIDES) for note in notes),
+        }
+
+    def _log_bad_rows(self, rank: int, rows: Sequence[Sequence[Any]]) -> None:
+        for _, said in rows[: _MOST_LOGGED - self._logged]:
+            self._logged += 1
+            ending = " No more are logged." if self._logged == _MOST_LOGGED else ""
+            if rank == 0:
+                logger.warning("A bad row is passed over. %s%s", said, ending)
+
+    def end_read(self, meeting: Meeting, name: str, rows: int, has_matched: np.ndarray) -> None:
+        """Collective. A pass of so many rows has been read. `has_matched` marks this rank's lines of `exclude`."""
+        self._bad_rows.note_size(name, max(1, rows))
+        if too_many := self._bad_rows.over_the_limit(name, Counter()):
+            raise self._bad_rows.error(name, too_many)
+        source = self._sources[name]
+        if source.is_read:
+            return
+        source.is_read = True
+        self._warn(meeting.rank, name)
+        self.check_pairs_differ()
+        if source.rules and source.rules.exclusion.lines:
+            self._check_exclusion(meeting, name, source.rules, has_matched)
+
+    def _check_exclusion(self, meeting: Meeting, name: str, rules: SkipRules, has_matched: np.ndarray) -> None:
+        """Collective. Once all sources with these rules have been read, warns of the lines that matched no row."""
+        by_rank = [np.frombuffer(part, bool) for part in meeting.gather_bytes(has_matched.tobytes())]
+        own_lines = rules.exclusion.lines_for(name)
+        self._matched.update(line for line, found in zip(own_lines, np.any(by_rank, axis=0), strict=True) if found)
+        if meeting.rank != 0 or not all(each.is_read for each in self._sources.values() if each.rules is rules):
+            return
+        # A source of a mix may have been given the whole mix's lines.
+        others = {other for other, each in self._sources.items() if each.rules is not rules}
+        unmatched = [line for line in rules.exclusion.lines if line.source not in others and line not in self._matched]
+        if unmatched:
+            said = "%d lines of exclude match no row, such as that of %s. An edited row has a new key, and is trained."
+            logger.warning(said, len(unmatched), unmatched[0].name)
+
+    def warn(self, rank: int) -> None:
+        """Gives each warning that has not been given yet."""
+        for name in self._sources:
+            self._warn(rank, name)
+
+    def _warn(self, rank: int, name: str) -> None:
+        source = self._sources[name]
+        of_source = f" of {name}" if name else ""
+        so_far = "" if source.is_read else " read so far"
+        warnings = list(source.remarks.untold(f"the {source.rows_seen:,} rows{of_source}{so_far}"))
+        if rank != 0:
+            return
+        for warning in warnings:
+            if self._is_evaluation:  # each evaluation is a new stream
+                warn_once(warning)
+            else:
+                logger.warning("%s", warning)
+
+    def check_pairs_differ(self) -> None:
+        """Raises if every preference pair so far has had two equal sides."""
+        equal = sum(each.remarks.count(SAME_SIDES) for each in self._sources.values())
+        if equal and not any(each.has_sound_rows for each in self._sources.values()):
+            raise InputError(ALL_THE_SAME.format(equal))
+
+
+def _first_of_all_ranks(meeting: Meeting, bad: Sequence[Note]) -> tuple[str, str]:
+    """Collective. Returns what is wrong with the first of all ranks' bad rows, and its traceback if it has one."""
+    own = []
+    if bad:
+        is_in_users_code = bad[0].trace and meeting.world > 1
+        where = f"On rank {meeting.rank}: " if is_in_users_code else ""
+        own = [[bad[0].position, f"{where}{bad[0]}", bad[0].trace]]
+    everyone = [entry for each in meeting.gather_json(own) for entry in each]
+    if not everyone:
+        return "", ""
+    _, said, trace = min(everyone)
+    return said, trace

@@ -1,0 +1,51 @@
+"""Writing rows' lengths into their items, and leaving out the rows that no batch or pack can take."""
+
+from typing import Any
+
+import numpy as np
+
+from raysplit.arrow import columns, tokens
+from raysplit.errors import InputError
+from raysplit.plan.pack import Packing
+from raysplit.record.notes import DROPPED
+from raysplit.stream.batch.stats import Stats
+from raysplit.stream.options import BatchOptions, Lengths
+from raysplit.stream.read.transform import Made
+
+
+def measured(made: Made, batches: BatchOptions, lengths: Lengths, stats: Stats) -> Made:
+    """Returns the rows with their lengths. Rows that are to be packed keep only their per-token columns."""
+    if not made.table.num_rows or not batches.needs_lengths:
+        return made
+    if batches.packing:
+        return _as_documents(made, batches.packing, stats)
+    made.items["length"] = made.items["total"] = lengths(made.table)
+    if batches.max_tokens is None:
+        return made
+    fix = "Raise max_tokens, or truncate the rows in `transform`."
+    return made.without(_too_long(made.items["length"], batches.max_tokens, "max_tokens", fix))
+
+
+def _as_documents(made: Made, packing: Packing, stats: Stats) -> Made:
+    table = tokens.token_columns(columns.visible(made.table), packing.columns)
+    table = columns.with_origins_of(table, made.table)
+    lengths = tokens.token_counts(table)
+    kept = lengths.clip(max=packing.max_length) if packing.overflow == "truncate" else lengths
+
+    items = made.items
+    was_measured = items["total"] > 0  # before the resume, so its cut has been counted
+    items["cut"] += np.where(was_measured, 0, lengths - kept)
+    items["length"] = items["total"] = kept
+
+    empty = np.flatnonzero(lengths == 0).tolist()
+    stats.dropped += len(empty)
+    left_out: dict[int, Any] = dict.fromkeys(empty, (DROPPED, "It has no tokens."))
+    if packing.overflow == "error":
+        fix = 'Raise max_length, or set overflow to "split" or "truncate".'
+        left_out |= _too_long(lengths, packing.max_length, "max_length", fix)
+    return made._replace(table=table).without(left_out)
+
+
+def _too_long(lengths: np.ndarray, most: int, setting: str, fix: str) -> dict[int, InputError]:
+    over = np.flatnonzero(lengths > most).tolist()
+    return {index: InputError(f"has {lengths[index]} tokens, more than {setting}={most}. {fix}") for index in over}

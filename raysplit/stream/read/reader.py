@@ -1,0 +1,148 @@
+"""Taking rows from a shard's blocks, on a thread of its own."""
+
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from raysplit.arrow import columns, join
+from raysplit.arrow.canonical import canonical, row_bytes
+from raysplit.background import BackgroundThread
+from raysplit.cluster import compat
+from raysplit.cluster.shard import Pass
+from raysplit.errors import RaysplitError
+
+ROUND_BYTES = 8 << 20
+SMALL_BYTES = 4 << 20  # over all ranks: a source of a mix that is no larger is kept in memory
+_BLOCK_BYTES = 1 << 10  # what a block costs beside its rows
+
+TAKEN_OVER = "A newer iter() has taken over this shard. Read a shard with one loop at a time."
+
+_latest: weakref.WeakKeyDictionary[Any, "weakref.ref[Reader]"] = weakref.WeakKeyDictionary()  # by split
+
+
+class Cursor:
+    """Takes rows from the front of a series of blocks, in their canonical form."""
+
+    def __init__(self, blocks: Iterator[pa.Table]) -> None:
+        self._blocks = blocks
+        self._ready = columns.EMPTY  # the next rows, which have their canonical form
+        self._raw = columns.EMPTY  # the rest of their block
+        self._piece_rows = 1  # how many of those are converted at a time
+        self.exhausted = False
+        self.first_blocks: list[pa.Table] = []  # all so far, or none once they are more than `SMALL_BYTES`
+        self.size = 0  # their bytes. It stops counting once they are too many
+
+    def peek(self, whole_blocks: bool = False) -> pa.Table:
+        """Returns the next rows, without taking them. There are none only at the end."""
+        if whole_blocks and len(self._ready) and len(self._raw):  # an earlier peek converted a piece of the block
+            self._ready = join.concat([self._ready, self._convert(len(self._raw))])
+        while not len(self._ready) and not self.exhausted:
+            if not len(self._raw):
+                self._fetch()
+            rows = len(self._raw) if whole_blocks else min(self._piece_rows, len(self._raw))
+            self._ready = self._convert(rows)
+        return self._ready
+
+    def _fetch(self) -> None:
+        block = self._next_block()
+        self.exhausted = block is None
+        self._raw = columns.EMPTY if block is None else block
+        # A dictionary column can be far larger once it is written out.
+        self._piece_rows = max(1, int(ROUND_BYTES / max(1, row_bytes(self._raw))))
+
+    def _convert(self, rows: int) -> pa.Table:
+        piece = canonical(self._raw.slice(0, rows))
+        self._raw = self._raw.slice(rows)
+        if len(piece) and self.size <= SMALL_BYTES:
+            self.size += columns.without_places(piece).nbytes + _BLOCK_BYTES
+            self.first_blocks = [*self.first_blocks, piece] if self.size <= SMALL_BYTES else []
+        return piece
+
+    def take(self, rows: int, size: int, whole_blocks: bool) -> list[pa.Table]:
+        """Takes so many rows, or fewer if they come to `size` bytes or the blocks end."""
+        parts = []
+        while rows > 0 and size > 0:
+            block = self.peek(whole_blocks)
+            if not len(block):
+                break
+            part = block if whole_blocks else _within(block.slice(0, rows), size)
+            self._ready = block.slice(len(part))
+            parts.append(part)
+            rows -= len(part)
+            size -= part.nbytes
+        return parts
+
+    def _next_block(self) -> pa.Table | None:
+        return next(self._blocks, None)
+
+
+def _within(table: pa.Table, size: int) -> pa.Table:
+    """Returns the first rows that fit so many bytes, and at least one."""
+    while len(table) > 1 and table.nbytes > size:
+        table = table.slice(0, max(1, len(table) * size // table.nbytes))
+    return table
+
+
+class MarkedBlock(NamedTuple):
+    """A block of rows from `read_files`."""
+
+    rows_before: int  # on this rank
+    mark: int  # by which its first row can be found again
+    line: int  # of that row in its file
+
+
+class Reader(Cursor):
+    """A cursor on a shard. Call `peek` and `take` through `worker`: they block for as long as the shard does."""
+
+    def __init__(self, shard: Any) -> None:
+        self._earlier_closing = self._take_over(shard)
+        self.worker = BackgroundThread("raysplit-feed")
+        self._pass = Pass(shard)
+        self._tables: Any = self._pass.tables()
+        super().__init__(self._tables)
+        self.marked_blocks: list[MarkedBlock] = []
+        # For each block: this rank's rows before it, and the share of the files that had been read with its first row.
+        self.shares: list[tuple[int, float]] = []
+        self._rows = 0
+        self._closing: Future[None] | None = None
+        weakref.finalize(self, self.worker.stop)
+
+    def _take_over(self, shard: Any) -> Future[None] | None:
+        """Ray serves a split to one reader at a time, so this closes the one before."""
+        if not compat.is_split(shard):
+            return None
+        earlier = _latest[shard]() if shard in _latest else None
+        _latest[shard] = weakref.ref(self)
+        return earlier.close() if earlier else None
+
+    @property
+    def closed(self) -> bool:
+        return self._closing is not None
+
+    def _next_block(self) -> pa.Table | None:
+        if self._earlier_closing is not None:
+            wait([self._earlier_closing], timeout=2)
+            self._earlier_closing = None
+        if self.closed:
+            raise RaysplitError(TAKEN_OVER)
+        block = super()._next_block()
+        if block is None or columns.MARK not in block.column_names:
+            return block
+        if len(block) and columns.AT in block.column_names:
+            mark = block[columns.MARK][0].as_py()
+            self.marked_blocks.append(MarkedBlock(self._rows, mark, block[columns.AT][0].as_py()))
+        if len(block) and columns.SHARE in block.column_names:
+            self.shares.append((self._rows, block[columns.SHARE][0].as_py() or 0.0))
+        self._rows += len(block)
+        return columns.without(block, (columns.MARK, columns.SHARE))
+
+    def close(self) -> Future[None]:
+        """Ends the read. It does not wait for the thread, which may be stuck on a block that never comes."""
+        if self._closing is None:
+            self._closing = self.worker.submit(self._tables.close)
+            self.worker.stop()
+            self._pass.leave()
+        return self._closing

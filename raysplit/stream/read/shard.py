@@ -1,0 +1,119 @@
+"""One rank's shard of a source, and the way to start a read of it. It outlasts the epochs."""
+
+import math
+from typing import Any, NamedTuple
+
+from raysplit.cluster import compat
+from raysplit.cluster.shard import BlocksInTurn, ShardFacts, check_shard, describe
+from raysplit.dist.meeting import Meeting
+from raysplit.stream.read.reader import Reader
+from raysplit.stream.read.shuffle import BUFFER_BYTES
+
+_BUFFER_ROWS = 8192  # of a shuffle that the user has not sized
+
+
+class Peeked(NamedTuple):
+    """What is left of a look at a shard's first rows."""
+
+    facts: ShardFacts
+    reader: Reader | None  # the first pass goes on with it
+    row_bytes: float  # in the first block
+
+
+class ShardInput:
+    """Starts reads of a shard, each of a given pass, and from a given row on.
+
+    Ray knows nothing of passes. It counts a data set's reads, and seeds its shuffles by that count. So a stored state
+    keeps `first_read`, the count at pass 0, and a restarted job sets the count to where it was.
+    """
+
+    def __init__(self, shard: Any, peeked: Peeked | None = None) -> None:
+        check_shard(shard)
+        self._shard = shard
+        self.facts = peeked.facts if peeked else ShardFacts()  # true once `describe` has been called
+        self._is_described = peeked is not None
+        self._open_reader = peeked.reader if peeked else None
+        self._row_bytes = peeked.row_bytes if peeked else None
+        self._block_rows: int | None = None  # that Ray has last been told to cut
+        self._seed: int | None = None  # that the files are to be shuffled by
+        self._is_prepared = False  # Ray's next read would start in the middle, or shuffle the files
+        self._has_moved = False  # the stream has gone to a stored position since the last read began
+
+    def describe(self, meeting: Meeting) -> ShardFacts:
+        """Collective, the first time. Returns what is known of the shard without reading it."""
+        if not self._is_described:
+            with meeting.fail_together():
+                self.facts = describe(self._shard, meeting.world, meeting.timeout)
+            self._is_described = True
+        return self.facts
+
+    def count_in_footers(self, meeting: Meeting) -> int | None:
+        """Collective. Returns the rows of the whole data set, if Parquet's footers give them. It takes seconds."""
+        rows = None
+        with meeting.fail_together():
+            if meeting.rank == 0:
+                rows = describe(self._shard, meeting.world, meeting.timeout, footers=True).rows
+        return meeting.gather_json(rows)[0]
+
+    def shuffle_files(self, seed: int) -> None:
+        """Makes every later read shuffle the files, as `read_files` would have with this seed."""
+        self._seed = seed
+        self.facts = self.facts.shuffled_by(seed)
+        if isinstance(self._shard, BlocksInTurn):
+            self._shard = self._shard.shuffled_by(seed)
+
+    @property
+    def buffer_rows(self) -> int:
+        """The size of a shuffle buffer that fits in memory. It must not depend on the number of ranks."""
+        if not self.facts.block_rows:
+            return _BUFFER_ROWS  # such a buffer holds fewer when it finds them large
+        if self._row_bytes is None:
+            return 4 * self.facts.block_rows
+        fitting = max(2, BUFFER_BYTES / max(1, self._row_bytes))
+        return min(_BUFFER_ROWS, 2 ** int(math.log2(fitting)))
+
+    def forget_preparations(self, timeout: float) -> None:
+        """Makes Ray's later reads ordinary ones again. Call it once Ray has made its tasks, or the read is given up."""
+        if self._is_prepared:
+            self._is_prepared = False
+            compat.forget_preparations(self._shard, timeout)
+
+    def note_move(self) -> None:
+        """Notes that the next read may be of any pass."""
+        self._has_moved = True
+
+    def read(
+        self, meeting: Meeting, of_pass: int, first_read: int | None, block_rows: int | None, mark: int = 0
+    ) -> tuple[Reader, int]:
+        """Collective. Starts a pass at the row with this `mark`. Returns its reader, and `first_read`."""
+        reader = self._open_reader
+        self._open_reader = None
+        may_be_any_pass = self._has_moved and first_read is not None
+        self._has_moved = False
+        if first_read is None:
+            first_read = self.facts.reads - of_pass
+
+        if isinstance(self._shard, BlocksInTurn):
+            if reader:
+                reader.close()
+            return Reader(self._shard.of_pass(of_pass, block_rows, mark)), first_read
+
+        reads = first_read + of_pass
+        is_open_at_this_pass = reader is not None and reads == self.facts.reads
+        needs_other_shuffle = may_be_any_pass and self.facts.shuffled and not is_open_at_this_pass
+        needs_other_blocks = block_rows not in (None, self._block_rows or self.facts.block_rows)
+        if mark or needs_other_shuffle or needs_other_blocks or self._seed is not None:
+            if reader:
+                reader.close()
+            self._prepare(meeting, reads, block_rows, mark)
+        if reader is None or reader.closed:
+            reader = Reader(self._shard)
+        return reader, first_read
+
+    def _prepare(self, meeting: Meeting, reads: int, block_rows: int | None, mark: int) -> None:
+        meeting.gather()  # no rank may still be reading
+        with meeting.fail_together():
+            if meeting.rank == 0:
+                compat.prepare_read(self._shard, reads, block_rows, mark, self._seed, meeting.timeout)
+                self._is_prepared = bool(mark) or self._seed is not None
+        self._block_rows = block_rows

@@ -1,0 +1,68 @@
+"""Planning a first epoch for any number of ranks in one process, with no batches made. `raysplit plan` does this."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from raysplit.dist.comm import Comm
+from raysplit.plan.backlog import Rules
+from raysplit.plan.items import are_firsts
+from raysplit.plan.schedule import Schedule
+from raysplit.plan.updates import Updates
+from raysplit.stream.agreement import agree
+from raysplit.stream.batch import counts
+from raysplit.stream.batch.stats import Stats
+from raysplit.stream.by_items import ItemRound
+from raysplit.stream.inputs import Inputs
+from raysplit.stream.opening import Opening
+from raysplit.stream.options import Options
+from raysplit.stream.read.findings import Findings
+from raysplit.stream.resume.position import Position
+from raysplit.stream.scheduler import Scheduler
+
+
+class RehearsedRound(NamedTuple):
+    updates: Updates
+    schedule: Schedule
+    rules: Rules
+    stats: Stats  # over all ranks, but for `steps`
+
+
+def rehearse(inputs: Inputs, options: Options, width: int) -> Iterator[RehearsedRound]:
+    """Gives the rounds that `width` data-parallel ranks would train. The sources must be repeatable."""
+    options = replace(options, batches=replace(options.batches, is_mixed=inputs.mix is not None), leader=None)
+    meeting = Comm().at("the plan", options.timeout)
+    for part in inputs.parts.values():
+        part.shard.describe(meeting)
+    start, _ = inputs.fitted(Position())
+    opening = Opening(inputs, options, Findings(list(inputs.parts), is_evaluation=False))
+    scheduler = opening.scheduler(meeting, agree(meeting, inputs, options, {}), start, width)
+    step = 0
+    try:
+        while True:
+            planned = scheduler.next_round(meeting, step)
+            assert isinstance(planned, ItemRound)
+            stats = _stats(planned.schedule, scheduler, options)
+            yield RehearsedRound(planned.updates, planned.schedule, planned.rules, stats)
+            step += planned.schedule.steps
+            if planned.schedule.is_last:
+                return
+    finally:
+        for source in scheduler.sources:
+            source.close()
+
+
+def _stats(schedule: Schedule, scheduler: Scheduler, options: Options) -> Stats:
+    items, packing = schedule.items, options.batches.packing
+    stats = Stats(
+        steps=schedule.steps,
+        rows=int(are_firsts(items).sum()),
+        tokens=int(items["length"].sum()),
+        filler=int((schedule.sizes == 0).sum()),
+        capacity=int(schedule.sizes.sum()) * packing.max_length if packing else 0,
+    )
+    if options.batches.is_mixed:
+        stats.add(Stats(sources=counts.by_source(items, [source.name for source in scheduler.sources])))
+    stats.add(counts.cuts(items, packing))
+    stats.add(counts.dropped(schedule.dropped, [source.pool for source in scheduler.sources], options).stats)
+    return stats

@@ -1,0 +1,1 @@
+"""Which rows have been trained, and the stored state that says so."""
