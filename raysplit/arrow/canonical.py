@@ -68,7 +68,8 @@ def is_pickled(kind: pa.DataType) -> bool:
 
 def map_children(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
     """A list, a struct or a map with its children changed. Any other array comes back as it is."""
-    kind, mask = array.type, columns.nulls_of(array)
+    kind = array.type
+    mask = columns.nulls_of(array)
     if pa.types.is_map(kind):
         entries = map_entries(array)
         keys, items = map(change, entries.flatten().flatten())
@@ -110,7 +111,8 @@ def _decoded(array: pa.Array) -> pa.Array:
     values, indices = array.dictionary, array.indices
     if len(values) > len(array) and not columns.holds(values.type, _take_fails):
         used = pc.unique(indices).drop_null()  # only these entries are converted, however large the dictionary
-        values, indices = values.take(used), pc.index_in(indices, used)
+        values = values.take(used)
+        indices = pc.index_in(indices, used)
     return _array(values).take(indices)
 
 
@@ -142,7 +144,8 @@ def _from_nested(array: pa.Array, shape: list[int | None] | list[int]) -> pa.Arr
             return None
     if not columns.is_number(values.type):
         return None
-    flat, lengths = values.to_numpy(zero_copy_only=False), columns.list_lengths(present)[columns.present_in(present)]
+    flat = values.to_numpy(zero_copy_only=False)
+    lengths = columns.list_lengths(present)[columns.present_in(present)]
     rest = [size or 0 for size in shape[1:]]
     if shape[0] is None:
         rows = np.split(flat.reshape(lengths.sum(), *rest), np.cumsum(lengths)[:-1])[: len(lengths)]
@@ -153,11 +156,14 @@ def _from_nested(array: pa.Array, shape: list[int | None] | list[int]) -> pa.Arr
 
 
 def _extension(array: pa.Array) -> pa.Array:
-    kind, storage, name = array.type, array.storage, array.type.extension_name
+    kind = array.type
+    storage = array.storage
+    name = array.type.extension_name
     present = columns.present_in(storage)
     if name == _RAY_RAGGED_TENSOR:
         data, shapes = storage.flatten()
-        values, sizes = _numbers(data.flatten()), columns.list_lengths(data)
+        values = _numbers(data.flatten())
+        sizes = columns.list_lengths(data)
         pairs = zip(np.split(values, np.cumsum(sizes)[:-1]), shapes.to_pylist(), strict=False)
         return tensors.from_rows([None if shape is None else row.reshape(shape) for row, shape in pairs])
     if name in _RAY_TENSORS or isinstance(kind, pa.FixedShapeTensorType):

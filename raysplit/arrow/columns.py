@@ -39,8 +39,9 @@ def without(table: pa.Table, names: Sequence[str]) -> pa.Table:
 def with_origins_of(table: pa.Table, other: pa.Table) -> pa.Table:
     """The rows of `table`, each known as the one at its index in `other`."""
     table = without(table, ORIGIN)
-    for name in (name for name in other.column_names if name in ORIGIN):
-        table = table.append_column(name, other[name])
+    for name in other.column_names:
+        if name in ORIGIN:
+            table = table.append_column(name, other[name])
     return table
 
 

@@ -41,11 +41,13 @@ def to_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
         return [np.timedelta64(count, "ns") if count and count % 1000 else time for time, count in pairs]
     values: list[Any]
     if pa.types.is_struct(array.type):
-        names, fields = [each.name for each in array.type], map(to_values, array.flatten())
+        names = [each.name for each in array.type]
+        fields = map(to_values, array.flatten())
         values = [dict(zip(names, row, strict=True)) for row in zip(*fields, strict=True)]
     else:
         lists = canonical.map_entries(array) if pa.types.is_map(array.type) else array
-        items, edges = to_values(lists.flatten()), columns.offsets_of(columns.list_lengths(lists)).tolist()
+        items = to_values(lists.flatten())
+        edges = columns.offsets_of(columns.list_lengths(lists)).tolist()
         items = items if lists is array else [tuple(entry.values()) for entry in items]
         values = [items[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
     return [value if present else None for value, present in zip(values, columns.present_in(array), strict=True)]

@@ -16,7 +16,8 @@ def concat(tables: Sequence[pa.Table]) -> pa.Table:
         return tables[0] if tables else columns.EMPTY
     if all(table.schema == tables[0].schema for table in tables):
         return pa.concat_tables(tables)
-    joined, by_table = {}, [dict(zip(table.column_names, table.columns, strict=True)) for table in tables]
+    joined = {}
+    by_table = [dict(zip(table.column_names, table.columns, strict=True)) for table in tables]
     for name in columns.names_of_all(by_table):
         pairs = zip(tables, by_table, strict=True)
         parts = [columns.whole(own[name]) if name in own else pa.nulls(len(table)) for table, own in pairs]
@@ -51,7 +52,8 @@ def _join(name: str, parts: list[pa.Array]) -> pa.Array | pa.ChunkedArray:
 
 def _promotes_exactly(one: pa.DataType, other: pa.DataType, in_struct: bool = False) -> bool:
     """False where Arrow would pad a dict with keys, turn its 2 into 2.0, text into bytes or a decimal into a float."""
-    types, pair = pa.types, (one, other)
+    types = pa.types
+    pair = (one, other)
     if one == other or any(map(types.is_null, pair)):
         return True
     if any(kind in (tensors.TYPE, objects.TYPE) or canonical.is_pickled(kind) for kind in pair):

@@ -22,7 +22,8 @@ _PLAIN = {str, int, float, bool, type(None)}
 
 
 def from_values(values: Sequence[Any]) -> pa.Array:
-    texts, all_blobs = [], []
+    texts = []
+    all_blobs = []
     for value in values:
         blobs: list[bytes] = []
         texts.append(None if value is None else json.dumps(_encode(value, blobs), separators=(",", ":")))

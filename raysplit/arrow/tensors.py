@@ -102,10 +102,12 @@ def to_lists(array: pa.Array, nested: bool = False) -> pa.Array:
         return pa.nulls(len(array), pa.large_list(pa.null()))
     data, edges = bytes_of(present)
     if len({layout.dtype for layout in layouts}) == 1:
-        values, edges = data.view(layouts[0].dtype), edges // layouts[0].dtype.itemsize
+        values = data.view(layouts[0].dtype)
+        edges = edges // layouts[0].dtype.itemsize
     else:
         rows = to_rows(present)
-        values, edges = np.concatenate(rows, axis=None), columns.offsets_of([row.size for row in rows])
+        values = np.concatenate(rows, axis=None)
+        edges = columns.offsets_of([row.size for row in rows])
     if values.dtype.kind in "biufmM":
         lists = pa.array(values)
     else:

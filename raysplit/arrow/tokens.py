@@ -62,7 +62,8 @@ def token_columns(table: pa.Table, named: Sequence[str] | None) -> pa.Table:
                 f"Column {name!r} does not have one number for each token of input_ids. "
                 "Fix it, or leave it out with Packing(columns=[...])."
             )
-    offsets, values = columns.offsets_of(lengths), {name: array.flatten() for name, array in lists.items()}
+    offsets = columns.offsets_of(lengths)
+    values = {name: array.flatten() for name, array in lists.items()}
     if (is_real := _real_tokens(table, lengths)) is not None:
         offsets = columns.offsets_of(is_real)[offsets]
         values = {name: array.filter(is_real) for name, array in values.items()}

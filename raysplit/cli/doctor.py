@@ -57,7 +57,8 @@ def run(flags: argparse.Namespace) -> int:
 def examine(
     address: str | None, asked: int | None, use_gpu: bool | None, storage_path: str | None, config: str | None = None
 ) -> list[Check]:
-    checks, settings = [], read_yaml(Path(config)) if config else None
+    checks = []
+    settings = read_yaml(Path(config)) if config else None
     asked = asked or (settings or {}).get("workers")
     try:
         with launch.cluster(address, asked):
@@ -121,7 +122,8 @@ def _examine_worker(progress: Any, with_storage: bool) -> None:
     from raysplit.health.preflight import preflight, versions, world_sizes
     from raysplit.zero.comm import start_deepspeed
 
-    device, has_deepspeed = ray.train.torch.get_device(), importlib.util.find_spec("deepspeed") is not None
+    device = ray.train.torch.get_device()
+    has_deepspeed = importlib.util.find_spec("deepspeed") is not None
     PartialState(cpu=device.type == "cpu")
     if has_deepspeed:
         start_deepspeed()
@@ -150,10 +152,8 @@ def check_batches(settings: Mapping[str, Any], folder: Path, workers: int) -> Ch
         config = given and read_config(folder / given if isinstance(given, str) else given)
         width = Parallelism.of(config, settings.get("parallelism_config")).data_parallel_size(workers)
         # Trainer's defaults, for what the config leaves out.
-        batch, accumulation = (
-            settings.get("per_device_train_batch_size", 8),
-            settings.get("gradient_accumulation_steps", 1),
-        )
+        batch = settings.get("per_device_train_batch_size", 8)
+        accumulation = settings.get("gradient_accumulation_steps", 1)
         total = batch_sizes(config or {}, width, batch, accumulation)["train_batch_size"]
     except InputError as error:
         detail, _, fix = str(error).partition(". ")

@@ -125,7 +125,8 @@ def choose_workers(asked: int | None, use_gpu: bool | None = None, may_grow: boo
 
 
 def workers_for(resources: Mapping[str, float], asked: int | None, use_gpu: bool | None, may_grow: bool) -> Workers:
-    gpus, cpus = int(resources.get("GPU", 0)), resources.get("CPU", 0)
+    gpus = int(resources.get("GPU", 0))
+    cpus = resources.get("CPU", 0)
     use_gpu = gpus > 0 if use_gpu is None else use_gpu
     count = asked or (max(1, gpus) if use_gpu else 2)
     missing = max(0, count - (gpus if use_gpu else int(cpus)))
@@ -179,7 +180,8 @@ class ProgressActor:
         self._lines.append(line)
 
     def take_lines(self) -> list[str]:
-        lines, self._lines = self._lines, []
+        lines = self._lines
+        self._lines = []
         return lines
 
 
@@ -203,7 +205,8 @@ def telling_input_errors(progress: Any) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        context, deadline = ray.train.get_context(), time.monotonic() + _AGREEING_S
+        context = ray.train.get_context()
+        deadline = time.monotonic() + _AGREEING_S
         mine = {("failed", context.get_world_rank()): True}
         everyone = {("failed", rank) for rank in range(context.get_world_size())}
         while not everyone <= ray.get(progress.tell.remote(mine), timeout=_AGREEING_S).keys():

@@ -17,7 +17,8 @@ _ANY_FIELD = (
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser, words = _parser(), list(argv)
+    parser = _parser()
+    words = list(argv)
     if words[:1] in (["train"], ["plan"]) and len(words) > 1 and words[1].startswith("-"):
         words.insert(1, "")  # no config, and the value of one of TRL's flags must not be taken for one
     flags, rest = parser.parse_known_args(words)

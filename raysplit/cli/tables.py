@@ -11,7 +11,8 @@ from rich.text import Text
 from raysplit.errors import InputError
 from raysplit.safe_text import printable
 
-BLUE, ORANGE = "#3b6ea8", "#d9822b"
+BLUE = "#3b6ea8"
+ORANGE = "#d9822b"
 
 
 def show(header: Sequence[str], rows: Sequence[Sequence[Any]], numeric: bool = True) -> None:

@@ -79,7 +79,8 @@ class DatasetFacts(NamedTuple):
 
 WINDOWS_AT_ONCE = 4  # read tasks that shuffle. Each takes a few times its window in memory
 # Keys in a data set's context, for its next read: the row to start from, and a seed to shuffle its files by.
-_MARK, _SEED = "raysplit_mark", "raysplit_seed"
+_MARK = "raysplit_mark"
+_SEED = "raysplit_seed"
 _ROW_WISE = {"MapRows", "MapBatches", "Filter", "FlatMap", "Project", "Download", "StreamingRepartition"}
 
 
@@ -98,7 +99,8 @@ def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
         if split:
             object.__setattr__(top, "equal", False)  # the stream evens out the steps
             top = top.input_dependencies[0]
-        rows, estimate = top.infer_metadata().num_rows, None
+        rows = top.infer_metadata().num_rows
+        estimate = None
         if rows is None and (own := _own_facts(_counted_below(top))):
             rows, estimate = (own.rows, None) if own.is_counted else (None, own.rows)
         elif rows is None and footers:
@@ -212,7 +214,8 @@ def _block_rows(operator: Any) -> int | None:
 
 
 def _unsteady_name(operator: Any) -> str | None:
-    kind, source = type(operator).__name__, getattr(operator, "datasource", None)
+    kind = type(operator).__name__
+    source = getattr(operator, "datasource", None)
     if shuffle := getattr(source, "_shuffle", None) or getattr(operator, "shuffle_config_factory", lambda: None)():
         return "shuffle of files with no seed" if getattr(shuffle, "seed", None) is None else None
     return None if kind in _STEADY or (kind == "Repartition" and not operator.shuffle) else kind
@@ -251,7 +254,8 @@ def _metadata(operator: Any) -> dict[bytes, bytes]:
 
 
 def _shuffles(operator: Any) -> bool:
-    own, source = _own_facts(operator), getattr(operator, "datasource", None)
+    own = _own_facts(operator)
+    source = getattr(operator, "datasource", None)
     return (
         type(operator).__name__ in ("RandomShuffle", "RandomizeBlocks", "ShuffleBatches")
         or getattr(operator, "shuffle", None) is True
@@ -287,7 +291,8 @@ def use_loopback_address() -> bool:
     """Ray reads its single-machine switch at import, which may have been before `local_cluster` set it."""
     from ray._private import ray_constants
 
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    before = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False
     return before
 
 

@@ -80,12 +80,16 @@ class BlocksInTurn:
         return self._dealt(self.marked(number, mark) if self.marked else self.tables(number), block_rows)
 
     def _dealt(self, tables: Iterable[pa.Table], block_rows: int | None) -> Iterator[pa.Table]:
-        size, held, turn = block_rows or self.facts.block_rows or 1, EMPTY, 0
+        size = block_rows or self.facts.block_rows or 1
+        held = EMPTY
+        turn = 0
         for table in itertools.chain(tables, [None]):
             held = held if table is None else join.concat([held, canonical(table)])
             while len(held) >= (1 if table is None else size):
-                yield from [held.slice(0, size)] * (turn % self.world == self.rank)
-                held, turn = held.slice(size), turn + 1
+                if turn % self.world == self.rank:
+                    yield held.slice(0, size)
+                held = held.slice(size)
+                turn = turn + 1
 
 
 def _label(name: str | None) -> str:

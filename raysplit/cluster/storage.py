@@ -170,7 +170,8 @@ def check_run_storage() -> None:
 
     context = ray.train.get_context()
     storage = context.get_storage()
-    filesystem, folder = retrying(storage.storage_filesystem), storage.experiment_fs_path
+    filesystem = retrying(storage.storage_filesystem)
+    folder = storage.experiment_fs_path
     fix = "Give a storage_path that every node can read and write, such as s3://... or a shared disk."
     try:
         with reaching(folder):

@@ -30,7 +30,8 @@ class Comm:
         pulse: Pulse | None = None,
     ) -> None:
         self.pulse = pulse or Pulse()  # where this rank's training thread tells the watchdog what it is doing
-        self.rank, self.world = rank, world
+        self.rank = rank
+        self.world = world
         self.waited_s = 0.0  # for the other ranks, in all
         self._store = store
         self._calls = 0

@@ -38,7 +38,8 @@ def open_group(store: Any, rank: int, world: int, timeout: float, pulse: Pulse) 
     interface = os.environ.get("GLOO_SOCKET_IFNAME")
     address = None if interface else own_address(routes, rank)
     # On a thread, because gloo would wait five times its timeout for a rank that has already failed.
-    own_store, limit = dist.PrefixStore("gloo", store.clone()), min(timeout / 2, _CONNECT_S)
+    own_store = dist.PrefixStore("gloo", store.clone())
+    limit = min(timeout / 2, _CONNECT_S)
     group = in_background("raysplit-connect", lambda: _group(own_store, rank, world, timeout, address))
     deadline = time.monotonic() + limit
     with pulse.in_meeting():

@@ -126,7 +126,8 @@ class Meeting:
             following.result()
 
     def _follow(self, job: Future[T]) -> T:
-        moved, since = BytesMoved(), time.monotonic()
+        moved = BytesMoved()
+        since = time.monotonic()
         while True:
             done = bool(wait([job], POLL_S).done)
             mine = [done, not done and moved.grew(), time.monotonic() - since > self.timeout]

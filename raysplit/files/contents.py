@@ -74,9 +74,11 @@ def check_unchanged(contents: Iterable[FileContent], distrusts_dates: bool) -> N
 
 def _digest(file: File, spots: int | None) -> str:
     if spots is None or file.size <= spots * _SPOT_BYTES:
-        starts, size = list(range(0, file.size, _CHUNK_BYTES)), _CHUNK_BYTES
+        starts = list(range(0, file.size, _CHUNK_BYTES))
+        size = _CHUNK_BYTES
     else:
-        starts, size = np.linspace(0, file.size - _SPOT_BYTES, spots).astype(np.int64).tolist(), _SPOT_BYTES
+        starts = np.linspace(0, file.size - _SPOT_BYTES, spots).astype(np.int64).tolist()
+        size = _SPOT_BYTES
     digest = xxhash.xxh3_64()
     with reaching(file.name), retrying(file.filesystem).open_input_file(file.path) as stream:
         for start in starts:

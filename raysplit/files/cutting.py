@@ -30,7 +30,8 @@ class Piece(NamedTuple):
 
 
 def by_row_groups(file: File, footer: parquet.Footer, size: int) -> list[Piece]:
-    ends, count = columns.offsets_of(footer.sizes), len(footer.sizes)
+    ends = columns.offsets_of(footer.sizes)
+    count = len(footer.sizes)
     starts = [0][:count] if file.compression else np.unique(ends[:-1] // size, return_index=True)[1].tolist()
     return [Piece(file, a, b, int(ends[b] - ends[a])) for a, b in itertools.pairwise([*starts, count])]
 
@@ -62,13 +63,15 @@ def _between_rows(file: File, dialect: Dialect, size: int) -> Iterator[Piece]:
     with records.reading(file), file.open() as (stream, _):
         data = stream.read(max(size, 2 << 20))
         start = sum(map(len, data.splitlines(keepends=True)[: header.lines]))
-        data, line = data[start:], header.lines
+        data = data[start:]
+        line = header.lines
         # A row past the limit is left in the last piece, whose reader names it.
         while len(data) <= 4 * MAX_ROW_SIZE + size:
             while len(data) >= size and (end := _end_of_rows(data, size, whole_rows)):
                 yield Piece(file, start, start + end, end, line, header)
                 line += data.count(b"\n", 0, end) + data.count(b"\r", 0, end) - data.count(b"\r\n", 0, end)
-                start, data = start + end, data[end:]
+                start = start + end
+                data = data[end:]
             if not (more := stream.read(size)):
                 break
             data += more
@@ -83,7 +86,8 @@ def _pattern_of_whole_rows(header: Header) -> re.Pattern[bytes]:
     separator = re.escape(header.separator.encode())
     befores = [separator, rb"\n", rb"\r", rb"\A", *([separator + b" "] if header.spaced else [])]
     opens = b"(?:" + b"|".join(b"(?<=" + each + b")" for each in befores) + b")"
-    quoted_cell, plain_quote = opens + rb'"(?:[^"]++|"")*+"', b"(?!" + opens + b')"'
+    quoted_cell = opens + rb'"(?:[^"]++|"")*+"'
+    plain_quote = b"(?!" + opens + b')"'
     return re.compile(rb'(?:(?:[^"\n]++|' + quoted_cell + b"|" + plain_quote + rb")*+\n)*+")
 
 
@@ -98,11 +102,14 @@ def _end_of_rows(data: bytes, size: int, whole_rows: re.Pattern[bytes]) -> int:
 
 
 def _between_items(file: File, size: int) -> Iterator[Piece]:
-    start, first_item, end = None, 1, 0
+    start = None
+    first_item = 1
+    end = 0
     for number, (begin, end) in enumerate(records.item_spans(file), 1):
         start = begin if start is None else start
         if end - start >= size:
             yield Piece(file, start, end, end - start, first_item=first_item)
-            start, first_item = None, number + 1
+            start = None
+            first_item = number + 1
     if start is not None:
         yield Piece(file, start, end, end - start, first_item=first_item)

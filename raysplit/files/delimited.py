@@ -91,20 +91,23 @@ def read_header(name: str, lines: Iterator[str], tabs_first: bool, dialect: Dial
         return None, iter(())
     found = _find_header(name, top, dialect.separator or ("\t,;" if tabs_first else ",;\t"), dialect)
     quoting = _uses_quotes(top[found.above :], found, is_all) if dialect.quoting is None else dialect.quoting
-    rest, above = itertools.chain(top[found.above :], lines), skipped + found.above
+    rest = itertools.chain(top[found.above :], lines)
+    above = skipped + found.above
     reader = _reader(rest, found.separator, quoting, skipinitialspace=found.spaced, strict=True)
     with _naming_quotes(name, lambda: above + 1):
         names = next(reader)
-    for column in (column for column, count in Counter(names).items() if count > 1):
-        others = [other for other in names if other != column]
-        if dialect.has_columns(names) > dialect.has_columns(others) if dialect.has_columns else column:
-            raise InputError(f"{name} has two columns named {column!r}. Rename one.")
+    for column, count in Counter(names).items():
+        if count > 1:
+            others = [other for other in names if other != column]
+            if dialect.has_columns(names) > dialect.has_columns(others) if dialect.has_columns else column:
+                raise InputError(f"{name} has two columns named {column!r}. Rename one.")
     return Header(names, above + reader.line_num, found.separator, quoting, found.spaced), rest
 
 
 def _top(lines: Iterator[str]) -> tuple[list[str], bool]:
     """Returns the first lines, and whether they are all."""
-    top, size = [], 0
+    top = []
+    size = 0
     for line in lines:
         top.append(line)
         size += len(line)
@@ -117,7 +120,9 @@ def read_rows(
     name: str, lines: Iterator[str], header: Header, above: int, dialect: Dialect
 ) -> Iterator[tuple[int, dict[str, str] | Misfit]]:
     """Gives each row of these lines with the number of its first line. So many lines are `above` them."""
-    number, size, names = above + 1, 0, header.names
+    number = above + 1
+    size = 0
+    names = header.names
 
     def within_the_limit() -> Iterator[str]:
         nonlocal size
@@ -130,7 +135,8 @@ def read_rows(
     reader = _reader(within_the_limit(), header.separator, header.quoting, skipinitialspace=header.spaced, strict=True)
     with _naming_quotes(name, lambda: number):
         while True:
-            number, size = above + reader.line_num + 1, 0
+            number = above + reader.line_num + 1
+            size = 0
             if (cells := next(reader, None)) is None:
                 return
             if not cells or (len(cells) == 1 and cells[0].isspace()):  # a blank line
@@ -189,7 +195,8 @@ def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -
     """The first line that names the wanted columns. Failing that, the first that starts a table."""
     tables = [list(_parsed(top, separator, dialect.quoting is not False)) for separator in separators]
     wanted = dialect.has_columns or (lambda cells: "text" in cells)
-    named, starts = [], []
+    named = []
+    starts = []
     for table in tables:
         for index, line in enumerate(table[: 1 if dialect.header_line else _MOST_TITLE_LINES + 1]):
             below = table[index + 1 : index + 2]
@@ -207,7 +214,8 @@ def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -
 
 
 def _parsed(top: list[str], separator: str, quoting: bool) -> Iterator[ParsedLine]:
-    reader, above = _reader(top, separator, quoting), 0
+    reader = _reader(top, separator, quoting)
+    above = 0
     for cells in reader:
         if (line := ParsedLine(above, separator, cells)).filled:
             yield line

@@ -33,11 +33,13 @@ class Decoder:
         return replace(self, features={**self.features, name: feature})
 
     def rows(self, table: pa.Table) -> list[Row]:
-        records, own = records_of(table, self.numbers_as_text), columns.visible(table)
+        records = records_of(table, self.numbers_as_text)
+        own = columns.visible(table)
         rows = convert.to_rows(own) if None in records else []
-        for name in _MAY_BE_PADDED.intersection(own.column_names) if rows else ():
-            for row in rows:
-                row[name] = _unpadded(own.schema.field(name).type, row[name])
+        if rows:
+            for name in _MAY_BE_PADDED.intersection(own.column_names):
+                for row in rows:
+                    row[name] = _unpadded(own.schema.field(name).type, row[name])
         if any(record is not None for record in records):
             rows = [rows[index] if record is None else record for index, record in enumerate(records)]
         for name, feature in self.features.items():

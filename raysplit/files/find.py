@@ -2,7 +2,6 @@
 
 import bz2
 import contextlib
-import fnmatch
 import functools
 import gzip
 import lzma
@@ -17,12 +16,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.fs
 import pyzstd
+from fsspec.utils import glob_translate
 
 from raysplit.cluster import compat
 from raysplit.cluster.remote import patiently, reaching, retrying
 from raysplit.errors import InputError
 from raysplit.files import published, splits
-from raysplit.files.ranges import RangeFile
+from raysplit.files.ranges import open_remote
 from raysplit.health.logs import logger
 from raysplit.safe_text import without_credentials
 
@@ -103,7 +103,7 @@ class File:
 
     def _open_raw(self, in_order: bool) -> Any:
         if self.is_over_http:
-            return RangeFile(self.filesystem.handler.fs, self.path, self.size, in_order)
+            return open_remote(self.filesystem.handler.fs, self.path, self.size, in_order)
         return retrying(self.filesystem).open_input_file(self.path)
 
 
@@ -141,7 +141,8 @@ def _find(place: str) -> list[File]:
             with reaching(place):
                 filesystem, path = _resolve(place)
         else:
-            filesystem, path = pa.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(place))
+            filesystem = pa.fs.LocalFileSystem()
+            path = os.path.abspath(os.path.expanduser(place))
         with reaching(place):
             found = (asking := retrying(filesystem)).get_file_info(path)
             if found.type == pa.fs.FileType.File:
@@ -220,9 +221,6 @@ def _matching(filesystem: Any, pattern: str) -> list[Any]:
     if not (magic := re.search(r"[*?[]", pattern)):
         return []
     folder = pattern[: magic.start()].rpartition("/")[0]
-    deep, depth = "**" in pattern, pattern.count("/")
-    return [
-        each
-        for each in _below(filesystem, folder or "/", recursive=deep or depth > folder.count("/") + 1)
-        if fnmatch.fnmatchcase(each.path, pattern.replace("**/", "*")) and (deep or each.path.count("/") == depth)
-    ]
+    is_deep = "**" in pattern or "/" in pattern[magic.start() :]
+    wanted = re.compile(glob_translate(re.sub(r"/\*\*(?=[^/])", "/**/*", pattern)))
+    return [each for each in _below(filesystem, folder or "/", recursive=is_deep) if wanted.match(each.path)]

@@ -144,7 +144,8 @@ def _parquet_tables(file: File, start: int, stop: int) -> Iterator[tuple[int, pa
 
 def _runs_of_batches(parquet: pq.ParquetFile, groups: range) -> Iterator[list[pa.RecordBatch]]:
     """Gives batches that make a table's worth of bytes together. Each is sized by the rows of the one before."""
-    run, size = [], 0
+    run = []
+    size = 0
     for batch in parquet.iter_batches(1, groups, use_threads=False):
         own = batch.get_total_buffer_size()
         fitting = _TABLE_BYTES * len(batch) // max(1, own)
@@ -153,7 +154,8 @@ def _runs_of_batches(parquet: pq.ParquetFile, groups: range) -> Iterator[list[pa
         size += own
         if size >= _TABLE_BYTES:
             yield run
-            run, size = [], 0
+            run = []
+            size = 0
     if run:
         yield run
 

@@ -50,9 +50,11 @@ class PieceReader:
                 table = _stride_of(table, *piece.stride) if piece.stride else table
                 yield table, len(table)
         elif piece.stop == WHOLE:
-            found, read = iter(whole := records.Records(file, self.dialect)), 0.0
+            found = iter(whole := records.Records(file, self.dialect))
+            read = 0.0
             while batch := _take(found, self.table_characters):
-                before, read = read, whole.share_read() * file.size
+                before = read
+                read = whole.share_read() * file.size
                 yield _table(file, whole.unit, *zip(*batch, strict=True)), self._expected(file, before, read)
         elif len(table := _of_range(piece, self.dialect)):
             yield table, self._expected(file, piece.start, piece.stop)
@@ -73,7 +75,8 @@ class PieceReader:
         del read
 
         # A piece that may not fit passes through the window, in turns with the others of its kind.
-        readers, size = deque(itertools.islice(large, SIDE_BY_SIDE + 1)), 0
+        readers = deque(itertools.islice(large, SIDE_BY_SIDE + 1))
+        size = 0
         while readers:
             if (table := next(reader := readers.popleft(), None)) is None:
                 readers.extend(itertools.islice(large, 1))
@@ -90,7 +93,8 @@ class PieceReader:
         """Returns the piece's tables, or None if it is large. Parquet's may be far larger than its footer says."""
         if piece.size > window // SIDE_BY_SIDE:
             return None
-        tables, room = [], max(2 * piece.size, window // pieces)
+        tables = []
+        room = max(2 * piece.size, window // pieces)
         for table in map(canonical, self.tables(piece)):
             tables.append(table)
             room -= columns.without_places(table).nbytes
@@ -100,7 +104,9 @@ class PieceReader:
 
 
 def _of_range(piece: Piece, dialect: Dialect) -> pa.Table:
-    file, start, stop = piece.file, piece.start, piece.stop
+    file = piece.file
+    start = piece.start
+    stop = piece.stop
     if piece.header and piece.line is not None:
         rows = list(records.rows_in_range(file, start, stop, piece.header, piece.line, dialect))
         return _table(file, "line", *zip(*rows, strict=True)) if rows else columns.EMPTY
@@ -126,7 +132,8 @@ def _in_random_order(held: list[pa.Table], rng: np.random.Generator) -> Iterator
     """Empties `held`."""
     table = join.concat(held).combine_chunks()
     held.clear()
-    order, step = rng.permutation(table.num_rows), max(1, 4 * TABLE_CHARACTERS * len(table) // max(1, table.nbytes))
+    order = rng.permutation(table.num_rows)
+    step = max(1, 4 * TABLE_CHARACTERS * len(table) // max(1, table.nbytes))
     for start in range(0, len(order), step):
         yield table.take(order[start : start + step])
 

@@ -116,10 +116,12 @@ class FileSet:
         curves = []
         for file in self.files:
             if footer := self._footers.get(file.path):
-                offsets, rows = columns.offsets_of(footer.sizes) * growth, columns.offsets_of(footer.rows)
+                offsets = columns.offsets_of(footer.sizes) * growth
+                rows = columns.offsets_of(footer.rows)
                 curves.append(RowCurve(offsets.tolist(), rows.tolist()))
             else:
-                curve, own_growth = self._curves[file.path], cutting.COMPRESSION if file.compression else 1
+                curve = self._curves[file.path]
+                own_growth = cutting.COMPRESSION if file.compression else 1
                 curves.append(curve._replace(offsets=[each * own_growth for each in curve.offsets]))
         return estimate.fewest_rows_in(_MOST_BLOCK_BYTES, curves)
 
@@ -139,8 +141,11 @@ class FileSet:
         """Only the rows that `select` keeps, which are about `share` of them. `rule` tells it from other choices."""
         part = copy.copy(self)
         part._identity = self._identity and xxh3_64_hexdigest(f"{self._identity} {rule}".encode())
-        part._reader, part.seed = replace(self._reader, select=select), self.seed if shuffled else None
-        part.rows, part.size, part.is_counted = max(1, round(self.rows * share)), round(self.size * share), False
+        part._reader = replace(self._reader, select=select)
+        part.seed = self.seed if shuffled else None
+        part.rows = max(1, round(self.rows * share))
+        part.size = round(self.size * share)
+        part.is_counted = False
         return part
 
     @property
@@ -190,7 +195,8 @@ class FileSet:
     def marked_tasks(self, epoch: int, mark: int = 0) -> list[Task]:
         """The tasks from the row with this mark on. Each row that they give has its own."""
         first, skipped = divmod(mark, _TASK_ROWS)
-        dealt, tasks = self._dealt(epoch), list[Task]()
+        dealt = self._dealt(epoch)
+        tasks = list[Task]()
         expected = np.cumsum([0, *(sum(map(self._expected_rows, pieces)) for pieces in dealt)]).tolist()
         for number, pieces in list(enumerate(dealt))[first:]:
             paths = {piece.file.path for piece in pieces} & self._curves.keys()
@@ -263,7 +269,8 @@ def _with_shares(task: Task, before: float, total: float) -> Iterator[pa.Table]:
 def _marked(task: Task, number: int, skipped: int) -> Iterator[pa.Table]:
     end = 0
     for table in task():
-        start, end = end, end + len(table)
+        start = end
+        end = end + len(table)
         if end > skipped:
             marks = number * _TASK_ROWS + np.arange(max(start, skipped), end)
             yield table.slice(len(table) - len(marks)).append_column(columns.MARK, pa.array(marks))

@@ -26,7 +26,8 @@ def hub_name(place: str) -> str | None:
 
 def data_files(place: str, split: str | None, subset: str | None, is_usual_split: bool) -> list[str] | None:
     """None for a place that holds plain files."""
-    folder, name = Path(place).expanduser(), hub_name(place)
+    folder = Path(place).expanduser()
+    name = hub_name(place)
     is_saved = (folder / "dataset_dict.json").is_file() or all(
         (folder / each).is_file() for each in ("state.json", "dataset_info.json")
     )

@@ -22,19 +22,30 @@ def fetch(filesystem: Any, path: str, start: int, stop: int) -> bytes:
             file.seek(start)
             return file.read(stop - start)
 
-    return patiently(request)
+    data = patiently(request)
+    if len(data) < stop - start:
+        raise EOFError("it is shorter than it was when it was listed")
+    return data
 
 
 _fetch_once = functools.lru_cache(64)(fetch)
 
 
-class RangeFile(io.RawIOBase):
-    """A remote file. With `in_order` it will be read from its start, so it reads ahead once its head is passed."""
+def open_remote(filesystem: Any, path: str, size: int, in_order: bool) -> io.IOBase:
+    """Opens a remote file. With `in_order` it will be read from its start, so it reads ahead."""
+    if not in_order:
+        return _RangeFile(filesystem, path, size)
+    return io.BufferedReader(_GrowingRangeFile(filesystem, path, size), 2 * REQUEST_BYTES)
 
-    def __init__(self, filesystem: Any, path: str, size: int, in_order: bool) -> None:
-        self._filesystem, self._path, self._size, self._in_order = filesystem, path, size, in_order
+
+class _RangeFile(io.RawIOBase):
+    """Each read is one request."""
+
+    def __init__(self, filesystem: Any, path: str, size: int) -> None:
+        self._filesystem = filesystem
+        self._path = path
+        self._size = size
         self._at = 0
-        self._block_start, self._block = 0, b""
 
     def readable(self) -> bool:
         return True
@@ -47,20 +58,23 @@ class RangeFile(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        start, stop = self._at, min(self._size, self._at + len(buffer))
-        while self._at < stop:
-            if not 0 <= self._at - self._block_start < len(self._block):
-                self._block_start, self._block = self._next_block(stop)
-            part = memoryview(self._block)[self._at - self._block_start : stop - self._block_start]
-            if not part:
-                raise EOFError("it is shorter than it was when it was listed")
-            buffer[self._at - start : self._at - start + len(part)] = part
-            self._at += len(part)
-        return self._at - start
+        stop = min(self._size, self._at + len(buffer))
+        if stop <= self._at:
+            return 0
+        data = self._bytes(self._at, stop)
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
 
-    def _next_block(self, stop: int) -> tuple[int, bytes]:
+    def _bytes(self, start: int, stop: int) -> bytes:
+        return fetch(self._filesystem, self._path, start, stop)
+
+
+class _GrowingRangeFile(_RangeFile):
+    """It gives fewer bytes than a buffer asks for at first, so that a look at a file's top fetches little."""
+
+    def _bytes(self, start: int, stop: int) -> bytes:
         head = min(self._size, head_size(self._size))
-        if self._in_order and self._at < head:
-            return 0, _fetch_once(self._filesystem, self._path, 0, head)
-        ahead = min(2 * self._at, 2 * REQUEST_BYTES) if self._in_order else 0
-        return self._at, fetch(self._filesystem, self._path, self._at, min(self._size, max(stop, self._at + ahead)))
+        if start < head:
+            return _fetch_once(self._filesystem, self._path, 0, head)[start:stop]
+        return super()._bytes(start, min(stop, 3 * start))

@@ -53,7 +53,8 @@ class Records:
     """A file from its start. Iterating gives each row's number and its text."""
 
     def __init__(self, file: File, dialect: delimited.Dialect) -> None:
-        self._file, self._dialect = file, dialect
+        self._file = file
+        self._dialect = dialect
         self.unit = "line"  # what the numbers count
         self.share_read: Callable[[], float] = lambda: 1.0
 
@@ -147,12 +148,16 @@ def _items(file: File, buffer: str, text: io.TextIOWrapper) -> Iterator[tuple[in
     """
     wrapper = _wrapper(buffer, file)
     at = wrapper.end() if wrapper else len(buffer) - len(buffer.lstrip())
-    in_array, lines_before, characters_before, ended = buffer.startswith("[", at), 0, 0, False
+    in_array = buffer.startswith("[", at)
+    lines_before = 0
+    characters_before = 0
+    ended = False
     at += in_array
     while True:
         at = _BETWEEN_ITEMS.match(buffer, at).end()  # type: ignore[union-attr]
         if in_array and buffer.startswith("]", at):
-            at, in_array = at + 1, False
+            at = at + 1
+            in_array = False
             if not wrapper:
                 continue
             if _AFTER_THE_ROWS.fullmatch(buffer[at:] + text.read(_CHUNK)):
@@ -177,7 +182,9 @@ def _items(file: File, buffer: str, text: io.TextIOWrapper) -> Iterator[tuple[in
             more = text.read(max(_CHUNK, len(buffer) - at))
             lines_before += buffer.count("\n", 0, at)
             characters_before += at
-            buffer, at, ended = buffer[at:] + more, 0, not more
+            buffer = buffer[at:] + more
+            at = 0
+            ended = not more
         else:
             yield characters_before + at, buffer[at:stop]
             at = stop
@@ -195,7 +202,8 @@ def has_a_row_on_each_line(start: str, file: File) -> bool:
     if _wrapper(start, file):
         return False
     first, ends, rest = start.lstrip().partition("\n")
-    first, second = first.rstrip(), rest.lstrip().partition("\n")[0].rstrip()
+    first = first.rstrip()
+    second = rest.lstrip().partition("\n")[0].rstrip()
     if first.startswith("["):  # a chat, or the start of an array of rows
         has_more = second.startswith("[") or file.extension != ".json"
         return has_more and (first.endswith("]") or not ends) and _starts_with_a_turn(first)

@@ -59,11 +59,14 @@ class UnreadableRowError(InputError):
 
 def lines_at(file: File, offsets: Sequence[int]) -> list[int]:
     """The number of the line that holds each of these bytes, which are in order."""
-    found, line, at = [], 1, 0
+    found = []
+    line = 1
+    at = 0
     with file.open() as (stream, _):
         for offset in offsets:
             while at < offset and (data := stream.read(min(offset - at, 1 << 20))):
-                line, at = line + int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))), at + len(data)
+                line = line + int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+                at = at + len(data)
             found.append(line)
     return found
 

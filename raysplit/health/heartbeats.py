@@ -35,7 +35,8 @@ class HeartbeatStore:
 
     def statuses(self, silence_s: float, patience_s: float) -> list[RankStatus]:
         """As of the last `refresh`. A post's age is measured here, because the clocks of nodes differ."""
-        now, found = time.monotonic(), []
+        now = time.monotonic()
+        found = []
         for rank in range(self.world):
             if rank not in self._seen:
                 found.append(RankStatus(rank, idle_s=now - self._opened, allowed_s=patience_s))

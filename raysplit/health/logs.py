@@ -35,7 +35,8 @@ class RankFilter(logging.Filter):
         if record.levelno < self.level:
             return rank == 0
         if not getattr(record, "rank_marked", False):  # a record may pass several handlers
-            record.msg, record.rank_marked = f"[rank {rank}] {record.msg}", True
+            record.msg = f"[rank {rank}] {record.msg}"
+            record.rank_marked = True
         return True
 
 

@@ -33,7 +33,8 @@ def preflight(settings: Mapping[str, Any], device: torch.device, timeout: float)
     place = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else str(device)
     everyone: list[Any] = [[facts, f"{place} on {socket.gethostname()}" if device.type != "cpu" else None]]
     if dist.is_initialized():
-        store, message = job_store(f"preflight/{next(_ordinals)}"), json.dumps(everyone[0])
+        store = job_store(f"preflight/{next(_ordinals)}")
+        message = json.dumps(everyone[0])
         posts = meet(
             store, dist.get_rank(), dist.get_world_size(), "the preflight check", timeout, message, process_pulse()
         )
@@ -47,7 +48,8 @@ def check_network(device: torch.device, timeout: float) -> None:
     """Collective, once for a process group. It comes before the collectives of a model's loading, to explain theirs."""
     global _checked_group
     if dist.is_initialized() and dist.get_world_size() > 1 and _checked_group is not dist.group.WORLD:
-        rank, world = dist.get_rank(), dist.get_world_size()
+        rank = dist.get_rank()
+        world = dist.get_world_size()
         meet(job_store("network"), rank, world, "the network check", timeout, pulse=process_pulse())
         _try_collective(device, min(timeout, _COLLECTIVE_TIMEOUT_S))
         _checked_group = dist.group.WORLD
@@ -55,7 +57,8 @@ def check_network(device: torch.device, timeout: float) -> None:
 
 def find_problem(by_rank: list[dict[str, str]], devices: list[str | None]) -> str | None:
     worlds = [name for facts in by_rank for name in facts if name.startswith("world size")]
-    fixes, shown = [], []
+    fixes = []
+    shown = []
     if len({facts[name] for facts in by_rank for name in worlds if name in facts}) > 1:
         shown += worlds
         fixes.append(

@@ -39,7 +39,8 @@ class Pulse:
 
     def enter(self, phase: str, patient: bool) -> None:
         if (phase, patient) != (self.phase, self.patient):
-            self.phase, self.patient = phase, patient
+            self.phase = phase
+            self.patient = patient
             self.news.set()
 
     def note_progress(self) -> None:
@@ -79,14 +80,17 @@ class BytesMoved:
     """Tells a large download, upload or load from a stall, by what this process and its children read and write."""
 
     def __init__(self) -> None:
-        self._mark, self._since = self._total(), time.monotonic()
+        self._mark = self._total()
+        self._since = time.monotonic()
 
     def grew(self) -> bool:
         """By a megabyte within ten seconds. A trickle, as of logs, never adds up to that."""
-        total, now = self._total(), time.monotonic()
+        total = self._total()
+        now = time.monotonic()
         grew = total - self._mark >= 1 << 20
         if grew or now - self._since > _BURST_S:
-            self._mark, self._since = total, now
+            self._mark = total
+            self._since = now
         return grew
 
     @staticmethod

@@ -40,7 +40,8 @@ def meet(
 ) -> list[str]:
     """Waits for every rank, and returns their messages. Use each store prefix once."""
     keys = [str(other) for other in range(world)]
-    deadline, pause = time.monotonic() + timeout, 0.001
+    deadline = time.monotonic() + timeout
+    pause = 0.001
     with (pulse or Pulse()).in_meeting(), _needing_rank_0(rank, label):
         store.set(keys[rank], message)
         while not ((met := store.check(keys)) or store.check(["outcome"]) or time.monotonic() > deadline):

@@ -163,7 +163,8 @@ def check_seams(imported_only: bool = False) -> None:
         module = "ray.train" if library == "ray" else library
         if module not in sys.modules and (imported_only or importlib.util.find_spec(library) is None):
             continue
-        version, span = metadata.version(library), " to ".join(dict.fromkeys((tested[0], tested[-1])))
+        version = metadata.version(library)
+        span = " to ".join(dict.fromkeys((tested[0], tested[-1])))
         if lost := [name for seam in SEAMS if seam.library == library for name in _missing(seam)]:
             raise InputError(
                 f"{library} {version} has moved what raysplit relies on: {', '.join(lost)}. raysplit is tested with "

@@ -64,11 +64,14 @@ def watchdog(timeout_s: float = TIMEOUT_S, startup_timeout_s: float = STARTUP_TI
 
 class Watchdog:
     def __init__(self, timeout_s: float, startup_timeout_s: float, pulse: Pulse) -> None:
-        self._pulse, self._bytes = pulse, BytesMoved()
-        self._timeout_s, self._startup_s = timeout_s, startup_timeout_s
+        self._pulse = pulse
+        self._bytes = BytesMoved()
+        self._timeout_s = timeout_s
+        self._startup_s = startup_timeout_s
         self._tick_s = min(1.0, timeout_s / 10, startup_timeout_s / 10)
         self._watched = threading.get_ident()
-        self._stopping, self._lock = threading.Event(), threading.Lock()
+        self._stopping = threading.Event()
+        self._lock = threading.Lock()
         self._refreshed = 0.0
         self.failure: RaysplitError | None = None
         self._pulse.restart()

@@ -21,8 +21,10 @@ class RecordedExamples:
         self._text = layouts.TEXT
         usual = [layouts.Layout(names) for names in (("prompt", "completion"), ("messages",), ("conversations",))]
         self._tried = (*usual, layouts.TEXT, layouts.Layout(("input_ids",)))
-        self._look_up, self._has_text = layouts.look_up, layouts.has_text
-        self._as_text, self._with_plain_newlines = layouts.as_text, layouts.with_plain_newlines
+        self._look_up = layouts.look_up
+        self._has_text = layouts.has_text
+        self._as_text = layouts.as_text
+        self._with_plain_newlines = layouts.with_plain_newlines
 
     def __call__(self, table: pa.Table) -> pa.Table:
         in_columns = convert.to_rows(columns.visible(table)) or [{}] * table.num_rows

@@ -60,7 +60,8 @@ def _of_version_1(table: pa.Table, keys: np.ndarray, ledger: Any, recorded_as: p
     keys, settled = keys.copy(), np.zeros(len(keys), bool)
     for old in _old_keys(table, ledger.id_column) if recorded_as is None else [fingerprint.fingerprints(recorded_as)]:
         found = ledger.find(old)[0] & ~settled
-        keys[found], settled = old[found], settled | found
+        keys[found] = old[found]
+        settled = settled | found
         if settled.all():
             break
     return keys
@@ -73,7 +74,8 @@ def _with_old_line_breaks(table: pa.Table, keys: np.ndarray, ledger: Any) -> np.
     texts = columns.whole(table[columns.RECORD]).field(0)
     rows = np.flatnonzero(pc.match_substring(texts, "\\r").to_numpy(zero_copy_only=False) & ~ledger.find(keys)[0])
     old_texts = [with_plain_breaks(text) for text in texts.take(rows).to_pylist()]
-    old, keys = fingerprint.fingerprints(pa.table({columns.RECORD: objects.from_json(old_texts)})), keys.copy()
+    old = fingerprint.fingerprints(pa.table({columns.RECORD: objects.from_json(old_texts)}))
+    keys = keys.copy()
     found = ledger.find(old)[0]
     keys[rows[found]] = old[found]
     return keys

@@ -29,7 +29,9 @@ _SOURCE_DEFAULTS = {
     **dict.fromkeys(("id_column", "first_read", "rows", "kept_from")),
     **{"reading": 0, "pieces": b"", "bad": (), "goal": -1, "taken": -1, "served": 0, "weight": 0},
 }
-_STARTS, _FIRST, _PASS = "__raysplit_starts", "__raysplit_first", "__raysplit_pass"
+_STARTS = "__raysplit_starts"
+_FIRST = "__raysplit_first"
+_PASS = "__raysplit_pass"
 _BOOKKEEPING = (_STARTS, _FIRST, _PASS, "__raysplit_source", "__raysplit_key")
 
 
@@ -60,7 +62,8 @@ def _source_of_today(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _record_of_today(old: dict[str, Any], id_column: str | None) -> dict[str, Any]:
-    rows, keys = old.get("rows"), old["keys"]
+    rows = old.get("rows")
+    keys = old["keys"]
     if rows is None:
         rows = len(BitMap64.deserialize(keys)) if id_column and keys else len(keys) // 8
     kind = OF_VERSION_1 if old["version_1_keys"] else ""
@@ -75,7 +78,9 @@ def _as_version_3(
     read_table: Callable[[bytes], pa.Table],
 ) -> dict[str, Any]:
     """Returns the values as version 3 has them. `read` gives the next so many bytes of the state's tensor."""
-    header, keys, sources = _from_version_1(header) if version == 1 else header, itertools.count(0, 1 << 32), []
+    header = _from_version_1(header) if version == 1 else header
+    keys = itertools.count(0, 1 << 32)
+    sources = []
 
     def tables(sizes: list[int]) -> list[pa.Table]:
         return [table for size in sizes if (table := read_table(read(size))).num_rows]
@@ -83,7 +88,9 @@ def _as_version_3(
     for old in header["sources"]:
         own = {name: old[name] for name in _UNCHANGED if name in old}
         own |= {} if old["name"] else {"reading": header["epoch"], "id_column": settings["id_column"]}
-        record, held, rows = read(old["record"]), tables(old["held"]), tables(old["rows"])
+        record = read(old["record"])
+        held = tables(old["held"])
+        rows = tables(old["rows"])
         rows += [] if old["name"] else tables([*header["pools"], *header["carries"]])
         ledger = {"keys": record, "done": None, "version_1_keys": old["version_1_keys"]}
         own["records"] = [[own["reading"], ledger]] if record else []

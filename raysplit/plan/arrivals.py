@@ -30,7 +30,8 @@ class Arrivals:
 
         A pass has `rows` rows. `is_unchanged` says that rows come in the order that they had before the resume.
         """
-        self.unsettled, has_moved = joined([self.unsettled, arrived]), False
+        self.unsettled = joined([self.unsettled, arrived])
+        has_moved = False
         if len(self._unmatched):
             # Of two equal rows only the place says which was begun, so nothing goes on before that has come.
             if is_unchanged and not frontier.covers(self._unmatched).all():
@@ -46,7 +47,8 @@ class Arrivals:
     def _match(self, fields: tuple[str, ...]) -> None:
         candidates = self.unsettled.compress(~np.isin(self.unsettled["slot"], self._trained["slot"]))
         rows = order.find_slots(candidates, self._unmatched, fields)
-        found, self._unmatched = self._unmatched.compress(rows >= 0), self._unmatched.compress(rows < 0)
+        found = self._unmatched.compress(rows >= 0)
+        self._unmatched = self._unmatched.compress(rows < 0)
         found["slot"] = rows[rows >= 0]
         self._trained = joined([self._trained, found])
 

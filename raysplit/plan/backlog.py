@@ -65,8 +65,10 @@ class Backlog:
     ended: bool = False  # these and the queue are all that is left of the epoch
 
     def with_arrivals(self, source: int, items: np.ndarray, reading: int) -> Backlog:
-        waiting, passes = list(self.waiting), self.reading.copy()
-        waiting[source], passes[source] = joined([waiting[source], items]), reading
+        waiting = list(self.waiting)
+        passes = self.reading.copy()
+        waiting[source] = joined([waiting[source], items])
+        passes[source] = reading
         return replace(self, waiting=tuple(waiting), reading=passes)
 
     def planned_items(self) -> np.ndarray:
@@ -82,7 +84,8 @@ class Backlog:
 
     def unplanned(self, rules: Rules) -> Backlog:
         """The backlog with all that was taken and not trained waiting again, as when the weights change."""
-        items, rejoin = self.planned_items(), isinstance(rules.packing, Wrapping)
+        items = self.planned_items()
+        rejoin = isinstance(rules.packing, Wrapping)
         waiting = (put_back(own, items.compress(items["source"] == n), rejoin) for n, own in enumerate(self.waiting))
         return replace(
             self,
@@ -133,10 +136,9 @@ def tallied(tally: np.ndarray, items: np.ndarray, mixing: Mixing) -> np.ndarray:
         tally[name] += sum_by_source(items, values, len(tally))
     passes = tally["pass"].copy()
     np.maximum.at(passes, items["source"], items["pass"])
-    reaches, is_latest = (
-        np.where(passes > tally["pass"], 0, tally["shuffled_place"]),
-        items["pass"] == passes[items["source"]],
-    )
+    reaches = np.where(passes > tally["pass"], 0, tally["shuffled_place"])
+    is_latest = items["pass"] == passes[items["source"]]
     np.maximum.at(reaches, items["source"][is_latest], items["shuffled_place"][is_latest])
-    tally["pass"], tally["shuffled_place"] = passes, reaches
+    tally["pass"] = passes
+    tally["shuffled_place"] = reaches
     return tally

@@ -62,24 +62,30 @@ def _search(costs: np.ndarray, most: np.ndarray, steps: int, world: int) -> np.n
     size = -(-world // _MOST_RUNS)
     ranks = np.minimum(size, world - np.arange(0, world, size))  # in each group of neighbours
     beam = _BEAM if size == 1 else _BEAM // 2  # with many ranks, a wider one costs time and gains little
-    plans, totals, shares = np.zeros((1, 1), np.int64), np.zeros(1, np.int64), np.arange(_CAPS) ** 2
+    plans = np.zeros((1, 1), np.int64)
+    totals = np.zeros(1, np.int64)
+    shares = np.arange(_CAPS) ** 2
     for step in range(steps):
-        later, starts = (steps - step - 1) * world, plans[:, -1]
+        later = (steps - step - 1) * world
+        starts = plans[:, -1]
         low = costs[starts]
         high = low * -(-(len(costs) - later - starts) // world)
         for _ in range(1 if later else 2):
             tried = low[:, None] + (high - low)[:, None] * shares // shares[-1]
             edges = _cut(costs, most, starts.repeat(_CAPS), tried.ravel(), ranks, later)
             # The last step must take every row that is left. Its second pass looks closer at the least cap that does.
-            least, rows = (edges[-1].reshape(tried.shape) == len(costs)).argmax(axis=1), np.arange(len(starts))
-            low, high = tried[rows, np.maximum(least - 1, 0)], tried[rows, least]
+            least = (edges[-1].reshape(tried.shape) == len(costs)).argmax(axis=1)
+            rows = np.arange(len(starts))
+            low = tried[rows, np.maximum(least - 1, 0)]
+            high = tried[rows, least]
         rows_in_a_run = np.diff(edges, axis=0) if size == 1 else -(-np.diff(edges, axis=0) // ranks[:, None])
         sums = totals.repeat(_CAPS) + (costs[edges[:-1]] * rows_in_a_run).max(axis=0)
         order = np.lexsort((sums, -edges[-1]))
         # A plan is worth keeping only if it is cheaper than all that have got further.
         best = order[np.append(True, sums[order][1:] < np.minimum.accumulate(sums[order])[:-1])]
         best = best[np.unique(np.arange(beam) * (len(best) - 1) // (beam - 1))] if later else best[:1]
-        plans, totals = np.hstack([plans[best // _CAPS], edges[1:, best].T]), sums[best]
+        plans = np.hstack([plans[best // _CAPS], edges[1:, best].T])
+        totals = sums[best]
     if plans[0, -1] < len(costs):  # groups of ranks leave some room unused, and here there was none to spare
         return _longest_runs(most, steps * world)
     ranks = np.tile(ranks, steps)
@@ -99,7 +105,9 @@ def _cut(
 ) -> np.ndarray:
     """One step, for many starts and caps at once: [edge, try], where each group of `ranks` has its runs."""
     # Dividing whole numbers as floats is exact at these sizes, and several times as fast.
-    edges, costs, caps = [at], costs.astype(float), caps.astype(float)
+    edges = [at]
+    costs = costs.astype(float)
+    caps = caps.astype(float)
     limits = len(costs) - later - (ranks.sum() - ranks.cumsum())  # every later run must still get a row
     for count, limit in zip(ranks.tolist(), limits, strict=True):
         rows = np.minimum((caps / costs[at]).astype(np.int64), most[at])

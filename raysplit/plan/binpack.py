@@ -62,14 +62,17 @@ class _ByLength:
     def fullest(self, room: int) -> list[int]:
         """The lengths whose sum comes nearest to `room`, long ones first."""
         mask = (2 << room) - 1
-        left, sums, trail = self.present & mask, 1, []
+        left = self.present & mask
+        sums = 1
+        trail = []
         while left and not sums >> room:
             length = left.bit_length() - 1
             left ^= 1 << length
             for _ in range(min(len(self.waiting[length]), room // length)):
                 trail.append((length, sums))
                 sums |= (sums << length) & mask
-        total, chosen = sums.bit_length() - 1, []
+        total = sums.bit_length() - 1
+        chosen = []
         for length, before in reversed(trail):
             if not before >> total & 1:
                 chosen.append(length)
@@ -85,7 +88,8 @@ def assign_in_order(lengths: list[int], capacity: int, passes: Sequence[tuple[in
     `passes` gives each document's source, and its pass over that source. No document then gets an earlier pack than
     one of an earlier pass over the same source.
     """
-    groups, waiting = [], deque(range(len(lengths)))
+    groups = []
+    waiting = deque(range(len(lengths)))
     unplaced = _UnplacedPasses(passes) if passes else None
     while waiting:
         first = unplaced.count_to_take(waiting, lengths, capacity) if unplaced else 1
@@ -147,7 +151,8 @@ def _fullest_of_the_next(
         sums.append((sums[-1] | sums[-1] << lengths[index]) & mask if is_due else sums[-1])
         total += lengths[index]
         spare -= total > room
-    chosen, left = [], sums[-1].bit_length() - 1
+    chosen = []
+    left = sums[-1].bit_length() - 1
     for index, before in zip(reversed(tried), reversed(sums[:-1]), strict=True):
         if before >> left & 1:
             waiting.appendleft(index)

@@ -33,11 +33,15 @@ class RoundPlan:
 
     def route(self, rank: int, dp_ranks: np.ndarray) -> tuple[Assignment, np.ndarray]:
         """Where this rank's first units go, and each one's place among all that its target gets."""
-        filled, spans = self.kept.copy(), []
+        filled = self.kept.copy()
+        spans = []
         for move in self.moves:
-            spans += [(move.target, filled[move.target], move.units)] * (move.source == rank)
+            if move.source == rank:
+                spans.append((move.target, filled[move.target], move.units))
             filled[move.target] += move.units
-        steps, ranks, places = [], [], []
+        steps = []
+        ranks = []
+        places = []
         for target, start, count in [*spans, (rank, 0, self.kept[rank])]:
             column = int(np.searchsorted(dp_ranks, target)) if count else 0
             places.append(np.arange(start, start + count))
@@ -54,7 +58,9 @@ def plan_round(
     `dp_ranks` are the ranks that get batches of their own, and `step` is the round's first.
     """
     units, rows, exhausted = np.array(holdings, np.int64).T
-    total, is_last, step_units = int(units.sum()), bool(exhausted.all()), batching.width * batching.batch_size
+    total = int(units.sum())
+    is_last = bool(exhausted.all())
+    step_units = batching.width * batching.batch_size
     opens = np.zeros(len(holdings), np.int64)
     if is_last and not drop_last:
         steps = batching.steps_for(-(-total // batching.batch_size), step) if total else 0
@@ -64,7 +70,8 @@ def plan_round(
         # Something is always kept back, so that the epoch's last batch is known to be last when it is yielded,
         # and so that the tail has a real unit for every rank.
         kept_back = 0 if is_last else batching.shape(drop_last, False).kept_back
-        lead, stride = -step % batching.multiple, batching.multiple if is_last else batching.update_steps
+        lead = -step % batching.multiple
+        stride = batching.multiple if is_last else batching.update_steps
         most = (total - kept_back) // step_units
         steps = 0 if most < lead else most - (most - lead) % stride
         sizes = np.broadcast_to(np.int64(batching.batch_size), (steps, batching.width))

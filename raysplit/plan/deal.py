@@ -69,7 +69,8 @@ def spread(total: int, steps: int, width: int, batch_size: int) -> np.ndarray:
         tail[:] = each
         tail[:extra] += 1
     # Steps of fillers alone come first, so that a resume always has a row left for the epoch's last step.
-    return sizes.reshape(steps, width)[:: 1 if total > slots - width else -1]
+    by_step = sizes.reshape(steps, width)
+    return by_step if total > slots - width else by_step[::-1]
 
 
 def deal(
@@ -79,10 +80,13 @@ def deal(
 
     `longest` is the longest row so far of an update that was begun before a resume.
     """
-    bundles, lengths, width = updates.bundles, updates.bundles.items["length"], batching.width
+    bundles = updates.bundles
+    lengths = updates.bundles.items["length"]
+    width = batching.width
     item_edges = bundles.bounds[updates.edges]
     sizes, update_ends = _even_sizes(updates, rules, batching, step, longest)
-    step_edges, numbers = np.append(0, update_ends), bundles.numbers()
+    step_edges = np.append(0, update_ends)
+    numbers = bundles.numbers()
     if batching.resizes and not batching.padding_free:
         steps = by_padded_cost(
             lengths, item_edges, sizes, step_edges, rules.cost, rules.max_tokens, rules.max_rows, longest
@@ -106,7 +110,8 @@ def _even_sizes(
     updates: Updates, rules: Rules, batching: Batching, step: int, longest: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """[step, rank]: the bundles of each batch before any balancing. And the step after each update's last."""
-    counts, whole = np.diff(updates.edges), np.full((batching.update_steps, batching.width), batching.batch_size)
+    counts = np.diff(updates.edges)
+    whole = np.full((batching.update_steps, batching.width), batching.batch_size)
     by_update = [whole] * len(counts)
     for index in np.flatnonzero((counts != whole.size * batching.batch_size) | (np.arange(len(counts)) == 0)):
         batches = -(-int(counts[index]) // batching.batch_size)
@@ -135,7 +140,7 @@ def by_padded_cost(
     """Each update's rows in batches of unequal size, none with more padded tokens than the largest of `sizes` had."""
     steps = []
     for (start, stop), (first, last) in zip(pairwise(edges.tolist()), pairwise(step_edges.tolist()), strict=True):
-        widest = int(lengths[start:stop].max(initial=max(1, longest * (start == 0))))
+        widest = int(lengths[start:stop].max(initial=max(1, longest if start == 0 else 0)))
         room = max_tokens or int(sizes[first:last].max()) * widest
         steps += balance.deal_padded(
             np.arange(start, stop), lengths, last - first, sizes.shape[1], room, model, max_rows
@@ -157,13 +162,15 @@ def like_with_like(
 
 def in_their_order(sizes: np.ndarray, owners: np.ndarray | None) -> Assignment:
     """Units fill the steps of `sizes` in their order. Within a step they stay with their owners where there is room."""
-    steps, width = np.arange(len(sizes)).repeat(sizes.sum(axis=1)), sizes.shape[1]
+    steps = np.arange(len(sizes)).repeat(sizes.sum(axis=1))
+    width = sizes.shape[1]
     if owners is None:
         return Assignment(steps, np.arange(sizes.size).repeat(sizes.ravel()) % width)
     slots = steps * width + owners
     counts = np.bincount(slots, minlength=sizes.size)
     place_in_slot = np.arange(len(slots)) - offsets_of(counts)[:-1].repeat(counts)
-    leaving, ranks = np.argsort(slots, kind="stable")[place_in_slot >= sizes.ravel().repeat(counts)], owners.copy()
+    leaving = np.argsort(slots, kind="stable")[place_in_slot >= sizes.ravel().repeat(counts)]
+    ranks = owners.copy()
     ranks[leaving] = np.arange(sizes.size).repeat(np.maximum(0, sizes.ravel() - counts)) % width
     return Assignment(steps, ranks)
 
@@ -173,7 +180,8 @@ def give_to_ranks(steps: list[StepBatches], width: int, owners: np.ndarray | Non
     count = sum(len(batch) for batches in steps for batch in batches)
     assignment = Assignment(np.empty(count, np.int64), np.empty(count, np.int64))
     for number, batches in enumerate(steps):
-        units, sizes = np.concatenate(batches), list(map(len, batches))
+        units = np.concatenate(batches)
+        sizes = list(map(len, batches))
         batch_of = np.repeat(np.arange(width), sizes)
         assignment.step[units] = number
         assignment.rank[units] = (
@@ -184,11 +192,13 @@ def give_to_ranks(steps: list[StepBatches], width: int, owners: np.ndarray | Non
 
 def _nearest_ranks(batch_of: np.ndarray, owners: np.ndarray, width: int) -> np.ndarray:
     pairs, counts = np.unique(batch_of * width + owners, return_counts=True)
-    ranks, taken = [-1] * width, [False] * width
+    ranks = [-1] * width
+    taken = [False] * width
     pairs = pairs[np.argsort(-counts, kind="stable")]
     for batch, rank in zip((pairs // width).tolist(), (pairs % width).tolist(), strict=True):
         if ranks[batch] < 0 and not taken[rank]:
-            ranks[batch], taken[rank] = rank, True
+            ranks[batch] = rank
+            taken[rank] = True
     free = (rank for rank in range(width) if not taken[rank])
     return np.array([next(free) if rank < 0 else rank for rank in ranks])
 

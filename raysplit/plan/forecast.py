@@ -29,7 +29,8 @@ def forecast(
     is_settled = rules.bundles_rows or not is_repeatable  # the whole queue, and not only what has been grouped
     ahead = backlog.queue if is_settled else backlog.queue.slice(0, backlog.grouped)
     items = joined([ahead.items, backlog.carry.items])
-    tally, rows = tallied(backlog.tally, items, mixing), np.array([size or 1 for size in sizes], float)
+    tally = tallied(backlog.tally, items, mixing)
+    rows = np.array([size or 1 for size in sizes], float)
     reached = tally["pass"] * rows + tally["shuffled_place"] / ROW
     # For each source row that is used up: the amount that the weights count, and the bundles that it makes.
     used_up = np.where(tally["rows"] > 0, reached - tally["from_pass"] * rows - tally["from_place"] / ROW, 0).clip(0)
@@ -66,21 +67,26 @@ def _follow(
     epochs: int,
 ) -> list[float]:
     """Runs the mix's clock through its stages. `amounts` and `bundles` are those of a whole pass over each source."""
-    mixing, found, after_the_stages = rules.mixing, [0.0], 0
+    mixing = rules.mixing
+    found = [0.0]
+    after_the_stages = 0
     while True:
         speeds = mixing.weights_at(counter) / amounts  # passes in a tick
-        left, is_live = (goals + 1 - passes).clip(0), speeds > 0
+        left = (goals + 1 - passes).clip(0)
+        is_live = speeds > 0
         ticks = (min if mixing.stop == "first" else max)(left[is_live] / speeds[is_live])
         if mixing.stop == "all" and (left[mixing.come_later(counter)] > _SLACK).any():
             ticks = np.inf
-        to_stage, rate = rules.updates_to_next_stage(counter), speeds @ bundles
+        to_stage = rules.updates_to_next_stage(counter)
+        rate = speeds @ bundles
         if to_stage is not None and ticks * rate > to_stage * rules.shape.size:
             passes = passes + speeds * to_stage * rules.shape.size / rate
             found[-1] += to_stage * rules.shape.size
             counter += to_stage * rules.counts_per_update
             continue
         found[-1] += float(ticks * rate)
-        after_the_stages += to_stage is None
+        if to_stage is None:
+            after_the_stages += 1
         if len(found) > epochs or after_the_stages > _MOST_EPOCHS:
             return found
         passes = passes + speeds * ticks

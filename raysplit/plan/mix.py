@@ -44,7 +44,8 @@ ONE_SOURCE = Mixing({0: (WHOLE,)})
 
 def row_parts(items: np.ndarray) -> np.ndarray:
     """Each item's part of its row, where a whole one is `ROW`."""
-    parts, pieces = np.full(len(items), ROW), items["length"] < items["total"]
+    parts = np.full(len(items), ROW)
+    pieces = items["length"] < items["total"]
     if pieces.any():
         parts[pieces] = ROW * items["length"][pieces] // items["total"][pieces]
     return parts
@@ -75,22 +76,38 @@ def choose(
 
     An epoch that ends within `fewest` rows goes on to that many, if the sources have them.
     """
-    times, horizons, goals = [], [], []
+    times = []  # by source: when each of its rows falls due
+    horizons = []  # up to when its rows are known
+    goals = []  # when it is finished for this epoch
     for (amounts, to_goal), before, weight in zip(waiting, served, weights, strict=True):
         is_over = to_goal is not None and stop != "all"
         ends = before + np.cumsum(amounts[:to_goal] if is_over else amounts)
-        times.append(due := (ends - amounts[: len(ends)] / 2) / weight)
-        goals.append(np.inf if to_goal is None else due[to_goal - 1] if to_goal else -np.inf)
-        # Until a pass is known to have ended, its last known row may be its last, and so waits.
-        known = before / weight if not len(ends) else ends[-1] / weight if to_goal == len(ends) else due[-1]
-        horizons.append(np.inf if is_over else known)
-    end, horizon = (np.min if stop == "first" else np.max)(goals) if may_end else np.inf, np.min(horizons)
+        due = (ends - amounts[: len(ends)] / 2) / weight
+        times.append(due)
+        goals.append(_time_of_goal(due, to_goal))
+        if is_over:
+            horizons.append(np.inf)
+        elif not len(ends):
+            horizons.append(before / weight)
+        elif to_goal == len(ends):
+            horizons.append(ends[-1] / weight)
+        else:  # until a pass is known to have ended, its last known row may be its last, and so waits
+            horizons.append(due[-1])
+    end = (np.min if stop == "first" else np.max)(goals) if may_end else np.inf
+    horizon = np.min(horizons)
     due = np.concatenate(times)
-    known, wanted = int((due < horizon).sum()), max(fewest, int((due <= end).sum()))
+    known = int((due < horizon).sum())
+    wanted = max(fewest, int((due <= end).sum()))
     order = np.argsort(due, kind="stable")[: min(known, wanted)]
     ends_epoch = horizon == np.inf or (end < horizon and wanted <= known)
     sources = np.repeat(np.arange(len(times)), list(map(len, times)))
     return Choice(sources[order], bool(ends_epoch), int(np.argmin(horizons)))
+
+
+def _time_of_goal(due: np.ndarray, to_goal: int | None) -> float:
+    if to_goal is None:
+        return np.inf
+    return due[to_goal - 1] if to_goal else -np.inf
 
 
 def amounts_by_source(sources: np.ndarray, amounts: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
@@ -107,12 +124,15 @@ def even_order(amounts: np.ndarray, served: np.ndarray, shares: np.ndarray) -> t
     excess = amounts - amounts.sum(axis=1, keepdims=True) * shares
     richest = excess.argmax(axis=1)
     queues = [np.flatnonzero(richest == source)[::-1].tolist() for source in range(len(shares))]
-    ahead, barred = served - served.sum() * shares, np.array([0.0 if queue else np.inf for queue in queues])
-    order, errors = np.empty(len(amounts), np.int64), np.empty(len(amounts))
+    ahead = served - served.sum() * shares
+    barred = np.array([0.0 if queue else np.inf for queue in queues])
+    order = np.empty(len(amounts), np.int64)
+    errors = np.empty(len(amounts))
     heads = np.array([excess[queue[-1]] if queue else 0 * shares for queue in queues])
     for place in range(len(amounts)):
         source = (np.square(ahead + heads).sum(axis=1) + barred).argmin()
-        order[place], ahead = queues[source].pop(), ahead + heads[source]
+        order[place] = queues[source].pop()
+        ahead = ahead + heads[source]
         if queues[source]:
             heads[source] = excess[queues[source][-1]]
         else:

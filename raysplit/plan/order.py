@@ -66,21 +66,23 @@ def by_position(
 def _shuffled(items: np.ndarray, frontier: Frontier, shuffle: Shuffle, rows: int) -> np.ndarray:
     """Each item's place once its window is permuted. What a transform made of one row stays together."""
     positions = positions_of(items)
-    moved, windows = positions.copy(), np.column_stack([items["pass"], positions // shuffle.size])
+    moved = positions.copy()
+    windows = np.column_stack([items["pass"], positions // shuffle.size])
     by_window = np.lexsort(windows.T)
     edges = np.flatnonzero(np.diff(windows[by_window], axis=0).any(axis=1)) + 1
-    for members in np.split(by_window, edges) if len(items) else ():
-        of_pass, window = windows[members[0]].tolist()
-        start = window * shuffle.size
-        size = shuffle.size if of_pass == frontier.of_pass else min(shuffle.size, rows - start)
-        if start >= 0 and positions[members].max() < start + size:  # a stored row may lie outside today's data
-            permutation = generator("buffer", *shuffle.seed, of_pass, window).permutation(size)
-            moved[members] = start + permutation[positions[members] - start]
+    if len(items):
+        for members in np.split(by_window, edges):
+            of_pass, window = windows[members[0]].tolist()
+            start = window * shuffle.size
+            size = shuffle.size if of_pass == frontier.of_pass else min(shuffle.size, rows - start)
+            if start >= 0 and positions[members].max() < start + size:  # a stored row may lie outside today's data
+                permutation = generator("buffer", *shuffle.seed, of_pass, window).permutation(size)
+                moved[members] = start + permutation[positions[members] - start]
     return items["place"] + (moved - positions) * ROW
 
 
 def find_slots(items: np.ndarray, pieces: np.ndarray, fields: tuple[str, ...]) -> np.ndarray:
-    """For each of the stored `pieces`, the `row` of the item that equals it in these fields, or -1.
+    """For each of the stored `pieces`, returns the slot of the item that equals it in these fields, or -1.
 
     Pieces that were of one row get one row, and those of true duplicates get different ones.
     """
@@ -98,12 +100,16 @@ def find_slots(items: np.ndarray, pieces: np.ndarray, fields: tuple[str, ...]) -
 
 def without_pieces(items: np.ndarray, pieces: np.ndarray) -> np.ndarray:
     """The items, in their order, less the tokens that `pieces` of the same rows cover."""
-    if not len(pieces) or not len(touched := np.flatnonzero(np.isin(items["slot"], pieces["slot"]))):
+    if not len(pieces):
+        return items
+    touched = np.flatnonzero(np.isin(items["slot"], pieces["slot"]))
+    if not len(touched):
         return items
     covered: dict[int, list[tuple[int, int]]] = {}
     for row, offset, length in sorted(pieces[["slot", "offset", "length"]].tolist()):
         covered.setdefault(row, []).append((offset, offset + length))
-    counts, spans = np.ones(len(items), np.int64), []
+    counts = np.ones(len(items), np.int64)
+    spans = []
     for index, (row, offset, length) in zip(
         touched, items[["slot", "offset", "length"]][touched].tolist(), strict=True
     ):

@@ -14,7 +14,8 @@ Overflow = Literal["split", "truncate", "error"]
 
 # Packs that are less full than this wait for the next window's documents, up to this many of them.
 _FULL_ENOUGH = 0.998
-_MOST_CARRIED, _MOST_CARRIED_IN_ORDER = 32, 4
+_MOST_CARRIED = 32
+_MOST_CARRIED_IN_ORDER = 4
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ def cut_to_fit(rows: np.ndarray, packing: Packing) -> np.ndarray:
     counts = -(-rows["length"] // packing.max_length)
     if isinstance(packing, Wrapping) or (counts == 1).all():
         return rows
-    pieces, starts = rows.repeat(counts), packing.max_length * ranges(0 * counts, counts)
+    pieces = rows.repeat(counts)
+    starts = packing.max_length * ranges(0 * counts, counts)
     pieces["offset"] += starts
     pieces["length"] = np.minimum(pieces["length"] - starts, packing.max_length)
     return pieces
@@ -94,7 +96,8 @@ def run_bounds(packs: Bundles) -> np.ndarray:
 
     A pack in which one does is a run by itself.
     """
-    items, starts_a_pass = packs.items, np.zeros(len(packs), bool)
+    items = packs.items
+    starts_a_pass = np.zeros(len(packs), bool)
     for source in np.unique(items["source"]):
         is_own = items["source"] == source
         _, firsts = np.unique(items["pass"][is_own], return_index=True)
@@ -126,9 +129,11 @@ def _wrap(documents: np.ndarray, limit: int) -> Bundles:
 
 def fill_batches(lengths: np.ndarray, max_tokens: int, max_rows: int | None) -> np.ndarray:
     """The bounds of batches that take the rows in their order, each until one more would pass `max_tokens` padded."""
-    bounds, longest = [0], 0
+    bounds = [0]
+    longest = 0
     for index, length in enumerate(lengths.tolist()):
-        longest, rows = max(longest, length), index - bounds[-1]
+        longest = max(longest, length)
+        rows = index - bounds[-1]
         if rows and (longest * (rows + 1) > max_tokens or rows == max_rows):
             bounds.append(index)
             longest = length

@@ -18,7 +18,8 @@ from raysplit.plan.pack import Wrapping
 from raysplit.plan.updates import Updates
 
 # Documents are packed a window at a time. Windows start small and grow, so that the first step comes early.
-FIRST_WINDOW, WINDOW = 64, 4096
+FIRST_WINDOW = 64
+WINDOW = 4096
 _WINDOW_TOKENS = 1 << 22  # a window of long documents has fewer
 _SORTED_AT_ONCE = 1 << 14  # rows, where batches of `max_tokens` are grouped by length
 _MOST_HELD = 64  # packs of a mix that wait for others which even out their shares
@@ -32,13 +33,15 @@ class Planned(NamedTuple):
 
 def plan(backlog: Backlog, rules: Rules, is_over_memory_limit: bool = False) -> Planned:
     """Returns the next updates, if enough has been read. Over the memory limit it groups less than a whole window."""
-    if ((weights := rules.mixing.weights_at(backlog.counter)) != backlog.weights).any():
+    weights = rules.mixing.weights_at(backlog.counter)
+    if (weights != backlog.weights).any():
         # The shares follow the new weights from here on, and make up for nothing that came before.
         backlog = replace(backlog.unplanned(rules), weights=weights, served=0 * weights)
     while True:
         if rules.groups_by_length and not backlog.grouped:
             backlog = _group(backlog, rules, is_over_memory_limit)
-        if (ready := _ready_updates(backlog, rules)).number or ready.is_last:
+        ready = _ready_updates(backlog, rules)
+        if ready.number or ready.is_last:
             return Planned(backlog, ready)
         taken, short = take(backlog, rules)
         if taken is None:
@@ -63,7 +66,8 @@ def take(backlog: Backlog, rules: Rules) -> tuple[Backlog | None, int]:
             size = max(FIRST_WINDOW, min(size, updates.before_a_new_pass(Bundles.singly(items))))
         # Rows that fall due with a source's last one go with it, so a window never ends among them.
         if len(items) > size + len(backlog.waiting):
-            items, ends = items[:size], False
+            items = items[:size]
+            ends = False
         elif not ends:
             return None, short
     if not len(items) and not ends:
@@ -82,21 +86,24 @@ def take(backlog: Backlog, rules: Rules) -> tuple[Backlog | None, int]:
 
 def _mixed(backlog: Backlog, rules: Rules) -> tuple[np.ndarray, bool, int]:
     """The waiting items in the mix's order, as far as that is known; whether the epoch ends there; who is short."""
-    mixing, live = rules.mixing, np.flatnonzero(backlog.weights)
+    mixing = rules.mixing
+    live = np.flatnonzero(backlog.weights)
     to_goal = [
         int(np.searchsorted(own["pass"], goal, "right")) if reading > goal else None
         for own, reading, goal in zip(backlog.waiting, backlog.reading, backlog.goals, strict=True)
     ]
     is_awaited = any(to_goal[source] != 0 for source in np.flatnonzero(mixing.come_later(backlog.counter)))
     # An epoch must end on a batch that is known to be its last, also when new weights leave it nothing to do.
-    fewest = backlog.has_steps * rules.shape.kept_back - len(backlog.queue.items) - len(backlog.carry.items)
+    fewest = 0
+    if backlog.has_steps and not (backlog.begun or backlog.ended):
+        fewest = rules.shape.kept_back - len(backlog.queue.items) - len(backlog.carry.items)
     order, ends, short = mix.choose(
         [mix.Waiting(mixing.amounts(backlog.waiting[source]), to_goal[source]) for source in live],
         backlog.served[live],
         backlog.weights[live],
         mixing.stop,
         may_end=not (mixing.stop == "all" and is_awaited),
-        fewest=0 if backlog.begun or backlog.ended else fewest,
+        fewest=fewest,
     )
     counts = np.bincount(order, minlength=len(live))
     by_source = joined(backlog.waiting[source][:count] for source, count in zip(live, counts, strict=True))
@@ -109,7 +116,8 @@ def _bundled(items: np.ndarray, backlog: Backlog, rules: Rules) -> tuple[Bundles
     """The window's bundles in the order in which to train them, and those that wait for the next window."""
     if not rules.bundles_rows or not len(items):
         return Bundles.singly(items), NO_BUNDLES
-    rng, is_mix = generator("bundles", rules.seed, backlog.epoch, backlog.taken), len(backlog.waiting) > 1
+    rng = generator("bundles", rules.seed, backlog.epoch, backlog.taken)
+    is_mix = len(backlog.waiting) > 1
     if rules.packing:
         packs, carry = pack.pack(items, rules.packing, is_mix, backlog.ended)
         if isinstance(rules.packing, Wrapping) or not len(packs):
@@ -123,7 +131,7 @@ def _bundled(items: np.ndarray, backlog: Backlog, rules: Rules) -> tuple[Bundles
     batches = Bundles(items, pack.fill_batches(items["length"], rules.max_tokens, rules.max_rows))
     if rules.groups_by_length:
         return batches.take(rng.permutation(len(batches))), NO_BUNDLES
-    full = len(batches) - (not backlog.ended)
+    full = len(batches) if backlog.ended else len(batches) - 1
     return batches.slice(0, full), batches.slice(full)
 
 
@@ -132,7 +140,8 @@ def _in_even_shares(packs: Bundles, carry: Bundles, backlog: Backlog, rules: Rul
     items, mixing = packs.items, rules.mixing
     amounts = mix.amounts_by_source(items["source"], mixing.amounts(items), packs.numbers(), len(backlog.waiting))
     before = backlog.served_before(joined([items, carry.items]), rules)
-    order, errors = np.empty(len(packs), np.int64), np.empty(len(packs))
+    order = np.empty(len(packs), np.int64)
+    errors = np.empty(len(packs))
     for start, stop in pairwise(pack.run_bounds(packs).tolist()):
         own, errors[start:stop] = mix.even_order(amounts[start:stop], before, backlog.weights / backlog.weights.sum())
         order[start:stop] = start + own
@@ -145,13 +154,15 @@ def _in_even_shares(packs: Bundles, carry: Bundles, backlog: Backlog, rules: Rul
 
 def _group(backlog: Backlog, rules: Rules, is_over_memory_limit: bool) -> Backlog:
     """Groups a window at the front of the queue by length. It ends where a stage or a pass over a source does."""
-    shape, rest, queue = rules.shape, backlog.queue.slice(0, backlog.begun), backlog.queue
+    shape = rules.shape
+    rest = backlog.queue.slice(0, backlog.begun)
+    queue = backlog.queue
     if len(rest):
         return replace(backlog, grouped=len(rest))
     is_all = len(queue) < shape.window + shape.kept_back
-    if not len(queue) or (
-        is_all and not backlog.ended and not (is_over_memory_limit and len(queue) >= shape.size + shape.kept_back)
-    ):
+    must_go_on = is_over_memory_limit and len(queue) >= shape.size + shape.kept_back
+    waits_for_more = is_all and not backlog.ended and not must_go_on
+    if not len(queue) or waits_for_more:
         return backlog
     size = len(queue) if is_all else shape.window
     size = min(size, (rules.updates_to_next_stage(backlog.counter) or size) * shape.size)
@@ -160,10 +171,8 @@ def _group(backlog: Backlog, rules: Rules, is_over_memory_limit: bool) -> Backlo
     if size < len(queue) or not backlog.ended or shape.drop_last:
         size = min(size, len(queue) - (0 if backlog.ended else shape.kept_back)) // shape.size * shape.size
     # The counter will not do for a seed: in a torch loop it counts steps, which depend on the number of ranks.
-    window, rng = (
-        queue.slice(0, size),
-        generator("groups", rules.seed, backlog.epoch, backlog.tallied_bundles // shape.size),
-    )
+    window = queue.slice(0, size)
+    rng = generator("groups", rules.seed, backlog.epoch, backlog.tallied_bundles // shape.size)
     if size:
         window = updates.group_by_length(window, _costs(window, rules), shape.size, rules.mixing, rng)
     return replace(backlog, queue=window + queue.slice(size), grouped=size or len(queue))

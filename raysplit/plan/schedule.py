@@ -36,7 +36,8 @@ class Schedule(NamedTuple):
     @staticmethod
     def of_dealt(items: np.ndarray, dealt: Dealt, is_last: bool, dropped: np.ndarray) -> "Schedule":
         """Rows that are not packed come by source within their batch, so that few need copying."""
-        count, step = len(items), dealt.items.step
+        count = len(items)
+        step = dealt.items.step
         is_packed = count and dealt.units[-1] + 1 < count
         by_step = np.argsort(step if is_packed else step * UNIT + items["source"], kind="stable")
         units = np.cumsum(np.diff(dealt.units[by_step], prepend=-1) != 0)

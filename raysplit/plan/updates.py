@@ -86,7 +86,9 @@ def _with_the_tail(queue: Bundles, edges: np.ndarray, shape: UpdateShape, first:
     if lacking > 0 and follows_a_whole_one and shape.size - (least - len(tail)) >= shape.least_of(shape.size):
         edges[-2] -= least - len(tail)
     is_rest = first == len(queue)  # of an update that was begun, which has only some of its steps left
-    tail = queue.slice(edges[-2]).opened(0 if is_rest else shape.size if shape.opens_fully else least)
+    tail = queue.slice(edges[-2])
+    if not is_rest:
+        tail = tail.opened(shape.size if shape.opens_fully else least)
     edges[-1] = edges[-2] + len(tail)
     return Updates(queue.slice(0, edges[-2]) + tail, edges, True)
 
@@ -106,7 +108,8 @@ def group_by_length(
 ) -> Bundles:
     """The window in an order that gives each update of `size` bundles like costs. What fills no update comes last."""
     window = window.take(np.argsort(-costs, kind="stable"))
-    order, sources = rng.permutation(len(window) // size), len(mixing.stages[0])
+    order = rng.permutation(len(window) // size)
+    sources = len(mixing.stages[0])
     if sources > 1 and len(order):  # a source may have rows of its own length, and so updates, which must not run on
         whole = window.slice(0, len(order) * size)
         amounts = mix.amounts_by_source(

@@ -125,7 +125,8 @@ class Matcher:
     def matches(self, table: pa.Table) -> np.ndarray:
         found = np.zeros(len(table), bool)
         for by, numbers in self._by.items():
-            own, wanted = _values(filled(table), by), self._values[by]
+            own = _values(filled(table), by)
+            wanted = self._values[by]
             if (are_in := pc.is_in(own, wanted).to_numpy(zero_copy_only=False)).any():
                 found |= are_in
                 self.has_matched[numbers] |= pc.is_in(wanted, own.filter(are_in)).to_numpy(zero_copy_only=False)
@@ -153,8 +154,9 @@ class Matcher:
             by_file[file].append(int(number))
         in_place = set()
         for file, numbers in by_file.items():
-            for table in self._rows_at(file, numbers) if self._rows_at else ():
-                in_place |= {(key, place) for _, key, place in self._with_listed_keys(table)}
+            if self._rows_at:
+                for table in self._rows_at(file, numbers):
+                    in_place |= {(key, place) for _, key, place in self._with_listed_keys(table)}
         lines: dict[int, list[int]] = defaultdict(list)
         for key, place in self._keyed.keys() - in_place:
             lines[key] += self._keyed[key, place]

@@ -105,7 +105,8 @@ def _with_line_numbers(lines: pa.Table) -> pa.Table:
     by_file: dict[str, list[int]] = {}
     for place in filter(None, map(read_place, by_byte)):
         by_file.setdefault(place.file, []).append(place.number)
-    old, new = [], []
+    old = []
+    new = []
     for name, offsets in by_file.items():
         try:
             new += [str(Place(name, "line", line)) for line in lines_at(find_files([name])[0], sorted(offsets))]

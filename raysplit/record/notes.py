@@ -12,10 +12,17 @@ from raysplit.record.origins import Origin
 T = TypeVar("T")
 
 # The kinds of note. A row with one of these is not trained:
-BAD, EXCLUDED, EMPTY_TEXT, NO_LOSS, TOO_LONG, DROPPED = "bad", "excluded", "empty", "no_loss", "too_long", "dropped"
+BAD = "bad"
+EXCLUDED = "excluded"
+EMPTY_TEXT = "empty"
+NO_LOSS = "no_loss"
+TOO_LONG = "too_long"
+DROPPED = "dropped"
 LEFT_OUT = (BAD, EXCLUDED, EMPTY_TEXT, NO_LOSS, TOO_LONG, DROPPED)
 # A row with one of these is. The reason of the last two is the key whose value is not in the row's tokens.
-SAME_SIDES, PROSE_MISSING, VALUE_MISSING = "same_sides", "prose_missing", "value_missing"
+SAME_SIDES = "same_sides"
+PROSE_MISSING = "prose_missing"
+VALUE_MISSING = "value_missing"
 
 _OUT_OF_ROOM = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 _OF_THE_JOB = ("OutOfMemory", "Connect", "Timeout")  # in the name of an error's class. Each library has its own

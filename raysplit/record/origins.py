@@ -104,5 +104,6 @@ def read_place(text: str) -> Place | None:
     file, _, rest = text.rpartition(", ")
     unit, _, number = rest.partition(" ")
     if unit not in ("line", "row", "item", "byte"):
-        unit, (file, _, number) = "line", text.rpartition(":")
+        unit = "line"
+        (file, _, number) = text.rpartition(":")
     return Place(file, unit, int(number)) if file and number.isdecimal() else None

@@ -39,9 +39,10 @@ class Remarks:
     def summary(self, notes: Iterable[Note]) -> list[list[Any]]:
         """The notes, counted, as values that `add` takes and JSON can carry."""
         groups: dict[tuple[str, str], list[Note]] = {}
-        for note in (note for note in notes if note.kind in _SAID):
-            topic = note.reason if note.kind in (PROSE_MISSING, VALUE_MISSING) else ""
-            groups.setdefault((note.kind, topic), []).append(note)
+        for note in notes:
+            if note.kind in _SAID:
+                topic = note.reason if note.kind in (PROSE_MISSING, VALUE_MISSING) else ""
+                groups.setdefault((note.kind, topic), []).append(note)
         firsts = {about: min(own, key=_order) for about, own in groups.items() if about not in self._told}
         # Naming a row may mean counting a file's lines.
         return [[*about, len(groups[about]), _order(note), self._name(about, note)] for about, note in firsts.items()]

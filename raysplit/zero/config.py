@@ -14,7 +14,9 @@ from raysplit.cluster.storage import find_relative
 from raysplit.errors import InputError
 from raysplit.zero.comm import start_deepspeed
 
-_TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_TOTAL = "train_batch_size"
+_MICRO = "train_micro_batch_size_per_gpu"
+_ACCUMULATION = "gradient_accumulation_steps"
 
 
 def deepspeed_config(
@@ -45,9 +47,11 @@ def deepspeed_config(
     world = dist.get_world_size() if dist.is_initialized() else 1
     world = data_parallel_size(world, tensor_parallel_size(resolved) * resolved.get("sequence_parallel_size", 1))
     resolved |= batch_sizes(resolved, world, per_device_train_batch_size, gradient_accumulation_steps)
-    hidden, dtype = hidden_size(model), getattr(model, "dtype", None)
+    hidden = hidden_size(model)
+    dtype = getattr(model, "dtype", None)
     if bf16 is None and fp16 is None and dtype is not None:
-        bf16, fp16 = dtype == torch.bfloat16, dtype == torch.float16
+        bf16 = dtype == torch.bfloat16
+        fp16 = dtype == torch.float16
     sources = {
         "gradient_clipping": ("max_grad_norm", max_grad_norm),
         "optimizer.params.lr": ("learning_rate", learning_rate),
@@ -117,7 +121,9 @@ def batch_sizes(config: Mapping[str, Any], world: int, micro: int | None, accumu
             raise InputError(
                 f'The DeepSpeed config has {key}={fixed[key]}, but the arguments say {given}. Make it "auto".'
             )
-    total, micro, accumulation = fixed.get(_TOTAL), fixed.get(_MICRO), fixed.get(_ACCUMULATION)
+    total = fixed.get(_TOTAL)
+    micro = fixed.get(_MICRO)
+    accumulation = fixed.get(_ACCUMULATION)
     accumulation = accumulation or (max(1, total // (micro * world)) if total and micro else 1)
     micro = micro or (total and max(1, total // (accumulation * world)))
     if not micro:

@@ -45,7 +45,8 @@ def _run(command: list[str], timeout: float) -> str | None:
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", start_new_session=True
     ) as process:
-        moved, since = BytesMoved(), time.monotonic()
+        moved = BytesMoved()
+        since = time.monotonic()
         try:
             while True:
                 with contextlib.suppress(subprocess.TimeoutExpired):

@@ -135,8 +135,20 @@ class Job:
         )
 
 
-def run_ranks(job, ranks, state):
-    """Each rank's steps, as their epoch, their `Step`, the forecast and the units. Then its stats, and the state."""
+def left_over(stream, comm):
+    """After an epoch's last batch: the tokens of this rank's that `drop_last` has left."""
+    items = stream._epoch._schedule.dropped
+    items = items[items["slot"] % comm.world == comm.rank]
+    for number in set(items["source"].tolist()):
+        rows = stream._epoch.sources[number].pool.take(items[items["source"] == number], bool(stream.batches.packing))
+        yield from sum(rows["input_ids"].to_pylist(), [])
+
+
+def run_ranks(job, ranks, state, dropped=None):
+    """Each rank's steps, as their epoch, their `Step`, the forecast and the units. Then its stats, and the state.
+
+    The tokens that `drop_last` leaves are added to the list `dropped`.
+    """
 
     def rank_main(comm):
         stream, steps, stats = job.stream(ranks, comm), [], []
@@ -148,6 +160,8 @@ def run_ranks(job, ranks, state):
             for batch in stream:
                 ahead = stream.forecast(job.sizes, 1) if stream.step.ends_update else None
                 steps.append((stream.epoch, stream.step, ahead, [] if stream.step.is_filler else batch))
+                if stream.step.is_last and dropped is not None:
+                    dropped.extend(list(left_over(stream, comm)))
                 if is_over := len(steps) >= (ranks.steps or np.inf) and (stream.step.ends_update or not job.is_trainer):
                     break
             stats.append(stream.stats)
@@ -169,9 +183,9 @@ def run_ranks(job, ranks, state):
     return by_rank, stats, through_a_file(states[0])
 
 
-def run_leg(job, ranks, state):
+def run_leg(job, ranks, state, dropped=None):
     """The same, with all ranks' units together in each step."""
-    by_rank, stats, state = run_ranks(job, ranks, state)
+    by_rank, stats, state = run_ranks(job, ranks, state, dropped)
     steps = []
     for everyone in zip(*by_rank, strict=True):
         batches = [units for *_, units in everyone]
@@ -186,15 +200,18 @@ class Trained:
     updates: list  # each its epoch and its units, sorted
     forecasts: list
     tokens: int  # by the stats
+    dropped: (
+        list | None
+    )  # the tokens that `drop_last` left. None if an epoch ended on no batch, and so did not show them
 
     def documents(self):
         return [(epoch, sorted(row for unit in units for row in unit)) for epoch, units in self.updates]
 
 
 def train(job, legs):
-    trained, state, units, lasts = Trained([], [], 0), None, [], Counter()
+    trained, state, units, lasts = Trained([], [], 0, []), None, [], Counter()
     for ranks in [*legs[:-1], replace(legs[-1], steps=None)]:
-        steps, stats, state = run_leg(job, ranks, state)
+        steps, stats, state = run_leg(job, ranks, state, trained.dropped)
         trained.tokens += sum(each.tokens for each in stats)
         assert not any(each.missing for each in stats)
         for epoch, step, ahead, own in steps:
@@ -205,6 +222,8 @@ def train(job, legs):
                 units = []
     # With drop_last, a resume that packs or mixes its rows anew may find too few for another step.
     assert not units and (set(lasts.values()) == {1} or (job.drop_last and not job.block_rows))
+    if set(lasts.values()) != {1}:
+        trained.dropped = None
     return trained
 
 
@@ -214,15 +233,21 @@ def check_every_row_once(job, trained):
         seen[epoch].update(token for row in rows for token in row)
     total = sum(seen, Counter())
     assert total.total() == trained.tokens
+    assert job.drop_last or not trained.dropped
     if len(job.sizes) == 1:
-        assert all(each <= job.tokens(0) if job.drop_last else each == job.tokens(0) for each in seen)
+        assert all(each <= job.tokens(0) for each in seen)
+    if trained.dropped is None:
+        return
+    total += Counter(trained.dropped)
+    if len(job.sizes) == 1:
+        assert total == sum([job.tokens(0)] * job.epochs, Counter())
         return
     passes = []
     for number in range(len(job.sizes)):
         own = [total.pop(token, 0) / count for token, count in job.tokens(number).items()]
-        assert job.drop_last or max(own) - min(own) <= 1  # no token is more than a pass ahead of another
+        assert max(own) - min(own) <= 1  # no token is more than a pass ahead of another
         passes += [min(own)] * any(stage[number] for stage in job.weights[-1:])
-    assert not total and (job.drop_last or job.stop == "first" or min(passes) >= 1)
+    assert not total and (job.stop == "first" or min(passes) >= 1)
     for number, (_, rows) in enumerate(trained.documents()):
         weights = job.weights[min(number // 3, len(job.weights) - 1)]
         assert all(weights[row[0] // SPAN] for row in rows)

@@ -1,9 +1,12 @@
 """All features at once. `make soak` has many more of these draws."""
 
+import json
+
 import pytest
 from hypothesis import given
 
-from tests.helpers import everything, revisions, values
+from tests.helpers import everything, revisions, traces, values
+from tests.helpers.places import SAMPLES
 
 
 @pytest.mark.slow
@@ -18,3 +21,10 @@ def test_every_promise_holds_on_any_ranks_and_through_stops(**cycle):
 @given(**revisions.CYCLES)
 def test_each_row_is_trained_once_through_edits_new_settings_and_going_back(**cycle):
     revisions.check(**cycle)
+
+
+@pytest.mark.slow
+def test_a_seed_gives_the_updates_that_it_gave_before():
+    stored = json.loads((SAMPLES / "golden_traces.json").read_text())
+    found = {seed: traces.digests(int(seed))[:2] for seed in stored}
+    assert len(stored) > 20 and found == stored

@@ -69,7 +69,8 @@ class Job(Settings):
         """The trainer's keywords for what scores its completions."""
         if self.method == "distill":
             found = self.loader.teacher_kwargs(args.teacher_model_revision)
-            given, teacher = args.teacher_model_init_kwargs or {}, args.teacher_model_name_or_path
+            given = args.teacher_model_init_kwargs or {}
+            teacher = args.teacher_model_name_or_path
             by_name = isinstance(teacher, dict) and {name: found | given.get(name, {}) for name in teacher}
             args.teacher_model_init_kwargs = by_name or found | given
             return {"teacher_model": teacher}
@@ -135,7 +136,8 @@ class Job(Settings):
 
     def batch_sizes(self, workers: int) -> dict[str, Any]:
         """DeepSpeed's three, for the data-parallel size that this many workers have."""
-        args, width = replace(self, workers=workers).driver_config(), self.parallelism.data_parallel_size(workers)
+        args = replace(self, workers=workers).driver_config()
+        width = self.parallelism.data_parallel_size(workers)
         sharded = self.distributed_config or {"fsdp_size": workers}
         if (
             not isinstance(sharded, dict)
@@ -152,7 +154,8 @@ class Job(Settings):
     def corpora(self, any_bad_rows: bool = False) -> tuple[dict[str, Corpus], dict[str, Corpus]]:
         """Those to train on and those to evaluate on, by name."""
         most = sys.maxsize if any_bad_rows else self.max_bad_rows
-        skip_rules, for_evaluation = SkipRules.of(self.exclude, most), SkipRules.of(None, most)
+        skip_rules = SkipRules.of(self.exclude, most)
+        for_evaluation = SkipRules.of(None, most)
         names = [each.name for each in self.sources]
         skip_rules = keeping_exclusions(dict.fromkeys(names, skip_rules), self.kept_exclusions)[names[0]]
         if self.split:

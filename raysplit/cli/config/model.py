@@ -114,7 +114,8 @@ class Model:
 
         if not self.is_adapter:
             return {"model": self.name, "peft_config": trl.get_peft_config(self.settings)}
-        keywords, args.model_init_kwargs = args.model_init_kwargs, None
+        keywords = args.model_init_kwargs
+        args.model_init_kwargs = None
         return {"model": self._with_adapter(self.name, keywords, trainable=True), "processing_class": self.tokenizer()}
 
     def _with_adapter(self, folder: str, keywords: dict[str, Any], trainable: bool) -> Any:

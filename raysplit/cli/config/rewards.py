@@ -49,10 +49,12 @@ def packed(names: Sequence[str]) -> bytes:
     from ray import cloudpickle
 
     before = set(sys.modules)
-    functions, here = load(names), Path.cwd()
+    functions = load(names)
+    here = Path.cwd()
     own = {name.rpartition(".")[0] for name in names} | (set(sys.modules) - before)
     for module in filter(None, map(sys.modules.get, own)):
-        path, package = Path(getattr(module, "__file__", None) or "/"), module.__name__.partition(".")[0]
+        path = Path(getattr(module, "__file__", None) or "/")
+        package = module.__name__.partition(".")[0]
         if path.parent == here or (path.is_relative_to(here / package) and package != "raysplit"):
             cloudpickle.register_pickle_by_value(module)
     try:

@@ -115,7 +115,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for each in fields(Settings):
-            kind, value = each.metadata["kind"], getattr(self, each.name)
+            kind = each.metadata["kind"]
+            value = getattr(self, each.name)
             if not (value is None and each.default is None) and not kind.is_valid(value):
                 raise InputError(f"{each.name} must be {kind.must_be}, not {value!r}.{kind.fix}")
 
@@ -134,7 +135,8 @@ def as_typed(name: str, value: Any) -> Any:
 
 def add_flags(command: argparse.ArgumentParser, names: Collection[str] = NAMES) -> None:
     """A flag that is not given is None, so that the config's value holds."""
-    for each in (each for each in fields(Settings) if each.name in names):
-        spellings = [f"--{name}" for name in (each.name, each.metadata["also"]) if name]
-        default = "" if each.default in (None, MISSING) else f" (default: {str(each.default).lower()})"
-        command.add_argument(*spellings, help=each.metadata["meaning"] + default, **each.metadata["kind"].flag)
+    for each in fields(Settings):
+        if each.name in names:
+            spellings = [f"--{name}" for name in (each.name, each.metadata["also"]) if name]
+            default = "" if each.default in (None, MISSING) else f" (default: {str(each.default).lower()})"
+            command.add_argument(*spellings, help=each.metadata["meaning"] + default, **each.metadata["kind"].flag)

@@ -112,7 +112,8 @@ class Examples:
             row = layouts.without(
                 {name: row[name] for name in row if name not in dropped or layouts.plain(name) in needed}, dropped
             )
-        example, unused = self.layout.example(row, self.reading.as_chat), self.layout.unused(row)
+        example = self.layout.example(row, self.reading.as_chat)
+        unused = self.layout.unused(row)
         if example is None and not self.layout.is_chosen:
             filled = [name for name in unused if layouts.has_text(row[name])]
             if other := next((each for each in self.reading.layouts if each.fits(filled)), None):
@@ -134,7 +135,8 @@ class Examples:
 
     def select(self, split: Split, held_out: bool, table: pa.Table) -> pa.Table:
         """The rows of one side."""
-        decoder, rows = self.recipe(table).decoder, canonical(table)
+        decoder = self.recipe(table).decoder
+        rows = canonical(table)
         found, failures = sift(
             len(rows), lambda own: [self.layout.example(row, False) for row in decoder.rows(rows.take(list(own)))]
         )
@@ -144,7 +146,8 @@ class Examples:
 
     def _check_left_out(self, name: str, example: Row) -> None:
         """An error where the example would not mean what the row does, and otherwise a warning."""
-        kind, turns = layouts.plain(name), chats.turns_of(example)
+        kind = layouts.plain(name)
+        turns = chats.turns_of(example)
         if kind in ("chosen", "rejected"):
             is_sound = not turns or turns[-1]["role"] == "assistant"
         else:
@@ -207,12 +210,15 @@ class Corpus:
 
     def _first_example(self, places: Sequence[str]) -> Row:
         """Makes examples of the first rows. Raises if one is bad, unless bad rows are to be passed over."""
-        first, size, bad = None, 0, list[Note]()
+        first = None
+        size = 0
+        bad = list[Note]()
         for table in self.files.from_the_start():
             examples, notes = self.examples_in(table)
             if (bad := bad or notes) and not self.examples.reading.skip_rules.passes_over_rows:
                 raise InputError(f"{str(bad[0]).rstrip('.')}. {TO_PASS_OVER}")
-            first, size = first or next(iter(examples), None), size + table.nbytes
+            first = first or next(iter(examples), None)
+            size = size + table.nbytes
             if first and self._is_enough(size):
                 break
         if first is None and bad:
@@ -230,7 +236,9 @@ class Corpus:
         layout = self.examples.layout
         if len(layout.columns) < 2 or not (layout.is_chosen or self.files.files[0].format == "CSV"):
             return ()
-        cells, size, needed = completeness.FilledCells(layout), 0, None
+        cells = completeness.FilledCells(layout)
+        size = 0
+        needed = None
         for table in self.files.from_the_start():
             cells.count(self._readable_rows(table))
             size += table.nbytes
@@ -247,7 +255,8 @@ class Corpus:
         return cells.needed if needed is None else needed
 
     def _readable_rows(self, table: pa.Table) -> list[Row]:
-        decoder, rows = self.examples.recipe(table).decoder, canonical(table)
+        decoder = self.examples.recipe(table).decoder
+        rows = canonical(table)
         return sift(len(rows), lambda own: decoder.rows(rows.take(list(own))))[0] or []
 
     def hold_out(self, split: Split, skip_rules: SkipRules) -> tuple["Corpus", "Corpus"]:

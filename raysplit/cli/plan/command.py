@@ -73,7 +73,8 @@ def run(flags: argparse.Namespace) -> int:
         bad = list(found)
         rows = report["rows_read"] if of_set is None else report["eval_rows"][of_set]
         if not SkipRules.of(None, job.max_bad_rows).allows(len(bad), rows):
-            first, count = view.bad_row(bad[0]).rstrip("."), f"{len(bad):,} bad row{'s' * (len(bad) > 1)}"
+            first = view.bad_row(bad[0]).rstrip(".")
+            count = f"{len(bad):,} bad row{'s' * (len(bad) > 1)}"
             raise InputError(
                 f"{first}. That is the first of {count}, and max_bad_rows is {job.max_bad_rows:g}. "
                 f"To pass over them, pass --max_bad_rows {len(bad)}."
@@ -95,7 +96,8 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     trainer = weightless_trainer(job, corpora)
     args, parts = trainer.args, for_the_trainer(trainer, job.kind, trainer.train_dataset).parts
     max_length = getattr(args, "max_length", None)
-    cut, tokenizer = Cut.of(args, trainer.train_dataset.recipe.packing), trainer.processing_class
+    cut = Cut.of(args, trainer.train_dataset.recipe.packing)
+    tokenizer = trainer.processing_class
     shown = [row for name in parts for row in first_rows(corpora[name], parts[name].recipe, cut, tokenizer, show)]
     rehearsal = rehearsal_of(job, trainer, corpora, world)
     options, measured = rehearsal.options, rehearsal.measured
@@ -104,14 +106,13 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     for name, each in [*measured.items(), *evaluated.items()]:
         for warning in each.remarks.untold(f"the {each.read:,} rows{f' of {name}' * bool(name)}"):
             logger.warning("%s", warning)
-    for name in (
-        name for name, each in measured.items() if not (each.lengths if job.kind.generates else each.any_loss)
-    ):
-        view.show_rows(shown)
-        if bad := measured[name].bad:
-            raise InputError(str(bad[0]))
-        rows = f"{corpora[name].files.rows:,} rows{f' of {name}' * bool(name)}"
-        raise InputError(f"No token has loss in the {rows}. {NO_LOSS_FIX}")
+    for name, each in measured.items():
+        if not (each.lengths if job.kind.generates else each.any_loss):
+            view.show_rows(shown)
+            if bad := measured[name].bad:
+                raise InputError(str(bad[0]))
+            rows = f"{corpora[name].files.rows:,} rows{f' of {name}' * bool(name)}"
+            raise InputError(f"No token has loss in the {rows}. {NO_LOSS_FIX}")
     stats, updates, useful_share = rehearsal.outcome()
     if not stats.steps:
         raise InputError("There are no batches: dataloader_drop_last drops every row. Use smaller batches.")
@@ -119,7 +120,8 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     if job.kind.generates:
         sizes = Generations.of(args, 1)
         of_generations = {"prompts": stats.rows, "generations": stats.steps, "prompts_per_generation": sizes.prompts}
-        stats.steps, stats.filler = stats.steps * sizes.steps, 0
+        stats.steps = stats.steps * sizes.steps
+        stats.filler = 0
         updates = math.ceil(stats.steps / sizes.accumulation)
     lengths = np.concatenate([each.lengths for each in measured.values()])
     total_updates = args.max_steps if args.max_steps > 0 else math.ceil(updates * args.num_train_epochs)
@@ -214,7 +216,8 @@ def _bad_row(note: Note) -> dict[str, Any]:
 
 
 def _sources(job: Job, measured: Mapping[str, Measured], epoch: Stats, epochs: float) -> dict[str, Any]:
-    found, by = {}, job.mix_by or "rows"
+    found = {}
+    by = job.mix_by or "rows"
     for name, own in epoch.sources.items():
         passes = own.rows / max(1, len(measured[name].items))
         found[name] = {

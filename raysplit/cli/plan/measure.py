@@ -47,10 +47,12 @@ class Measured(Transform):
 
     def apply(self, rows: pa.Table, items: np.ndarray, stats: Stats, flush: bool) -> Made:
         first, stop = (np.searchsorted(self.items["key"], items["key"], side) for side in ("left", "right"))
-        known, is_one = self.items.take(columns.ranges(first, stop - first)), stop - first == 1
+        known = self.items.take(columns.ranges(first, stop - first))
+        is_one = stop - first == 1
         is_traced = is_one.sum() == len(known)  # unless a pair has become two rows
         kept = items.compress(is_one) if is_traced else products_of(items, len(known))
-        kept["cut"], offsets = known["cut"], columns.offsets_of(known["length"])
+        kept["cut"] = known["cut"]
+        offsets = columns.offsets_of(known["length"])
         tokens = pa.LargeListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int8))
         return Made(pa.table({"input_ids": tokens}), kept, items.compress(~is_one) if is_traced else items)
 
@@ -69,17 +71,22 @@ class Measured(Transform):
 
 def measure(corpus: Corpus, recipe: Recipe, options: Options, cut: Cut, exclude: Sequence[Line]) -> Measured:
     excluded = RowKeys().matcher(exclude, corpus.files.rows_at)
-    found, parts, at = Measured(cut), [NO_ITEMS], recipe.first_cut
+    found = Measured(cut)
+    parts = [NO_ITEMS]
+    at = recipe.first_cut
     before, after = (Call("convert", {"function": each}) for each in (found.before_the_cut, found.after_the_cut))
     watched = replace(recipe, calls=(*recipe.calls[:at], before, *recipe.calls[at:], after), keeps_rows_whole=False)
     transform = RecipeTransform(watched, TOKEN_COLUMNS, cut, is_thorough=True)
     with tqdm(total=corpus.files.rows, unit=" rows", desc="Tokenising", delay=2, leave=False) as bar:
         for block in corpus.shard():
-            items, keyed = np.zeros(len(block), ITEM), RowKeys().added_to(block)
-            items["key"], is_in = keyed[KEY].to_numpy().view(np.int64), ~excluded.matches(keyed)
+            items = np.zeros(len(block), ITEM)
+            keyed = RowKeys().added_to(block)
+            items["key"] = keyed[KEY].to_numpy().view(np.int64)
+            is_in = ~excluded.matches(keyed)
             table, made, _, notes = transform.apply(keyed.filter(is_in), items[is_in], found.stats, flush=True)
             if table.num_rows:
-                made["length"], made["key"] = options.lengths(table), table[KEY].to_numpy().view(np.int64)
+                made["length"] = options.lengths(table)
+                made["key"] = table[KEY].to_numpy().view(np.int64)
                 parts.append(made)
             found.kinds.update([*(note.kind for note in notes), *[EXCLUDED] * int((~is_in).sum())])
             found.bad += [note._replace(trace="") for note in notes if note.kind == BAD]

@@ -26,19 +26,24 @@ def first_rows(corpus: Corpus, recipe: Recipe, cut: Cut, tokenizer: Any, count: 
     transform = RecipeTransform(
         replace(recipe, calls=recipe.calls[: recipe.first_cut], keeps_rows_whole=False), TOKEN_COLUMNS, cut
     )
-    for table in corpus.files.from_the_start() if count else ():
-        for start in range(0, table.num_rows, count):
-            rows = canonical(table.slice(start, count))
-            made = transform.apply(rows, np.zeros(len(rows), ITEM), Stats(), flush=True).table
-            for row, place in zip(convert.to_rows(columns.visible(made)), places_of(made), strict=True):
-                sides = sides_of(row)
-                for side, name in zip(sides, [""] if len(sides) == 1 else [" (chosen)", " (rejected)"], strict=True):
-                    kept = cut.kept(side)
-                    shown.append({"place": f"{place}{name}", "tokens": len(kept.ids), "spans": _spans(kept, tokenizer)})
-                    if lost := len(side.ids) - len(kept.ids):
-                        shown[-1] |= {"cut_tokens": lost, "cut_at": "start" if cut.keeps_end else "end"}
-                if len(shown) == count * len(sides):
-                    return shown
+    if count:
+        for table in corpus.files.from_the_start():
+            for start in range(0, table.num_rows, count):
+                rows = canonical(table.slice(start, count))
+                made = transform.apply(rows, np.zeros(len(rows), ITEM), Stats(), flush=True).table
+                for row, place in zip(convert.to_rows(columns.visible(made)), places_of(made), strict=True):
+                    sides = sides_of(row)
+                    for side, name in zip(
+                        sides, [""] if len(sides) == 1 else [" (chosen)", " (rejected)"], strict=True
+                    ):
+                        kept = cut.kept(side)
+                        shown.append(
+                            {"place": f"{place}{name}", "tokens": len(kept.ids), "spans": _spans(kept, tokenizer)}
+                        )
+                        if lost := len(side.ids) - len(kept.ids):
+                            shown[-1] |= {"cut_tokens": lost, "cut_at": "start" if cut.keeps_end else "end"}
+                    if len(shown) == count * len(sides):
+                        return shown
     return shown
 
 

@@ -35,7 +35,9 @@ def show(report: dict[str, Any]) -> None:
     show_rows(report["shown"])
     for each in report["bad_rows"]:
         tables.say(bad_row(each))
-    lengths, sizes, alone = report["lengths"], report["deepspeed"], report["per_worker"]
+    lengths = report["lengths"]
+    sizes = report["deepspeed"]
+    alone = report["per_worker"]
     limit = f"rows over {report['max_length']:,} tokens" if report["max_length"] else "rows over max_length"
     product = (
         sizes["train_micro_batch_size_per_gpu"],
@@ -113,7 +115,8 @@ def plot(report: dict[str, Any], lengths: np.ndarray, path: str) -> None:
 
     figure = Figure(figsize=(14, 4), layout="constrained")
     left, right, last = figure.subplots(1, 3)
-    names, useful = list(report["useful_share"]), 100 * np.array(list(report["useful_share"].values()))
+    names = list(report["useful_share"])
+    useful = 100 * np.array(list(report["useful_share"].values()))
     last.bar_label(
         last.bar(names, useful, color=tables.BLUE, label="useful"), fmt="%.0f%%", label_type="center", color="white"
     )
@@ -126,7 +129,8 @@ def plot(report: dict[str, Any], lengths: np.ndarray, path: str) -> None:
         label = f"max_length {report['max_length']:,} ({report['rows_over_max_length']:,} rows over)"
         left.axvline(report["max_length"], color="black", linestyle="--", label=label)
         left.legend(loc="upper right", framealpha=1)
-    ranks, alone = np.arange(report["workers"]), report["per_worker"]["steps"]
+    ranks = np.arange(report["workers"])
+    alone = report["per_worker"]["steps"]
     for shift, steps, colour, label in (
         (-0.2, alone, tables.ORANGE, "each worker packs its own"),
         (0.2, [report["steps"]] * len(ranks), tables.BLUE, "raysplit"),

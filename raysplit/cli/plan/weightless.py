@@ -31,12 +31,11 @@ def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> Any:
         }
         others: dict[str, Any] = {"ref_model": reference} if job.kind.has_reference else {}
         if job.method == "distill":
-            others, off = {"teacher_model": reference}, off | {"use_vllm": False, "teacher_model_init_kwargs": None}
+            others = {"teacher_model": reference}
+            off = off | {"use_vllm": False, "teacher_model_init_kwargs": None}
         elif job.kind.generates:  # with a KL term, TRL would load a reference
-            others, off = (
-                {"reward_funcs": len},
-                off | {"use_vllm": False, "beta": 0, "reward_weights": None, "sync_ref_model": False},
-            )
+            others = {"reward_funcs": len}
+            off = off | {"use_vllm": False, "beta": 0, "reward_weights": None, "sync_ref_model": False}
         off |= {"log_completions": False, "log_completions_hub_repo": None} if job.method == "grpo" else {}
         try:
             trainer = job.trl_class("Trainer")(

@@ -32,7 +32,8 @@ def run(flags: argparse.Namespace) -> int:
     asks = bool(flags.update or flags.find or flags.worst)
     if flags.json and not asks:
         raise InputError("Say which rows to print, with --update, --find or --worst.")
-    trained, left_out = trained_rows(flags.output_dir), left_out_rows(flags.output_dir)
+    trained = trained_rows(flags.output_dir)
+    left_out = left_out_rows(flags.output_dir)
     among = _of_updates(trained, flags.update) if flags.update else trained
     lines = among.to_pylist() if flags.update and not (flags.worst or flags.find) else []
     for place in flags.find:
@@ -42,8 +43,9 @@ def run(flags: argparse.Namespace) -> int:
         worst = spikes.worst(
             batches.filter(pc.is_in(batches["update"], among["update"].unique())), flags.worst or _WORST
         )
-        for each in worst.to_pylist() if flags.worst else ():
-            lines += trained[each["start"] : each["stop"]].to_pylist()
+        if flags.worst:
+            for each in worst.to_pylist():
+                lines += trained[each["start"] : each["stop"]].to_pylist()
         if flags.plot:
             spikes.plot(batches, worst, flags.plot)
         if not flags.json and (flags.worst or not asks):
@@ -59,7 +61,8 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _of_updates(trained: pa.Table, ranges: list[str]) -> pa.Table:
-    last, is_among = pc.max(trained["update"]).as_py() or 0, pc.scalar(False)
+    last = pc.max(trained["update"]).as_py() or 0
+    is_among = pc.scalar(False)
     for words in (words for each in ranges for words in each.split(",")):
         found = re.fullmatch(r"(\d+)(?:-(\d+))?", words)
         if not found or not 1 <= (start := int(found[1])) <= (stop := int(found[2] or start)):

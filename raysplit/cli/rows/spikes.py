@@ -40,7 +40,8 @@ def plot(batches: pa.Table, marked: pa.Table, path: str) -> None:
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(10, 4), layout="constrained")
-    axes, update = figure.subplots(), batches["update"].to_numpy()
+    axes = figure.subplots()
+    update = batches["update"].to_numpy()
     axes.plot(update, batches["loss"].to_numpy(), ".", color=tables.BLUE, alpha=0.35, markersize=4, label="a batch")
     axes.plot(update, batches["running"].to_numpy(), color="black", linewidth=1, label="running loss")
     axes.plot(marked["update"].to_numpy(), marked["loss"].to_numpy(), "o", color=tables.ORANGE, label="the worst")

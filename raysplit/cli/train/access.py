@@ -34,11 +34,12 @@ def lacks_access(repos: set[tuple[str, str]]) -> str | None:
     """What this node is refused for want of a token. Any other failure is left to the real read, which may get by."""
     import huggingface_hub
 
-    for name, kind in sorted(repos) if huggingface_hub.get_token() is None else ():
-        try:
-            with reaching(name):
-                huggingface_hub.auth_check(name, repo_type=kind)
-        except Exception as error:
-            if isinstance(error, InputError) and not huggingface_hub.try_to_load_from_cache(name, "config.json"):
-                return str(error)
+    if huggingface_hub.get_token() is None:
+        for name, kind in sorted(repos):
+            try:
+                with reaching(name):
+                    huggingface_hub.auth_check(name, repo_type=kind)
+            except Exception as error:
+                if isinstance(error, InputError) and not huggingface_hub.try_to_load_from_cache(name, "config.json"):
+                    return str(error)
     return None

@@ -101,7 +101,8 @@ def _datasets(job: Job, corpora: dict[str, dict[str, Corpus]]) -> dict[str, Any]
 
 
 def _engine(job: Job) -> str:
-    config, groups = job.training.get("deepspeed"), job.parallelism
+    config = job.training.get("deepspeed")
+    groups = job.parallelism
     if not config:
         return "FSDP2" if job.distributed_config else "DDP"
     zero = f"ZeRO-{config.get('zero_optimization', {}).get('stage', 0)}"
@@ -203,8 +204,9 @@ def _checked(job: Job, corpora: dict[str, dict[str, Corpus]]) -> Job:
     job.driver_config()
     if job.workers:
         job.batch_sizes(job.workers)
-    for corpus in corpora["eval"].values() if job.eval_fraction else ():
-        corpus.first_table()
+    if job.eval_fraction:
+        for corpus in corpora["eval"].values():
+            corpus.first_table()
     if job.address is None:  # on a cluster, the model may be where only the workers can find it
         from raysplit.cli.plan.weightless import rehearse
 

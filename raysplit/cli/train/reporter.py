@@ -16,7 +16,9 @@ class ProgressReporter(transformers.TrainerCallback):
     """The driver draws the one bar, or prints `in_lines`."""
 
     def __init__(self, progress: Any, context: TrainerContext, in_lines: bool) -> None:
-        self._progress, self._context, self._in_lines = progress, context, in_lines
+        self._progress = progress
+        self._context = context
+        self._in_lines = in_lines
         self._first = self._latest = (
             0.0,
             0,
@@ -46,7 +48,8 @@ class ProgressReporter(transformers.TrainerCallback):
             self._first = self._latest = self._now(state)  # the first update holds the start of the stream
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        logs, run = {_SHORTER.get(name, name): value for name, value in logs.items()}, self._context.run
+        logs = {_SHORTER.get(name, name): value for name, value in logs.items()}
+        run = self._context.run
         self._progress.tell.remote({name: logs[name] for name in ("loss", "eval_loss") if name in logs})
         shown = [name for name in _SHOWN if logs.get(name) is not None]
         shown = [name for name in logs if name.startswith("eval_") and name.endswith("_loss")] + shown
@@ -56,7 +59,9 @@ class ProgressReporter(transformers.TrainerCallback):
             self._progress.say.remote(f"step {state.global_step}/{total}: {', '.join(values)}")
 
     def _speeds(self, state: Any) -> list[str]:
-        (then, _, earlier), self._latest = self._latest, self._now(state)
-        (now, step, tokens), (began, first, _) = self._latest, self._first
+        (then, _, earlier) = self._latest
+        self._latest = self._now(state)
+        (now, step, tokens) = self._latest
+        (began, first, _) = self._first
         left = tqdm.format_interval((state.max_steps - step) * (now - began) / max(1, step - first))
         return [*[f"{(tokens - earlier) / (now - then):,.0f} tokens/s"] * (tokens > 0), f"{left} left"]

@@ -35,7 +35,8 @@ def checkpoint_to_resume(job: Job) -> bool | str | None:
 def _refuse_an_earlier_run(job: Job) -> None:
     from raysplit.hf.checkpoint.folders import checkpoints_in
 
-    output, held = job.training["output_dir"], None
+    output = job.training["output_dir"]
+    held = None
     if not storage.is_uri(output) and (local := latest_of(checkpoints_in(output), None)):
         held = local[1].name
     elif storage.is_uri(output) and storage.is_uri(job.rays_storage):
@@ -50,7 +51,8 @@ def _latest(job: Job) -> tuple[str, bool] | None:
     """Returns where the run's latest checkpoint is, and whether that is in `output_dir`, and not Ray's copy."""
     from raysplit.hf.checkpoint.folders import checkpoints_in
 
-    output, kept = job.training["output_dir"], job.rays_storage
+    output = job.training["output_dir"]
+    kept = job.rays_storage
     start = storage.latest_start(output)
     local = [] if storage.is_uri(output) else [(each, (str(folder), True)) for each, folder in checkpoints_in(output)]
     # Earlier releases kept Ray's copy in `ray`.

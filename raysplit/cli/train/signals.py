@@ -28,7 +28,8 @@ def run_until_signalled(work: Callable[[], None], ask_to_stop: Callable[[], bool
         received.append(number)
 
     # Off the main thread, Ray Train leaves the signals alone. Its own answer is to abort the workers.
-    thread, asked = BackgroundThread("raysplit-fit"), False
+    thread = BackgroundThread("raysplit-fit")
+    asked = False
     numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, on_signal) for number in numbers}
     try:

@@ -43,7 +43,9 @@ class ProgressDisplay:
         import ray
 
         with contextlib.ExitStack() as stack:
-            bar, last, latest = None, False, self.latest
+            bar = None
+            last = False
+            latest = self.latest
             while not last:
                 last = self._done.wait(0.5)
                 before = dict(latest)
@@ -55,14 +57,16 @@ class ProgressDisplay:
                         bar = stack.enter_context(
                             tqdm(initial=latest["step"], total=latest["steps"], unit="step", smoothing=0)
                         )
-                    bar.total, bar.bar_format = latest["steps"], None if latest["known"] else _ESTIMATED
+                    bar.total = latest["steps"]
+                    bar.bar_format = None if latest["known"] else _ESTIMATED
                     bar.set_postfix({name: latest[name] for name in ("loss", "eval_loss") if name in latest}, False)
                     bar.update(latest["step"] - bar.n)
 
 
 def print_summary(results: dict[str, Any]) -> None:
     """The table and the sentence after it are of this run alone. After a resume, one more line is of the whole."""
-    by_rank, updates = [Stats.of_state(each) for each in results["by_rank"]], results["updates"]
+    by_rank = [Stats.of_state(each) for each in results["by_rank"]]
+    updates = results["updates"]
     if not by_rank:
         print("The checkpoint was at the end of its run, so there was nothing left to train.")
         return
@@ -79,7 +83,8 @@ def print_summary(results: dict[str, Any]) -> None:
             ["source", "rows", "tokens", "passes begun"],
             [[name, *astuple(each)] for name, each in total.sources.items()],
         )
-    first, metrics = results["resumed_at"], results["metrics"]
+    first = results["resumed_at"]
+    metrics = results["metrics"]
     losses = [entry["loss"] for entry in results["log_history"] if "loss" in entry and entry["step"] > first]
     course = (
         f"went from {losses[0]:.3f} to {losses[-1]:.3f}"

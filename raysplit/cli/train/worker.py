@@ -31,14 +31,16 @@ from raysplit.hf.train.trainer import prepare_trainer
 from raysplit.legacy import command_settings
 from raysplit.record.folder import FOLDER as RECORD_FOLDER
 
-RESULTS_NAME, MERGED = "raysplit_results.json", "merged"
+RESULTS_NAME = "raysplit_results.json"
+MERGED = "merged"
 
 
 class _Starting(transformers.TrainerCallback):
     """Does the command's part of a start, once the trainer has done its own."""
 
     def __init__(self, job: Job, context: TrainerContext) -> None:
-        self._job, self._context = job, context
+        self._job = job
+        self._context = context
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         self._context.at("the start of training").transfer(functools.partial(self._begin, Path(args.output_dir)))
@@ -103,7 +105,8 @@ def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, d
     # On CPUs, bf16 is slower than fp32 unless the processor has instructions for it.
     precision = {} if use_gpu or "bf16" in job.training else {"bf16": False}
     config = job.config(**precision, **job.packing_for(corpora["train"].values()), disable_tqdm=True)
-    args, timeout = prepare_arguments(config), job.collective_timeout_s
+    args = prepare_arguments(config)
+    timeout = job.collective_timeout_s
     args.model_init_kwargs = job.loader.init_kwargs(args.model_init_kwargs)
     trained, evaluated = (
         {name: each.dataset(shards[kind][name], timeout) for name, each in corpora[kind].items()}
@@ -130,7 +133,9 @@ def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, d
 
 def finish(job: Job, trainer: Any) -> dict[str, Any]:
     """Evaluates, saves, and gives the results."""
-    state, context, folder = trainer.state, trainer.raysplit, Path(trainer.args.output_dir)
+    state = trainer.state
+    context = trainer.raysplit
+    folder = Path(trainer.args.output_dir)
     last = [entry for entry in state.log_history if entry["step"] == state.global_step]
     # The best checkpoint has been loaded, if that was asked for, so the last evaluation is not of this model.
     is_evaluated = (
@@ -149,7 +154,8 @@ def finish(job: Job, trainer: Any) -> dict[str, Any]:
         "empty_rows": sum(each.empty for each in context.run.stats.by_rank),
         "log_history": state.log_history,
     }
-    output, leads = job.training["output_dir"], trainer.is_world_process_zero()
+    output = job.training["output_dir"]
+    leads = trainer.is_world_process_zero()
     with context.at("saving the results").working():
         if leads:
             if not any(folder.glob("*.safetensors")):

@@ -13,7 +13,8 @@ _OTHERS = ("weight_decay", "betas", "eps")
 
 def rates_of(trainer: Any) -> Rates:
     """Returns each group's learning rate before any schedule, and its other settings, as JSON has them."""
-    scheduler, rates = _scheduler(trainer), []
+    scheduler = _scheduler(trainer)
+    rates = []
     of_deepspeed = getattr(scheduler, "max_lrs", None) or getattr(scheduler, "org_lrs", None)
     for number, group in enumerate(trainer.optimizer.param_groups):
         rate = of_deepspeed[number] if of_deepspeed else group.setdefault("initial_lr", group.get("lr"))

@@ -77,7 +77,9 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
 
     `call` numbers this worker's train() calls. What is downloaded or converted lasts as long as `stack`.
     """
-    context, comm, args = trainer.raysplit, trainer.raysplit.comm, trainer.args
+    context = trainer.raysplit
+    comm = trainer.raysplit.comm
+    args = trainer.args
     leads_its_node = args.local_process_index == 0
 
     def fetch() -> dict[str, Any] | None:

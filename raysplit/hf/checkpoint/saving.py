@@ -46,8 +46,10 @@ def hold_back_rotation(args: Any) -> None:
 class Saving:
     def __init__(self, trainer: TrainerMixin, call: int) -> None:
         """Collective. `call` numbers this worker's train() calls."""
-        self._trainer, self._call = trainer, call
-        self._context, self._comm = trainer.raysplit, trainer.raysplit.comm
+        self._trainer = trainer
+        self._call = call
+        self._context = trainer.raysplit
+        self._comm = trainer.raysplit.comm
         self._uploads = reporting.Uploads() if reporting.is_active() else None
         self._reported = 0  # entries of the log history
         self.latest: Path | None = None
@@ -90,7 +92,8 @@ class Saving:
     def _write_own_files(self, folder: Path, manifest: Manifest) -> None:
         """Collective. The manifest lists no files yet, which says that the checkpoint is not complete."""
         trainer, run = self._trainer, self._context.run
-        args, label = trainer.args, f"saving step {manifest.step}"
+        args = trainer.args
+        label = f"saving step {manifest.step}"
         state: dict[str, Any] = {
             "version": VERSION,
             "call": self._call,

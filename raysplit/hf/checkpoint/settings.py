@@ -55,7 +55,8 @@ def compare(stored: Mapping[str, Any], given: Mapping[str, Any], not_given: Cont
     changed = [name for name in _TOLD_OF if name in stored and name in given and stored[name] != given[name]]
     applied = [f"{name} {stored[name]} -> {given[name]}" for name in changed]
 
-    before, now = _excluded(stored), _excluded(given)
+    before = _excluded(stored)
+    now = _excluded(given)
     if before & now:
         kept.append(f"{len(before & now):,} lines of exclude")
     if now - before:

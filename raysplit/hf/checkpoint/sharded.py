@@ -90,7 +90,8 @@ class Sharded(TrainerMixin):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if not checkpoint or not (saved := load_versioned(Path(checkpoint, SHARDED_NAME), VERSION, mmap=True)):
             return
-        optimizer, by_rank = saved["optimizer"], saved["version"] > 1
+        optimizer = saved["optimizer"]
+        by_rank = saved["version"] > 1
         if by_rank:
             empty = states.get_optimizer_state_dict(self.model, self._torch_optimizer(), options=_BY_RANK)["state"]
             for name, own in optimizer["state"].items():

@@ -20,8 +20,10 @@ from raysplit.safe_text import without_credentials
 class Start:
     def __init__(self, trainer: TrainerMixin, resume: Resume | None) -> None:
         """Collective. It changes no file, and raises if a setting is refused."""
-        self._trainer, self._resume = trainer, resume
-        self._context, self._rank = trainer.raysplit, trainer.raysplit.comm.rank
+        self._trainer = trainer
+        self._resume = resume
+        self._context = trainer.raysplit
+        self._rank = trainer.raysplit.comm.rank
         self._leads_its_node = trainer.args.local_process_index == 0
         self._stored = resume.manifest.settings if resume else {}
         self._rates: rates.Rates = ()
@@ -92,7 +94,8 @@ class Start:
                 self.manifest.write(Path(self._trainer.args.output_dir, manifests.START_NAME), self._rank)
 
     def _apply_rates(self, resume: Resume) -> None:
-        trainer, stored = self._trainer, self._stored.get("rates")
+        trainer = self._trainer
+        stored = self._stored.get("rates")
         if (resume.state or {}).get("only_model"):
             return
         if stored is None:

@@ -15,7 +15,9 @@ from raysplit.stream.batch.step import Step
 
 def unprepared(trainer: Any, get_loader: Callable[[], Any]) -> tuple[Any, bool]:
     """The trainer's own loader, and whether it was kept from being sharded. One that shards itself was not."""
-    args, accelerator, met = trainer.args, trainer.accelerator, []
+    args = trainer.args
+    accelerator = trainer.accelerator
+    met = []
 
     def leave_whole(loader: Any, *_: Any, **__: Any) -> Any:
         met.append(loader)

@@ -151,7 +151,9 @@ def _collator(trainer: Trainer, kind: Kind, data: StreamDataset, purpose: Purpos
 
 def _source_options(trainer: Trainer, kind: Kind, data: StreamDataset, purpose: Purpose, name: str) -> SourceOptions:
     """Only a source of a mix has a `name`."""
-    args, source, recipe = trainer.args, data.source, data.recipe
+    args = trainer.args
+    source = data.source
+    recipe = data.recipe
     needs_keys = purpose.is_training or source.skip_rules.exclusion.lines
     # TRL passes `seed` to shuffle(), where Trainer's own sampler would prefer `data_seed`.
     seed = data_seed(args) if recipe.shuffle_seed in (None, args.seed) else recipe.shuffle_seed

@@ -83,7 +83,10 @@ class Call:
 
     def _one_by_one(self, rows: Sequence[Row]) -> Trace:
         """Such a call is always working on the last row that it was given."""
-        latest, made, parents, failures = -1, [], [], {}
+        latest = -1
+        made = []
+        parents = []
+        failures = {}
 
         def untried() -> Iterator[Row]:
             nonlocal latest
@@ -247,12 +250,13 @@ class Recipe:
     def _preview(self, table: pa.Table) -> Row:
         """Filters are left out, so that there is always something to look at."""
         (row,) = self.decoder.rows(table)
-        for call in (call for call in self.calls if call.method != "filter"):
-            whole = {name: value for name, value in call.keywords.items() if name != "drop_last_batch"}
-            made, _, failures = replace(call, keywords=whole).trace([row])
-            if failures:
-                call.check_columns([row], failures)
-                raise failures[0]
-            row = made[0] if made else call.instead or row
+        for call in self.calls:
+            if call.method != "filter":
+                whole = {name: value for name, value in call.keywords.items() if name != "drop_last_batch"}
+                made, _, failures = replace(call, keywords=whole).trace([row])
+                if failures:
+                    call.check_columns([row], failures)
+                    raise failures[0]
+                row = made[0] if made else call.instead or row
         with users_code:
             return self.on_access([row])[0] if self.on_access else row

@@ -126,7 +126,8 @@ class RecipeTransform(Transform):
         return pair._replace(cut=max(len(a.ids) - len(b.ids) for a, b in zip(whole, kept, strict=True)))
 
     def _jobs(self, stage: range, rows: list[Traced], stats: Stats, flush: bool) -> list[Work]:
-        index, call = stage.start, self._recipe.calls[stage.start]
+        index = stage.start
+        call = self._recipe.calls[stage.start]
         if not (size := call.batch_size):
             parts = self._workers.count if self._workers and not call.keywords.get("batched") else 1
             size = -(-len(rows) // parts) or 1

@@ -27,7 +27,8 @@ BEFORE_THE_GROUP = (
 )
 
 
-_HEAD_ROWS, _HEAD_BYTES = 32, 1 << 20
+_HEAD_ROWS = 32
+_HEAD_BYTES = 1 << 20
 
 
 class PeekedShard:
@@ -69,8 +70,9 @@ class PeekedShard:
 
     def _first_rows(self, block: pa.Table) -> pa.Table:
         """Where rows may be passed over, the first may be one of those."""
-        count = min(len(block), _HEAD_ROWS, _HEAD_BYTES * len(block) // max(1, block.nbytes))
-        return block.take(np.arange(max(1, count * self.skip_rules.passes_over_rows)))
+        fitting = _HEAD_BYTES * len(block) // max(1, block.nbytes)
+        count = min(len(block), _HEAD_ROWS, fitting) if self.skip_rules.passes_over_rows else 1
+        return block.take(np.arange(max(1, count)))
 
     def _fetch_head(self, reader: Reader) -> tuple[pa.Table, float]:
         """Returns the first rows, and the bytes of a row in their block.
@@ -78,7 +80,8 @@ class PeekedShard:
         It goes on as soon as any rank has a row: another may get none until the stream is consumed. Rows that come in
         one order start on rank 0, so there it waits for that.
         """
-        block, deadline = reader.worker.submit(reader.peek), time.monotonic() + self.timeout
+        block = reader.worker.submit(reader.peek)
+        deadline = time.monotonic() + self.timeout
         while True:
             done = bool(wait([block], POLL_S).done)
             error = block.exception() if done else None

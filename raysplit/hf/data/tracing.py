@@ -49,14 +49,16 @@ class Tracer:
     """It may run in another process, so all that it finds is in what it returns."""
 
     def __init__(self, recipe: Recipe, is_thorough: bool) -> None:
-        self._calls, tokenizing = recipe.calls, recipe.find("tokenize_fn")
+        self._calls = recipe.calls
+        tokenizing = recipe.find("tokenize_fn")
         tokenizer = tokenizing and tokenizing.keywords["fn_kwargs"]["processing_class"]
         self._accountant = Accountant(tokenizer, recipe.silenced, recipe.accounted, is_thorough)
         self._order_checks = [OrderCheck() for _ in recipe.calls]
         self._has_passed: set[int] = set()  # the calls that have made a row
 
     def __call__(self, job: Work) -> tuple[Outcome, Stats]:
-        (rows, spent, notes), stats = Outcome(job.rows, [], []), Stats()
+        (rows, spent, notes) = Outcome(job.rows, [], [])
+        stats = Stats()
         for index in job.calls:
             call = _singly(self._calls[index]) if job.singly else self._calls[index]
             if call.reads_layout or call.trl_function:
@@ -64,8 +66,9 @@ class Tracer:
             rows, gone, noted = self._through(index, call, rows, stats) if rows else Outcome([], [], [])
             spent += [each._replace(row={}, given=None) for each in gone]
             notes += noted
-            for each in rows if call.trl_function == "tokenize_fn" else ():
-                notes += map(each.note, self._accountant.left_out(each.given or {}, each.row))
+            if call.trl_function == "tokenize_fn":
+                for each in rows:
+                    notes += map(each.note, self._accountant.left_out(each.given or {}, each.row))
         return Outcome(rows, spent, notes), stats
 
     def _through(self, index: int, call: Call, given: list[Traced], stats: Stats) -> Outcome:
@@ -74,8 +77,9 @@ class Tracer:
             self._has_passed.add(index)
         elif len(failures) >= _LACKING_ROWS and index not in self._has_passed:
             call.check_columns([each.row for each in given], failures)
-        for n in (n for n, error in failures.items() if isinstance(error, JobError)):
-            raise JobError(str(given[n].note(failures[n]))) from failures[n]
+        for n, error in failures.items():
+            if isinstance(error, JobError):
+                raise JobError(str(given[n].note(failures[n]))) from failures[n]
         notes = [given[n].note(error) for n, error in failures.items()]
         good = [n for n in range(len(given)) if n not in failures]
         if call.method != "spread" and (parents is None or call.keywords.get("batched")):
@@ -89,9 +93,11 @@ class Tracer:
             return Outcome(
                 list(map(Traced, rows, origins, products_of(items_of(given), len(rows)).tolist())), given, notes
             )
-        made, cuts = [], call.trl_function == "truncate"
+        made = []
+        cuts = call.trl_function == "truncate"
         for row, before in zip(rows, map(given.__getitem__, parents), strict=True):
-            made.append(before._replace(row=row, cut=before.cut + cuts * (_tokens(before.row) - _tokens(row))))
+            cut = _tokens(before.row) - _tokens(row) if cuts else 0
+            made.append(before._replace(row=row, cut=before.cut + cut))
         gone = sorted(set(range(len(given))).difference(parents))
         notes += [given[n].note(call.drops) for n in gone if n not in failures]
         return Outcome(made, [given[n] for n in gone], notes)

@@ -84,7 +84,8 @@ def sequence_slice(batch: Mapping[str, Any], batch_size: int, part: int, parts: 
 
     Rows and tokens with no loss make the batch up to its size.
     """
-    ids, labels = batch.get("input_ids"), batch.get("labels")
+    ids = batch.get("input_ids")
+    labels = batch.get("labels")
     if not isinstance(ids, torch.Tensor) or not isinstance(labels, torch.Tensor) or labels.shape != ids.shape:
         raise InputError("Ulysses is for causal language models: each batch needs input_ids, and labels of that shape.")
     check_right_padded(batch)

@@ -47,11 +47,13 @@ def prepare_arguments(args: Arguments) -> Arguments:
         integration.unset_hf_deepspeed_config()
     is_foreign = as_given.is_from_another_process(args)
     if is_cpu_worker():
-        args.use_cpu, args.dataloader_pin_memory = True, False
+        args.use_cpu = True
+        args.dataloader_pin_memory = False
     elif args.use_cpu and compat.in_train_worker() and is_foreign:
         # A driver with no GPU cannot build TRL's arguments without it.
         logger.warning("use_cpu was set where the arguments were built. This worker has a GPU, so it is turned off.")
-        args.use_cpu, args.dataloader_pin_memory = False, True
+        args.use_cpu = False
+        args.dataloader_pin_memory = True
     if is_foreign:
         as_given.fit_again(args, _world())
     if args.fsdp and args.use_cpu and current_rank() == 0:
@@ -89,7 +91,8 @@ def _world() -> int:
 
 
 def _fit_groups(args: TrainingArguments, config: dict) -> None:
-    groups, given = Parallelism.of(config, args.parallelism_config), args.parallelism_config
+    groups = Parallelism.of(config, args.parallelism_config)
+    given = args.parallelism_config
     if groups.group_size > 1:
         config["train_batch_size"] = "auto"  # it has been checked, and transformers would check it against all ranks
     if groups.sequence > 1 and given.dp_replicate_size * given.dp_shard_size == 1:

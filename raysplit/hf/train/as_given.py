@@ -10,7 +10,8 @@ from raysplit.errors import InputError
 
 # The fields that a constructor fills in from the number of workers or from the device.
 _FITTED = ("generation_batch_size", "steps_per_generation", "pad_to_multiple_of", "dataloader_pin_memory")
-_GIVEN, _PROCESS = "_raysplit_given", "_raysplit_process"
+_GIVEN = "_raysplit_given"
+_PROCESS = "_raysplit_process"
 
 
 def _this_process() -> str:

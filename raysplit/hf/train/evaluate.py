@@ -30,7 +30,8 @@ class EvalLoader:
         self._trainer = trainer
         self.end_of_dataloader = False
         self.ids: list[Any] | None = None
-        self._loss_sum, self._weight = 0.0, 0
+        self._loss_sum = 0.0
+        self._weight = 0
         self._loss_comes_next = False
 
     def _steps(self) -> Iterator[tuple[Any, Step]]:
@@ -48,7 +49,9 @@ class EvalLoader:
 
     def __iter__(self) -> Iterator[Any]:
         trainer, context = self._trainer, self._trainer.raysplit
-        self.ids, self._loss_sum, self._weight = [], 0.0, 0
+        self.ids = []
+        self._loss_sum = 0.0
+        self._weight = 0
         for batch, step in self._steps():
             with context.at("an evaluation batch").fail_together():
                 inputs = self._inputs(batch)
@@ -86,7 +89,8 @@ class EvalLoader:
 
     def totals(self) -> tuple[float, int]:
         """Collective. The mean loss, which is 0 if no label counts, and the rows."""
-        context, mine = self._trainer.raysplit, [self._loss_sum, self._weight, self._rows()]
+        context = self._trainer.raysplit
+        mine = [self._loss_sum, self._weight, self._rows()]
         everyone = context.at("the end of an evaluation").gather_json(mine)
         loss, weight, rows = map(sum, zip(*everyone, strict=True))
         return loss / max(1, weight), rows
@@ -189,13 +193,15 @@ class Evaluation(Weighting):
         with self.raysplit.comm.pulse.during("evaluating"):
             if not isinstance(dataloader, EvalLoader):
                 return super().evaluation_loop(*arguments)
-            self._eval_loader, self.gather_function = dataloader, dataloader.gather
+            self._eval_loader = dataloader
+            self.gather_function = dataloader.gather
             self.accelerator.gradient_state._add_dataloader(dataloader)
             try:
                 output = super().evaluation_loop(*arguments)
             finally:
                 self.accelerator.gradient_state._remove_dataloader(dataloader)
-                self._eval_loader, self.gather_function = None, self.accelerator.gather_for_metrics
+                self._eval_loader = None
+                self.gather_function = self.accelerator.gather_for_metrics
             loss, rows = dataloader.totals()
         if output.metrics is not None and f"{metric_key_prefix}_loss" in output.metrics:
             output.metrics[f"{metric_key_prefix}_loss"] = loss

@@ -123,7 +123,7 @@ class Generating(Evaluation):
         if isinstance(data, datasets.Dataset) and data.format["type"] != "custom":
             comm, step = self.raysplit.comm, self.raysplit.comm.world
             own = data.with_format("arrow")[list(range(comm.rank, len(data), step))]
-            data = as_dataset([own] * bool(len(own)), timeout=self.raysplit.timeout)
+            data = as_dataset([own] if len(own) else [], timeout=self.raysplit.timeout)
         return GenerationLoader(self, data, False) if hasattr(data, "is_raysplit_stream") else get_own_loader()
 
     def batch_weight(self, batch: Any, size: int) -> int:
@@ -144,7 +144,8 @@ class Generating(Evaluation):
     @contextlib.contextmanager
     def _generating(self) -> Iterator[None]:
         """Each token that is sampled counts as progress. Rewards and vLLM get the watchdog's longer limit."""
-        pulse, model = self.raysplit.comm.pulse, self.accelerator.unwrap_model(self.model)
+        pulse = self.raysplit.comm.pulse
+        model = self.accelerator.unwrap_model(self.model)
         note = torch.compiler.disable(lambda *_: pulse.note_progress())
         with pulse.during("generating", patient=True), model.get_input_embeddings().register_forward_pre_hook(note):
             yield
@@ -179,7 +180,8 @@ class Generating(Evaluation):
         if fillers.IS_REAL in inputs:
             inputs, count = fillers.real_rows(inputs)
             sizes = context.at("the fillers of a generation").gather([count])[:, 0].tolist()
-        count, scale = sizes[context.comm.rank], 1.0
+        count = sizes[context.comm.rank]
+        scale = 1.0
         if self.model.training and not context.kind.loss_is_over_generated_tokens(self.args):
             scale = run.row_scale(count)
         elif self.model.training and context.kind.mean_over == "rows":
@@ -189,7 +191,8 @@ class Generating(Evaluation):
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         loss = super().training_step(model, inputs, *arguments, **keywords)
-        times, run = self._metrics["train"]["step_time"], self.raysplit.run
+        times = self._metrics["train"]["step_time"]
+        run = self.raysplit.run
         if isinstance(inputs, Slice) and run.update_is_over:  # TRL has taken each step for an update
             times[-run.update_steps :] = [sum(times[-run.update_steps :])]
         return loss

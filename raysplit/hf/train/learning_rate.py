@@ -92,7 +92,8 @@ class DeepSpeedPacing:
     """Before each update, gives DeepSpeed's scheduler the number of steps that puts it where the run has got to."""
 
     def __init__(self, trainer: TrainerMixin) -> None:
-        self._trainer, self._by_ratio = trainer, _warms_up_by_ratio(trainer)
+        self._trainer = trainer
+        self._by_ratio = _warms_up_by_ratio(trainer)
         self._decays = (_deepspeed_schedule(trainer) or {})["params"].get("total_num_steps") == "auto"
 
     def pace(self, progress: Progress) -> None:
@@ -102,14 +103,16 @@ class DeepSpeedPacing:
         if progress.updates == 1 or not progress.warmup:
             by_ratio = max(2, self._trainer.args.get_warmup_steps(total))
             progress.set_warmup(by_ratio if self._by_ratio else scheduler.warmup_num_steps)
-        scheduler.warmup_num_steps, scheduler.inverse_log_warm_up = progress.warmup, 1 / math.log(progress.warmup)
+        scheduler.warmup_num_steps = progress.warmup
+        scheduler.inverse_log_warm_up = 1 / math.log(progress.warmup)
         if self._decays:
             done = progress.updates - progress.warmup
             scheduler.total_num_steps = progress.warmup + done / progress.schedule if progress.schedule else total
 
 
 def _needs_steps(trainer: TrainerMixin) -> str | None:
-    args, ratio = trainer.args, 0 < trainer.args.warmup_steps < 1
+    args = trainer.args
+    ratio = 0 < trainer.args.warmup_steps < 1
     if _deepspeed_schedule(trainer) or _has_own_scheduler(trainer):
         return None
     if _overrides_scheduler(trainer):

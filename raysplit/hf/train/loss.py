@@ -51,7 +51,9 @@ class Weighting(TrainerMixin):
             args.average_tokens_across_devices,
             getattr(self, "current_gradient_accumulation_steps", 1),
         )
-        context.batch, args.average_tokens_across_devices, self.current_gradient_accumulation_steps = share, False, 1
+        context.batch = share
+        args.average_tokens_across_devices = False
+        self.current_gradient_accumulation_steps = 1
         try:
             yield
         finally:

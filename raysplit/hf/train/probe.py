@@ -25,7 +25,8 @@ def check_packing(trainer: TrainerMixin, stream: Stream) -> None:
     packing, context = stream.batches.packing, trainer.raysplit
     if context.probed or packing is None or isinstance(packing, Wrapping) or packing.max_length < 4:
         return
-    model, length = trainer.model_wrapped, min(_LENGTH, packing.max_length // 2)
+    model = trainer.model_wrapped
+    length = min(_LENGTH, packing.max_length // 2)
     modes = {each: each.training for each in model.modules()}  # in an evaluation, DDP's differs from its model's
     for each in modes:
         each.training = type(each).__name__ == "Linear4bit"  # which on CPUs would repack itself for inference, for good

@@ -148,7 +148,8 @@ class Run:
     def _pull(self, epoch: Iterator[Any], most: int) -> tuple[list[Any], list[Step]]:
         """Collective. Returns the batches of what the stream takes for an update."""
         stream = self.stream
-        batches, steps = [], []
+        batches = []
+        steps = []
         try:
             for batch in epoch:
                 step = stream.step

@@ -40,7 +40,9 @@ IN_EFFECT = """
 
 
 def warnings(trainer: Trainer) -> Iterator[str]:
-    args, train, evaluated = trainer.args, trainer.train_dataset, trainer.eval_dataset
+    args = trainer.args
+    train = trainer.train_dataset
+    evaluated = trainer.eval_dataset
     evaluated = list(filter(is_streamed, evaluated.values() if isinstance(evaluated, Mapping) else [evaluated]))
     if not is_streamed(train) and not evaluated:
         return

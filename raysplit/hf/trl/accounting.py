@@ -37,7 +37,8 @@ class Text(NamedTuple):
 
 def is_prose(text: str) -> bool:
     """Sentences are. Ids, names, categories, paths and numbers are not."""
-    start, end = text[:400], text.rstrip().rstrip("\"')")[-1:]
+    start = text[:400]
+    end = text.rstrip().rstrip("\"')")[-1:]
     if unspaced := len(_UNSPACED.findall(start)):
         return unspaced >= 12 or end in "。？！?!"
     words = [word for word in start.split() if any(map(str.isalpha, word))]
@@ -60,8 +61,9 @@ def _texts(value: Any, key: str, role: str, is_said: bool, is_content: bool = Fa
     if isinstance(value, str):
         yield from _in_text(value, key, role, is_said)
     elif isinstance(value, list):
-        for item in value if value and not isinstance(value[0], int | float) else ():
-            yield from _texts(item, key, role, is_said, is_content)
+        if value and not isinstance(value[0], int | float):
+            for item in value:
+                yield from _texts(item, key, role, is_said, is_content)
     elif isinstance(value, Mapping):
         if not role and is_turn(value):
             role = str(value.get("role") or value.get("from"))
@@ -104,8 +106,10 @@ class Accountant:
         self, tokenizer: Any, silenced: Container[str], only: Container[str] | None, is_thorough: bool
     ) -> None:
         """If it `is_thorough`, it checks every row, and also names the values that are no prose."""
-        self._tokenizer, self._silenced = getattr(tokenizer, "tokenizer", tokenizer), silenced
-        self._only, self._is_thorough = only, is_thorough
+        self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        self._silenced = silenced
+        self._only = only
+        self._is_thorough = is_thorough
         self._seen: Counter[Any] = Counter()
         self._verdicts: dict[Any, list[tuple[str, str]]] = {}
 

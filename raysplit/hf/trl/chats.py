@@ -144,13 +144,15 @@ def _as_turns(given: Any) -> list[Row]:
     roles, contents = (
         [turn.pop(key, None) for key in keys] for keys in (("role", "from"), ("content", "value", "parts"))
     )
-    role, content = parts.text_of(roles[0] or roles[1]), next((each for each in contents if each is not None), None)
+    role = parts.text_of(roles[0] or roles[1])
+    content = next((each for each in contents if each is not None), None)
     name = str(role).strip().lower()
     role = _ALIASES.get(name, name if name in (*ROLES, "function_call") else role)
     calls = _listed(_stored(turn.pop("tool_calls", None), "tool_calls") or [])
     if role == "function_call":
         calls = [{"type": "function", "function": call} for call in _listed(_stored(content, "a function_call turn"))]
-        role, content = "assistant", ""
+        role = "assistant"
+        content = ""
     elif call := turn.pop("function_call", None):  # OpenAI's earlier form
         calls = [{"type": "function", "function": call}]
     if content is None and not calls:
@@ -206,8 +208,9 @@ def with_arguments_as_text(row: Row) -> Row:
 def with_results_as_text(row: Row) -> Row:
     """For the templates that cannot render a tool's result as an object."""
     row = _copied(row)
-    for turn in (turn for turn in turns_of(row) if not isinstance(turn["content"], str)):
-        turn["content"] = json.dumps(turn["content"], ensure_ascii=False, default=str)
+    for turn in turns_of(row):
+        if not isinstance(turn["content"], str):
+            turn["content"] = json.dumps(turn["content"], ensure_ascii=False, default=str)
     return row
 
 

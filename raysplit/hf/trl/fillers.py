@@ -58,7 +58,8 @@ def _for_real_rows(function: Callable[..., Any], own: Slice) -> Callable[..., An
 
 def taken_out(trainer: Any, own: Slice, made: Row, has_logged_kl: bool) -> Row:
     """What TRL has made of a generation, with no tokens in its fillers. Its metrics and logs are corrected too."""
-    metrics, gather_all = trainer._metrics["train" if trainer.model.training else "eval"], trainer.accelerator.gather
+    metrics = trainer._metrics["train" if trainer.model.training else "eval"]
+    gather_all = trainer.accelerator.gather
     mask = made["completion_mask"]
     is_real = torch.arange(len(own), device=mask.device) < own.real
     made = {**made, "completion_mask": mask * is_real[:, None], IS_REAL: is_real}
@@ -69,9 +70,10 @@ def taken_out(trainer: Any, own: Slice, made: Row, has_logged_kl: bool) -> Row:
     if shares := metrics.get("frac_reward_zero_std"):
         shares[-1] = min(1.0, shares[-1] * (1 + own.fillers_in_all / own.real_in_all))
     for logs in (each.values() if isinstance(each, dict) else [each] for each in trainer._logs.values()):
-        for log in (log for log in logs if len(log) >= own.fillers_in_all):
-            for _ in range(own.fillers_in_all):
-                log.pop()
+        for log in logs:
+            if len(log) >= own.fillers_in_all:
+                for _ in range(own.fillers_in_all):
+                    log.pop()
     return made
 
 
@@ -95,9 +97,11 @@ def _rows(values: Any, rows: list[int]) -> Any:
 @contextlib.contextmanager
 def kept_from_metrics(trainer: Any, metrics: dict[str, list[Any]], sizes: list[int]) -> Iterator[None]:
     """A rank with no real row adds nothing to a sum, and a step with none on any rank logs nothing."""
-    lengths, reduce = {name: len(values) for name, values in metrics.items()}, trainer.accelerator.reduce
+    lengths = {name: len(values) for name, values in metrics.items()}
+    reduce = trainer.accelerator.reduce
     idle = {} if sizes[trainer.raysplit.comm.rank] else {"reduce": lambda values, **how: reduce(values * 0, **how)}
     with replacing(trainer.accelerator, **idle):
         yield
-    for name, values in metrics.items() if not any(sizes) else ():
-        del values[lengths.get(name, 0) :]
+    if not any(sizes):
+        for name, values in metrics.items():
+            del values[lengths.get(name, 0) :]

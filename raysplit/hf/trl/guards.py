@@ -31,7 +31,8 @@ class Tokenizing:
     """Stands in for the `tokenize_fn` that TRL maps over the rows."""
 
     def __init__(self, tokenize: Callable[..., Row]) -> None:
-        self._tokenize, self._is_sft = tokenize, "sft" in tokenize.__module__
+        self._tokenize = tokenize
+        self._is_sft = "sft" in tokenize.__module__
         self._is_kto = "kto" in tokenize.__module__
         self._checks: dict[Any, int] = {}
         self._renders_objects: bool | None = None  # the template, as a tool's result
@@ -209,9 +210,10 @@ def _check_rendering(chat: list[Row], render: Callable[[list[Row]], str]) -> Non
             by_role[turn["role"]] = by_role.get(turn["role"], False) or is_shown
     if by_role and not any(by_role.values()):
         raise JobError(f"The chat template's rendering holds none of this chat's text. {_TEMPLATE_FIX}")
-    for role in (role for role, is_shown in by_role.items() if not is_shown):
-        if role not in ("system", "developer"):  # the accounting warns of those
-            raise JobError(f"The chat template leaves out the text of the {role!r} turns. {_TEMPLATE_FIX}")
+    for role, is_shown in by_role.items():
+        if not is_shown:
+            if role not in ("system", "developer"):  # the accounting warns of those
+                raise JobError(f"The chat template leaves out the text of the {role!r} turns. {_TEMPLATE_FIX}")
     if called := chats.functions_called(chat):
         try:
             without = render([{key: value for key, value in turn.items() if key != "tool_calls"} for turn in chat])

@@ -29,7 +29,8 @@ class Content:
 
     def _add(self, given: Any) -> None:
         part = _present(given) if isinstance(given, Mapping) else {}
-        kind, text = str(part.get("type", "")), text_of(given)
+        kind = str(part.get("type", ""))
+        text = text_of(given)
         if part.get("thought") is True and text is not None:  # Gemini
             self.thoughts.append(text)
         elif text is not None:

@@ -28,7 +28,8 @@ class Generations:
 
     @staticmethod
     def of(args: Any, world: int, training: bool = True) -> "Generations":
-        copies, accumulation = getattr(args, "num_generations", 1), args.gradient_accumulation_steps
+        copies = getattr(args, "num_generations", 1)
+        accumulation = args.gradient_accumulation_steps
         if not training:
             copies = getattr(args, "num_generations_eval", None) or copies
             fewest = world // math.gcd(world, copies)  # that give all ranks equal slices
@@ -63,16 +64,21 @@ class Slicer:
     """Every rank gets all of a generation's rows, and takes its slice of their copies."""
 
     def __init__(self, sizes: Generations, rank: int, world: int, names: Iterable[str]) -> None:
-        self._sizes, self._rank, self._world, self._names = sizes, rank, world, dict.fromkeys(names)
+        self._sizes = sizes
+        self._rank = rank
+        self._world = world
+        self._names = dict.fromkeys(names)
 
     def __call__(self, rows: list[Row]) -> Slice:
         # TRL takes the columns of the first row for those of all, and a reward function may need one that few have.
         self._names |= dict.fromkeys(name for row in rows for name in row)
-        copies, slots = self._sizes.copies, self._sizes.prompts * self._sizes.copies
+        copies = self._sizes.copies
+        slots = self._sizes.prompts * self._sizes.copies
         start, stop = (slots // self._world * rank for rank in (self._rank, self._rank + 1))
         own = Slice(copy.deepcopy(self._names | rows[slot // copies % len(rows)]) for slot in range(start, stop))
         own.real_in_all = len(rows) * copies
-        own.real, own.fillers_in_all = max(0, min(stop, own.real_in_all) - start), slots - own.real_in_all
+        own.real = max(0, min(stop, own.real_in_all) - start)
+        own.fillers_in_all = slots - own.real_in_all
         return own
 
 
@@ -81,7 +87,8 @@ class Prompting:
 
     def __init__(self, trainer: Any, are_chats: bool) -> None:
         """The trainer's own tokenizer is in use on another thread."""
-        self.processor, self._are_chats = copy.deepcopy(trainer.processing_class), are_chats
+        self.processor = copy.deepcopy(trainer.processing_class)
+        self._are_chats = are_chats
         self._is_optional = getattr(trainer, "environment_factories", None) is not None
         self._settings = {
             "chat_template": getattr(trainer, "chat_template", None),

@@ -50,7 +50,8 @@ class TensorCollator(Collator):
             }
             self._check_names(list(padded))
             return lambda start, stop: {name: values[start:stop] for name, values in padded.items()} | NO_CACHE
-        table, bounds = columns.visible(units.table), units.bounds.tolist()
+        table = columns.visible(units.table)
+        bounds = units.bounds.tolist()
         self._check_names(table.column_names)
         cuts = {name: self._column(name, columns.whole(table[name])) for name in table.column_names}
         return lambda start, stop: {name: cut(bounds[start], bounds[stop]) for name, cut in cuts.items()}
@@ -67,9 +68,10 @@ class TensorCollator(Collator):
         return self._dtypes.get(name) if isinstance(self._dtypes, Mapping) else self._dtypes
 
     def _check_names(self, found: list[str]) -> None:
-        for name in self._dtypes if isinstance(self._dtypes, Mapping) else ():
-            if name not in found:
-                raise missing_column(name, found, "Correct it in dtypes.")
+        if isinstance(self._dtypes, Mapping):
+            for name in self._dtypes:
+                if name not in found:
+                    raise missing_column(name, found, "Correct it in dtypes.")
 
     def _column(self, name: str, array: pa.Array) -> Cut:
         dtype = self._dtype(name)
@@ -114,10 +116,12 @@ def _list_cut(flat: torch.Tensor, lengths: np.ndarray) -> Cut:
     if (lengths == lengths[0]).all():
         rows = flat.view(len(lengths), int(lengths[0]))
         return lambda start, stop: rows[start:stop]
-    sizes, offsets = lengths.tolist(), columns.offsets_of(lengths).tolist()
+    sizes = lengths.tolist()
+    offsets = columns.offsets_of(lengths).tolist()
 
     def cut(start: int, stop: int) -> Any:
-        values, parts = flat[offsets[start] : offsets[stop]], sizes[start:stop]
+        values = flat[offsets[start] : offsets[stop]]
+        parts = sizes[start:stop]
         return values.view(len(parts), parts[0]) if len(set(parts)) == 1 else list(values.split(parts))
 
     return cut

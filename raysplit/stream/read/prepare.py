@@ -119,7 +119,8 @@ class RowPreparer:
 
     def _sort_out(self, tables: list[pa.Table]) -> tuple[list[pa.Table], list[MaybeDone], bool]:
         """Returns the tables in which no row can be done, the others, and whether any had a stranger."""
-        fresh, maybe_done = [], []
+        fresh = []
+        maybe_done = []
         has_stranger = False
         for table in map(self._add_keys, tables):
             found = self._ledger.look_up(table)

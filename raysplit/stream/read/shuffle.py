@@ -70,7 +70,8 @@ class ShuffleBuffer:
         if count <= 0:
             return columns.EMPTY
         draws = self.rng.multivariate_hypergeometric([table.num_rows for table, _ in self._tables], count)
-        taken, kept = [], []
+        taken = []
+        kept = []
         for (table, stored), drawn in zip(self._tables, draws, strict=True):
             taken.append(table.slice(0, drawn))
             rest = table.slice(drawn)

@@ -184,7 +184,8 @@ def products_of(items: np.ndarray, count: int) -> np.ndarray:
     """The items of `count` rows that were made of these in an unknown way. They are spread over the same places."""
     products = np.zeros(count, ITEM)
     if count == len(items):
-        products["pass"], products["place"] = items["pass"], items["place"]
+        products["pass"] = items["pass"]
+        products["place"] = items["place"]
     elif count:
         start = items["place"].min() - ROW
         products["pass"] = items["pass"].max()

@@ -126,7 +126,9 @@ class IdSet:
 
     def __init__(self, repeated: Callable[[str], Exception], strict: bool = True) -> None:
         """A set that is not `strict` raises only when it is asked for its bitmap."""
-        self._repeated, self._strict, self._bitmap = repeated, strict, BitMap64()
+        self._repeated = repeated
+        self._strict = strict
+        self._bitmap = BitMap64()
         self._repeat: int | None = None
         self._waiting = bytearray()
         self._parts = 0  # at most this many
@@ -160,7 +162,8 @@ class IdLedger(Ledger):
     def __init__(self, id_column: str, record: Buffer = b"") -> None:
         self.id_column: str = id_column
         self._record = read_bitmap(record)
-        self._claims, self._seen = IdSet(self._repeated), IdSet(self._repeated)
+        self._claims = IdSet(self._repeated)
+        self._seen = IdSet(self._repeated)
         self._committed = IdSet(self._repeated, strict=False)  # it is filled where an error would reach one rank only
         self.earlier = len(self._record)
 
