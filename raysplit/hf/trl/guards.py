@@ -211,9 +211,8 @@ def _check_rendering(chat: list[Row], render: Callable[[list[Row]], str]) -> Non
     if by_role and not any(by_role.values()):
         raise JobError(f"The chat template's rendering holds none of this chat's text. {_TEMPLATE_FIX}")
     for role, is_shown in by_role.items():
-        if not is_shown:
-            if role not in ("system", "developer"):  # the accounting warns of those
-                raise JobError(f"The chat template leaves out the text of the {role!r} turns. {_TEMPLATE_FIX}")
+        if not is_shown and role not in ("system", "developer"):  # the accounting warns of those
+            raise JobError(f"The chat template leaves out the text of the {role!r} turns. {_TEMPLATE_FIX}")
     if called := chats.functions_called(chat):
         try:
             without = render([{key: value for key, value in turn.items() if key != "tool_calls"} for turn in chat])
