@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raysplit.arrow import columns, objects, tensors
+from raysplit.arrow import columns, json_values, objects, tensors
 from raysplit.errors import InputError
 
 _RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
@@ -160,6 +160,8 @@ def _extension(array: pa.Array) -> pa.Array:
     storage = array.storage
     name = array.type.extension_name
     present = columns.present_in(storage)
+    if name == json_values.NAME:
+        return columns.spread(objects.from_json(storage.drop_null()), present)
     if name == _RAY_RAGGED_TENSOR:
         data, shapes = storage.flatten()
         values = _numbers(data.flatten())

@@ -18,10 +18,14 @@ SOURCE = "__raysplit_source"  # the number of its source in a mix
 PASS, POSITION = "__raysplit_of_pass", "__raysplit_position"  # where it stands in its source
 MARK = "__raysplit_mark"  # its read task and its number there. The reader takes this off again
 SHARE = "__raysplit_share"  # how much of its pass has been read with it, by an estimate. The reader takes this off too
+# Of an envelope, which `files/parcels.py` explains.
+PRODUCTS = "__raysplit_products"  # the rows that Ray Data's steps have made of its row
+FILE_KEY = "__raysplit_file_key"  # the key of that row, as the file has it
+BLOCK_KEY = "__raysplit_block_key"  # 0, unless the products are known only to have been made of its whole block
 ORDER = "__raysplit_order"  # its place among the rows that a rank is sent
 ITEM_FIELD = "__raysplit_item_"  # starts the names of a stored row's numbers
 ORIGIN = (KEY, FILE, AT, ID, ID_TEXT)  # these say which row it is, and stay with all that is made of it
-HIDDEN = (*ORIGIN, SOURCE, FIRST, RECORD, PASS, POSITION, MARK, SHARE, ORDER)
+HIDDEN = (*ORIGIN, SOURCE, FIRST, RECORD, PASS, POSITION, MARK, SHARE, ORDER, PRODUCTS, FILE_KEY, BLOCK_KEY)
 MOST_RARE_COLUMNS = 256  # that rows which are held together may have beyond those of the widest. Each costs every row
 
 _LONG_RUN = 16  # rows

@@ -1,6 +1,6 @@
-"""Every use of a private name of Ray's. `health/seams.py` lists them, and the tests on real Ray call each.
+"""Every private name of Ray's, but for the fields of a plan's operators.
 
-Ray is imported only when a caller has already shown that it is in use.
+`health/seams.py` lists them, and the tests on real Ray call each. Ray is imported only once a caller has used it.
 """
 
 import functools
@@ -8,7 +8,9 @@ import logging
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from raysplit.errors import RaysplitError
 
 T = TypeVar("T")
 
@@ -27,6 +29,10 @@ def fail_train_worker(error: BaseException) -> None:
 
     runner = _train_context().execution_context.training_thread_runner
     runner.get_exception_queue().put(UserExceptionWithTraceback(error, f"{type(error).__name__}: {error}"))
+
+
+def is_ray_running() -> bool:
+    return sys.modules["ray"].is_initialized()
 
 
 def is_split(shard: Any) -> bool:
@@ -51,120 +57,49 @@ def has_ray_checkpointing(shard: Any) -> bool:
     return getattr(shard, "_checkpointer", None) is not None
 
 
-class SourceFacts(NamedTuple):
-    """What `read_files` knows of its rows, and Ray's plan has no place for."""
-
-    rows: int
-    is_counted: bool  # and not estimated
-    is_shuffled: bool
-    is_seeded: bool
-    signature: str | None
-    rows_at: Any  # reads rows back by their places
+def plan_of(dataset: Any) -> Any:
+    """Returns the last operator of a data set's plan."""
+    return dataset._logical_plan.dag
 
 
-class DatasetFacts(NamedTuple):
-    name: str | None
-    rows: int | None  # where metadata has it
-    estimate: int | None
-    shuffled: bool
-    metadata: dict[bytes, bytes]  # of the source's schema, which Ray's blocks may have lost
-    reads: int  # so far; Ray's shuffles seed each read with this
-    block_rows: int | None  # if its last step cuts it into equal blocks
-    unsteady_steps: tuple[str, ...]
-    is_seeded: bool
-    signature: str | None  # of its files, if its rows come straight from `read_files`
-    can_be_shuffled: bool  # `read_files` has not shuffled it, and no later step depends on the order
-    rows_at: Any  # if its rows come straight from `read_files`
+def with_plan(dataset: Any, operator: Any) -> Any:
+    """Returns a data set that ends in this operator, and shares the context of `dataset`."""
+    return dataset._from_parent(dataset, type(dataset._logical_plan)(operator, dataset.context))
 
 
-WINDOWS_AT_ONCE = 4  # read tasks that shuffle. Each takes a few times its window in memory
-# Keys in a data set's context, for its next read: the row to start from, and a seed to shuffle its files by.
-_MARK = "raysplit_mark"
-_SEED = "raysplit_seed"
-_ROW_WISE = {"MapRows", "MapBatches", "Filter", "FlatMap", "Project", "Download", "StreamingRepartition"}
+def set_plan(dataset: Any, operator: Any) -> None:
+    dataset._logical_plan = with_plan(dataset, operator)._logical_plan
 
 
-# The steps that give their rows in one order on any cluster, if Ray is told to preserve it.
-_STEADY = {
-    *("Read", "ReadFiles", "ListFiles", "InputData", "FromItems", "FromBlocks", "FromNumpy", "FromArrow", "FromPandas"),
-    *("Limit", "Zip", *_ROW_WISE),
-}
+def own_copy(dataset: Any) -> Any:
+    """Returns the same data set with a context of its own. All that are made from one source share theirs."""
+    return with_plan(dataset.copy(dataset, _deep_copy=True), plan_of(dataset))
 
 
-def dataset_facts(shard: Any, timeout: float, footers: bool) -> DatasetFacts:
-    """The facts of the data set behind a shard. A split that would drop rows to make its parts equal stops doing so."""
-
-    def facts(dataset: Any) -> DatasetFacts:
-        top = dataset._logical_plan.dag
-        if split:
-            object.__setattr__(top, "equal", False)  # the stream evens out the steps
-            top = top.input_dependencies[0]
-        rows = top.infer_metadata().num_rows
-        estimate = None
-        if rows is None and (own := _own_facts(_counted_below(top))):
-            rows, estimate = (own.rows, None) if own.is_counted else (None, own.rows)
-        elif rows is None and footers:
-            rows = _rows_in_footers(dataset, _counted_below(top))
-        files = _files_alone(top)
-        return DatasetFacts(
-            name=dataset.name,
-            rows=rows,
-            estimate=estimate,
-            shuffled=_shuffles(top),
-            metadata=_metadata(top),
-            reads=reads_so_far(dataset.context),
-            block_rows=_block_rows(top),
-            unsteady_steps=tuple(dict.fromkeys(filter(None, map(_unsteady_name, _steps(top))))),
-            is_seeded=all(own.is_seeded for own in map(_own_facts, _steps(top)) if own),
-            signature=files.signature if files else None,
-            rows_at=files.rows_at if files else None,
-            can_be_shuffled=_can_be_shuffled(top),
-        )
-
-    split = is_split(shard)
-    return _where_it_runs(shard, lambda dataset, _: facts(dataset), timeout)
+def dataset_of(shard: Any) -> Any:
+    """Returns the data set behind a shard that is no split."""
+    return getattr(shard, "_base_dataset", shard)
 
 
 def reads_so_far(context: Any) -> int:
     return context._execution_idx
 
 
-def next_read(context: Any) -> tuple[int, int, int | None]:
-    """How many reads there have been, the mark of the row to start from, and the seed to shuffle by, if any."""
-    return reads_so_far(context), context.get_config(_MARK, 0), context.get_config(_SEED)
+def set_reads(context: Any, reads: int) -> None:
+    context._execution_idx = reads
 
 
-def forget_preparations(shard: Any, timeout: float) -> None:
-    """Makes later reads start from the first row, and in the data set's own order."""
-
-    def forget(dataset: Any, _: Any) -> None:
-        dataset.context.set_config(_MARK, 0)
-        dataset.context.set_config(_SEED, None)
-
-    if sys.modules["ray"].is_initialized():
-        _where_it_runs(shard, forget, timeout)
+def shuffle_of_files(operator: Any) -> Any:
+    """Returns the `shuffle` that one of Ray's readers was given, if any."""
+    of_source = getattr(getattr(operator, "datasource", None), "_shuffle", None)
+    return of_source or getattr(operator, "shuffle_config_factory", lambda: None)()
 
 
-def prepare_read(shard: Any, reads: int, block_rows: int | None, mark: int, seed: int | None, timeout: float) -> None:
-    """Makes the next read shuffle as after so many `reads`, in such blocks, from `mark` on. No rank may be reading.
+def projection(operator: Any) -> Callable[[Any], Any]:
+    """Returns what one of the column calls does to a table."""
+    from ray.data._internal.planner.plan_expression.expression_evaluator import eval_projection
 
-    With a `seed`, the files of `read_files` are shuffled as if it had been given that.
-    """
-
-    def change(dataset: Any, executor: Any) -> None:
-        if executor is not None:
-            executor.shutdown(force=True)  # the read before counts itself as it ends
-        dataset.context._execution_idx = reads
-        dataset.context.set_config(_MARK, mark)
-        dataset.context.set_config(_SEED, seed)
-        if seed is not None:
-            pool = sys.modules["ray.data"].TaskPoolStrategy(size=WINDOWS_AT_ONCE)
-            object.__setattr__(_steps(dataset._logical_plan.dag)[-1], "compute", pool)
-        if block_rows:
-            last_cut = next(each for each in _steps(dataset._logical_plan.dag) if _block_rows(each))
-            object.__setattr__(last_cut, "target_num_rows_per_block", block_rows)
-
-    _where_it_runs(shard, change, timeout)
+    return functools.partial(eval_projection, operator.exprs)
 
 
 def survive_closed_progress_bars(shard: Any, timeout: float) -> None:
@@ -172,7 +107,7 @@ def survive_closed_progress_bars(shard: Any, timeout: float) -> None:
 
     A rank that is counting its last block on them just then would get an `AttributeError` in place of the block.
     """
-    _where_it_runs(shard, lambda *_: _let_bars_close_while_in_use(), timeout)
+    where_it_runs(shard, lambda *_: _let_bars_close_while_in_use(), timeout)
 
 
 @functools.cache
@@ -193,92 +128,19 @@ def _let_bars_close_while_in_use() -> None:
         setattr(TqdmSubProgressBar, name, forgiving(getattr(TqdmSubProgressBar, name)))
 
 
-def _where_it_runs(shard: Any, function: Callable[[Any, Any], T], timeout: float) -> T:
+def where_it_runs(shard: Any, function: Callable[[Any, Any], T], timeout: float) -> T:
     """Calls `function` with the data set and its executor. Those of a split live in an actor."""
     if not is_split(shard):
-        return function(getattr(shard, "_base_dataset", shard), None)
+        return function(dataset_of(shard), None)
     import ray
 
     call = shard._coord_actor.__ray_call__.remote(lambda actor: function(actor._base_dataset, actor._current_executor))
-    return ray.get(call, timeout=timeout)
-
-
-def _steps(operator: Any) -> list[Any]:
-    """The operator and all below it."""
-    return [operator, *(step for each in operator.input_dependencies for step in _steps(each))]
-
-
-def _block_rows(operator: Any) -> int | None:
-    is_strict = type(operator).__name__ == "StreamingRepartition" and operator.strict
-    return operator.target_num_rows_per_block if is_strict else None
-
-
-def _unsteady_name(operator: Any) -> str | None:
-    kind = type(operator).__name__
-    source = getattr(operator, "datasource", None)
-    if shuffle := getattr(source, "_shuffle", None) or getattr(operator, "shuffle_config_factory", lambda: None)():
-        return "shuffle of files with no seed" if getattr(shuffle, "seed", None) is None else None
-    return None if kind in _STEADY or (kind == "Repartition" and not operator.shuffle) else kind
-
-
-def has_equal_blocks(dataset: Any) -> bool:
-    return bool(_block_rows(dataset._logical_plan.dag))
-
-
-def known_size(dataset: Any) -> tuple[int | None, int | None]:
-    """The rows and the bytes of the data set's first source, where its metadata has them."""
-    first = next(each for each in _steps(dataset._logical_plan.dag) if not each.input_dependencies)
-    return first.infer_metadata().num_rows, first.infer_metadata().size_bytes
-
-
-def _own_facts(operator: Any) -> SourceFacts | None:
-    return getattr(getattr(operator, "datasource", None), "raysplit_facts", None)
-
-
-def _files_alone(top: Any) -> SourceFacts | None:
-    """Returns the facts of `read_files`, if no step has touched its rows."""
-    *cuts, source = _steps(top)
-    return _own_facts(source) if all(map(_block_rows, cuts)) else None
-
-
-def _can_be_shuffled(top: Any) -> bool:
-    *later, source = _steps(top)
-    own = _own_facts(source)
-    return own is not None and not own.is_shuffled and all(type(each).__name__ in _ROW_WISE for each in later)
-
-
-def _metadata(operator: Any) -> dict[bytes, bytes]:
-    if type(operator).__name__ == "ReadFiles" or not operator.input_dependencies:
-        return getattr(operator.infer_schema(), "metadata", None) or {}
-    return {key: value for each in operator.input_dependencies for key, value in _metadata(each).items()}
-
-
-def _shuffles(operator: Any) -> bool:
-    own = _own_facts(operator)
-    source = getattr(operator, "datasource", None)
-    return (
-        type(operator).__name__ in ("RandomShuffle", "RandomizeBlocks", "ShuffleBatches")
-        or getattr(operator, "shuffle", None) is True
-        or getattr(source, "_shuffle", None) is not None
-        or getattr(operator, "shuffle_config_factory", lambda: None)() is not None
-        or bool(own and own.is_shuffled)
-        or any(map(_shuffles, operator.input_dependencies))
-    )
-
-
-def _counted_below(operator: Any) -> Any:
-    """The lowest step that has as many rows as this one."""
-    reordering = "RandomizeBlocks", "RandomShuffle", "Repartition", "StreamingRepartition", "Sort"
-    while type(operator).__name__ in reordering or not getattr(operator, "can_modify_num_rows", True):
-        operator = operator.input_dependencies[0]
-    return operator
-
-
-def _rows_in_footers(dataset: Any, operator: Any) -> int | None:
-    """Ray counts the rows of Parquet files without reading them."""
-    if operator.name not in ("ReadParquet", "ReadFilesParquetV2"):
-        return None
-    return dataset._from_parent(dataset, type(dataset._logical_plan)(operator, dataset.context)).count()
+    try:
+        return ray.get(call, timeout=timeout)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, RaysplitError):
+            raise error.cause from None
+        raise
 
 
 def split_settings(config: Any, name: str) -> tuple[bool, bool, Any]:
@@ -333,6 +195,31 @@ def to_pandas(table: Any) -> Any:
     from ray.data.block import BlockAccessor
 
     return BlockAccessor.for_block(table).to_pandas()
+
+
+def from_pandas(frame: Any) -> Any:
+    from ray.data.block import BlockAccessor
+
+    return BlockAccessor.for_block(frame).to_arrow()
+
+
+def as_batch(table: Any, batch_format: str | None) -> Any:
+    """Returns the table as `map_batches` gives it to a function."""
+    from ray.data.block import BlockAccessor
+
+    return BlockAccessor.for_block(table).to_batch_format(batch_format)
+
+
+def filtered(table: Any, expression: Any) -> Any:
+    from ray.data.block import BlockAccessor
+
+    return BlockAccessor.for_block(table).filter(expression)
+
+
+def as_python_objects(values: Any) -> Any:
+    from ray.data.extensions import ArrowPythonObjectArray
+
+    return ArrowPythonObjectArray.from_objects(values)
 
 
 def to_arrow(values: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import ray.train
 
-from raysplit.cluster import compat
+from raysplit.cluster import compat, pipeline
 from raysplit.cluster.shard import RAY_CHECKPOINTING, REPEATABLE, rows_in_a_block
 from raysplit.errors import InputError
 
@@ -35,11 +35,10 @@ class DataConfig(ray.train.DataConfig):
         shards: list[dict[str, Any]] = [{} for _ in range(world_size)]
         for name, original in datasets.items():
             split, locality, options = compat.split_settings(self, name)
-            dataset = original.copy(original)
+            dataset = compat.own_copy(original)
             is_repeatable = bool(dataset.context.get_config(REPEATABLE) if self.repeatable is None else self.repeatable)
-            if is_repeatable and not compat.has_equal_blocks(dataset):
-                block_rows = rows_in_a_block(*compat.known_size(dataset))
-                dataset = dataset.repartition(target_num_rows_per_block=block_rows, strict=True)
+            if is_repeatable and pipeline.needs_equal_blocks(dataset):
+                dataset = pipeline.in_equal_blocks(dataset, rows_in_a_block(*pipeline.known_size(dataset)))
             dataset.set_name(original.name or name)
             dataset.context.set_config(REPEATABLE, is_repeatable)
             dataset.context.execution_options = options = copy.deepcopy(options)

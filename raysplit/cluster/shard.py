@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,12 +14,23 @@ import pyarrow as pa
 from raysplit.arrow import join
 from raysplit.arrow.canonical import canonical
 from raysplit.arrow.columns import EMPTY
-from raysplit.cluster import compat
+from raysplit.cluster import compat, pipeline
 from raysplit.errors import InputError
 
 MarkedTables = Callable[[int, int], Iterable[pa.Table]]  # takes the number of a pass, and a mark
 
 REPEATABLE = "raysplit_repeatable"  # a key in the context of a data set that is to come in one order
+_IS_A_COPY = "raysplit_is_a_copy"
+_SHUFFLE = "shuffle with raysplit.read_files(path, shuffle=True, seed=0) instead"
+_FIXES = {
+    **dict.fromkeys(("RandomShuffle", "RandomizeBlocks", "ShuffleBatches"), _SHUFFLE),
+    **dict.fromkeys(("Union", "Mix"), "give read_files all the paths, or join the data sets with raysplit.mix"),
+    **dict.fromkeys(("Repartition", "StreamingRepartition"), "leave repartition out: the stream evens out the ranks"),
+    "Limit": "use random_sample or max_steps in place of limit",
+    "Sort": 'leave sort out, and use train_sampling_strategy="group_by_length" if it was by length',
+}
+_WRITE_IT_FIRST = "save it once with write_parquet, and train on raysplit.read_files of that"
+_own_copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 RAY_CHECKPOINTING = (
     "Ray's DatasetCheckpointConfig cannot be used with raysplit: it marks rows as done when they are read, so a "
     "resume would lose those that raysplit was holding. Remove it; raysplit's own state resumes the stream."
@@ -41,7 +53,10 @@ class ShardFacts:
     can_be_shuffled: bool = False  # its files are not, and a read can be told to shuffle them
 
     has_shares: bool = False  # its rows come in the order of `read_files`, and say how much of the files is read
-    rows_at: Any = field(default=None, compare=False)  # `FileSet.rows_at`, if its rows come straight from files
+    rows_at: Any = field(default=None, compare=False)  # `FileSet.rows_at`, if its rows can be followed from files
+    # A hash of Ray's steps, if its rows come in envelopes with their positions. `rows` then counts the envelopes.
+    followed_steps: str = ""
+    obstacle: str | None = None  # the reader or the step that keeps it from having all that `read_files` gives
 
     def shuffled_by(self, seed: int) -> "ShardFacts":
         """Returns the facts of the reads that are told to shuffle its files."""
@@ -51,11 +66,23 @@ class ShardFacts:
     def is_repeatable(self) -> bool:
         return bool(self.block_rows) and self.is_seeded and not self.unsteady_steps
 
-    def unsteady_warning(self) -> str:
-        return (
-            f"{_label(self.name)} is not repeatable: the order after Ray Data's {' and '.join(self.unsteady_steps)} "
-            "depends on the cluster. Shuffle with read_files(shuffle=True, seed=...), and join with raysplit.mix."
-        )
+    def shortfall(self) -> str | None:
+        """Returns what a training set gives up for the way it is read, and how to regain it."""
+        label = _label(self.name)
+        fix = _FIXES.get(self.obstacle or "RandomShuffle", _WRITE_IT_FIRST)
+        if self.obstacle and self.obstacle.startswith("Read"):
+            fix = "read it with raysplit.read_files(path, shuffle=True, seed=0), and keep the row-wise steps"
+        losses = []
+        if self.unsteady_steps:
+            steps = " and ".join(self.unsteady_steps)
+            losses.append(f"is not repeatable: the order after Ray Data's {steps} depends on the cluster")
+        elif self.obstacle and not self.block_rows:
+            losses.append("comes in another order on every run")
+        if self.obstacle:
+            losses.append(f"must be read again from its start at a resume, because of Ray Data's {self.obstacle}")
+        if not losses:
+            return None
+        return f"{label} {'. It '.join(losses)}. Every row is still trained once. To regain the rest, {fix}."
 
 
 @dataclass(frozen=True)
@@ -96,7 +123,21 @@ def _label(name: str | None) -> str:
     return f'Dataset "{name}"' if name else "The data set"
 
 
-def check_shard(shard: Any) -> None:
+def checked(shard: Any) -> Any:
+    """Returns what a stream is to read. A whole Ray data set is copied, once, since `describe` changes it."""
+    _check_shard(shard)
+    if not is_ray(shard) or compat.is_split(shard):
+        return shard
+    dataset = compat.dataset_of(shard)
+    if dataset.context.get_config(_IS_A_COPY):
+        return dataset
+    if dataset not in _own_copies:
+        _own_copies[dataset] = compat.own_copy(dataset)
+        _own_copies[dataset].context.set_config(_IS_A_COPY, True)
+    return _own_copies[dataset]
+
+
+def _check_shard(shard: Any) -> None:
     if shard is None:
         raise InputError(
             "The shard is None: Ray Train has no data set of that name. "
@@ -125,14 +166,11 @@ def is_ray(shard: Any) -> bool:
     return hasattr(shard, "iter_batches")
 
 
-def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> ShardFacts:
-    """Comes before the first read, and refuses a shard that is not one of `world` parts of a data set.
-
-    `footers` takes seconds to count Parquet rows.
-    """
+def describe(shard: Any, world: int, timeout: float) -> ShardFacts:
+    """Makes a `checked` shard ready for its first read. It must be one of `world` parts of a data set."""
     if not is_ray(shard):
         return shard.facts if isinstance(shard, BlocksInTurn) else ShardFacts()
-    found = compat.dataset_facts(shard, timeout, footers)
+    found = pipeline.get_ready(shard, timeout)
     label = _label(found.name)
     if not compat.is_split(shard) and world > 1:
         raise InputError(
@@ -149,7 +187,12 @@ def describe(shard: Any, world: int, timeout: float, footers: bool = False) -> S
     context = shard.get_context() if hasattr(shard, "get_context") else shard.context
     ordered = context.execution_options.preserve_order
     has_positions = ordered and context.get_config(REPEATABLE)
+    if found.followed and not has_positions:  # its envelopes will be opened as they arrive, and so not be counted
+        rows = found.rows if found.followed.keeps_the_count else None
+        found = found._replace(rows=rows, estimate=None, followed=None)
     return ShardFacts(
+        followed_steps=found.followed.digest if found.followed else "",
+        obstacle=found.obstacle,
         rows=found.rows,
         can_be_shuffled=found.can_be_shuffled,
         has_shares=found.estimate is not None and not found.unsteady_steps,

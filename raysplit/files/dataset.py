@@ -1,22 +1,32 @@
 """`read_files`: users' files as a Ray data set."""
 
+import contextlib
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any
 
+import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
-from raysplit.cluster import compat
-from raysplit.cluster.compat import WINDOWS_AT_ONCE
+from raysplit.arrow.canonical import canonical
+from raysplit.cluster import pipeline
+from raysplit.cluster.pipeline import WINDOWS_AT_ONCE, NextRead
 from raysplit.cluster.shard import REPEATABLE
 from raysplit.errors import InputError
+from raysplit.files import steps, values
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
-from raysplit.files.pieces import WINDOW, FileSet
+from raysplit.files.pieces import WINDOW, FileSet, Task
+from raysplit.files.rows import UnreadableRowError
+
+_CANNOT_PASS_OVER = (
+    "max_bad_rows can pass over it only in a stream, and only if all of Ray Data's steps are row-wise, or none looks "
+    "at the values."
+)
 
 
 def read_files(
@@ -33,7 +43,7 @@ def read_files(
 ) -> ray.data.Dataset:
     """Reads Parquet, JSON, CSV, TSV and text files, as the command line does. Call it on the driver.
 
-    `as_dataset` and `iter_torch_batches` give the rows back with their own columns, exactly as the files have them.
+    Values stay exactly as the files have them. Ray Data's row-wise steps may follow, and keep every promise.
 
     Args:
         places: Files, folders, globs or URIs; data sets on the Hugging Face Hub; folders from `save_to_disk`.
@@ -63,11 +73,14 @@ def read_files(
     return to_ray(files, is_seeded)
 
 
-def to_ray(files: FileSet, is_seeded: bool = True) -> ray.data.Dataset:
-    """The files as a Ray data set, whose blocks are `files.tables(epoch)`, cut every `files.block_rows` rows."""
+def to_ray(files: FileSet, is_seeded: bool = True, whole_rows: bool = False) -> ray.data.Dataset:
+    """Returns the files as a Ray data set, in blocks of `files.block_rows` rows.
+
+    Its rows have their own columns, until a stream asks for `whole_rows`, which is how `files.tables` gives them.
+    """
     tasks = len(files.tasks(0))
     limit = {} if files.seed is None else {"compute": ray.data.TaskPoolStrategy(size=min(tasks, WINDOWS_AT_ONCE))}
-    dataset = ray.data.read_datasource(_Files(files, is_seeded), override_num_blocks=tasks, **limit)
+    dataset = ray.data.read_datasource(_Files(files, is_seeded, whole_rows), override_num_blocks=tasks, **limit)
     dataset.context.target_max_block_size = 4 << 20  # Ray holds a task's output back until it has this much
     dataset.context.set_config(REPEATABLE, True)
     dataset.context.execution_options.preserve_order = True
@@ -75,13 +88,25 @@ def to_ray(files: FileSet, is_seeded: bool = True) -> ray.data.Dataset:
 
 
 class _Files(ray.data.Datasource):
-    def __init__(self, files: FileSet, is_seeded: bool) -> None:
+    def __init__(self, files: FileSet, is_seeded: bool, whole_rows: bool) -> None:
         super().__init__()
+        self._whole_rows = whole_rows
         self._files = files
+        self._types: values.Types | None = None
         self._shuffled = files  # by the seed that a trainer has last asked for
-        self.raysplit_facts = compat.SourceFacts(
-            files.rows, files.is_counted, files.seed is not None, is_seeded, files.signature, files.rows_at
+        self.raysplit_facts = pipeline.SourceFacts(
+            id=secrets.token_hex(8),
+            rows=files.rows,
+            is_counted=files.is_counted,
+            is_shuffled=files.seed is not None,
+            is_seeded=is_seeded,
+            signature=files.signature,
+            rows_at=files.rows_at,
+            in_parcels=steps.in_parcels,
         )
+
+    def supports_predicate_pushdown(self) -> bool:
+        return True  # Ray's own filter could not compare a column that has 2 beside 0.5
 
     def get_name(self) -> str:
         return "Files"
@@ -91,12 +116,34 @@ class _Files(ray.data.Datasource):
 
     def get_read_tasks(self, parallelism: int, per_task_row_limit: Any = None, data_context: Any = None) -> list[Any]:
         unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        epoch, mark, seed = compat.next_read(data_context) if data_context else (0, 0, None)
+        asked = pipeline.next_read(data_context, self.raysplit_facts.id) if data_context else NextRead()
+        epoch, mark, seed, whole_rows = asked
         if seed is not None and self._shuffled.seed != seed:
             self._shuffled = self._files.shuffled(seed)
         tasks = (self._files if seed is None else self._shuffled).marked_tasks(epoch, mark)
+        if not (whole_rows or self._whole_rows):
+            types = self._usual_types()
+            tasks = [partial(_in_columns, task, types, self.get_current_predicate()) for task in tasks]
         tasks += [partial(iter, ())] * (min(parallelism, WINDOWS_AT_ONCE) - len(tasks))  # or Ray would warn of its pool
         return [ray.data.ReadTask(_named(task), unknown, per_task_row_limit=per_task_row_limit) for task in tasks]
+
+    def _usual_types(self) -> values.Types:
+        """Returns the types that the first rows have. They are worked out only when Ray's own steps will need them."""
+        if self._types is None:
+            self._types = {}
+            with contextlib.suppress(UnreadableRowError):  # the read will name it
+                first = next(filter(len, self._files.from_the_start()))
+                self._types = values.types_of(canonical(first))
+        return self._types
+
+
+def _in_columns(task: Task, types: values.Types, predicate: Any) -> Iterator[pa.Table]:
+    for table in filter(len, task()):
+        try:
+            rows = values.in_columns(table, types)
+        except UnreadableRowError as error:
+            raise InputError(f"{error} {_CANNOT_PASS_OVER}") from None
+        yield rows if predicate is None else rows.take(values.rows_where(predicate, rows))
 
 
 def _named(task: Any) -> Any:

@@ -6,10 +6,12 @@ Keys are stored in checkpoints and records, so a change here needs new versions 
 import json
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow import columns
 from raysplit.arrow.columns import RECORD
+from raysplit.arrow.fingerprint import fingerprints
 
 
 def _number(text: str) -> int | float:
@@ -23,6 +25,11 @@ def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
 
 _READER = json.JSONDecoder(parse_float=_number, object_hook=_without_nulls)
 _WRITER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
+
+
+def keys_by_value(rows: pa.Table) -> np.ndarray:
+    """Returns the keys of rows that have no ids."""
+    return fingerprints(in_one_spelling(rows))
 
 
 def in_one_spelling(table: pa.Table) -> pa.Table:

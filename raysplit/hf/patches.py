@@ -48,10 +48,10 @@ PATCHES = (
     Patch("Ray's loggers", "addFilter", "cluster.compat", "two warnings say nothing of the run"),
     Patch("log handlers", "addFilter", "health.logs", "a message says its rank, or comes from one rank only"),
     # On a data set that a stream reads.
-    Patch("its split", "equal", "cluster.compat", "it would drop rows"),
-    Patch("its read", "compute", "cluster.compat", "only four windows are shuffled at once"),
+    Patch("the data set", "_logical_plan", "cluster.compat", "its split drops no rows, and raysplit runs its steps"),
+    Patch("its read", "compute", "cluster.pipeline", "only four windows are shuffled at once"),
     Patch("its context", "_execution_idx", "cluster.compat", "a restarted job gets its own epoch's shuffle"),
-    Patch("its last step", "target_num_rows_per_block", "cluster.compat", "a block holds whole batches of a map"),
+    Patch("its last cut", "target_num_rows_per_block", "cluster.pipeline", "a block holds whole batches of a map"),
     # On a prepared trainer, and on what belongs to it.
     Patch("the trainer", "__class__", "hf.train.trainer", "raysplit's classes go in front of its own"),
     Patch("its accelerator", "gather", "hf.train.trainer", "batches may be uneven, and fillers must not count"),

@@ -58,7 +58,7 @@ def upgraded(
 def _source_of_today(old: dict[str, Any]) -> dict[str, Any]:
     source: dict[str, Any] = _SOURCE_DEFAULTS | old
     records = [[of_pass, _record_of_today(each, source["id_column"])] for of_pass, each in old["records"]]
-    return {**source, "records": records, "key_kind": BY_TEXT if records else ""}
+    return {**source, "records": records, "key_kind": BY_TEXT if records else "", "ray_steps": "not followed"}
 
 
 def _record_of_today(old: dict[str, Any], id_column: str | None) -> dict[str, Any]:

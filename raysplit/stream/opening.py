@@ -31,8 +31,8 @@ class Opening:
         """Collective. Returns a scheduler that plans from `start` on, for `width` data-parallel ranks."""
         if meeting.rank == 0 and self.options.keeps_order:
             for part in self.inputs.parts.values():
-                if part.shard.facts.unsteady_steps:
-                    warn_once(part.shard.facts.unsteady_warning())
+                if shortfall := part.shard.facts.shortfall():
+                    warn_once(shortfall)
         sources = []
         with meeting.fail_together():
             for number, (name, part) in enumerate(self.inputs.parts.items()):

@@ -178,8 +178,8 @@ class Stream:
         """Collective, the first time. Whether all rows are placed by their positions."""
         return all(each.block_rows for each in self.facts) and self.options.keeps_order
 
-    def count_in_footers(self, source: str) -> int | None:
-        """Collective. Returns a source's rows, if Parquet's footers give them. It takes seconds."""
+    def count_in_footers(self, source: str) -> tuple[int | None, bool]:
+        """Collective. Returns a source's rows by Parquet's footers, and whether that is exact. It takes seconds."""
         return self._inputs.parts[source].shard.count_in_footers(self._at("reading the files' row counts"))
 
     def rows_read(self) -> list[RowsRead]:

@@ -18,7 +18,8 @@ from ray.data.collate_fn import ArrowBatchCollateFn, NumpyBatchCollateFn, Pandas
 from ray.experimental import tqdm_ray
 
 import raysplit
-from raysplit.cluster.shard import describe
+from raysplit.cluster.pipeline import rows_by_footers
+from raysplit.cluster.shard import checked, describe
 from tests.helpers import ordered
 from tests.helpers.jobs import run_cases
 from tests.helpers.shuffles import check_shuffled, sorted_by_topic
@@ -395,12 +396,12 @@ def test_one_worker_gets_what_rays_own_iterator_gives(numbers, arguments):
     torch.testing.assert_close(ours, list(numbers.iterator().iter_torch_batches(**arguments)), rtol=0, atol=0)
 
 
-def test_parquet_footers_give_the_row_count_unless_a_step_may_change_it(cluster, tmp_path):
+def test_parquet_footers_give_the_row_count(cluster, tmp_path):
     for start, stop in ((0, 30), (30, 41)):
         pq.write_table(ids(start, stop), tmp_path / f"{start}.parquet")
     rows = ray.data.read_parquet(str(tmp_path))
     kept, filtered = rows.map(lambda row: row).randomize_block_order(), rows.filter(lambda row: row["id"] < 5)
-    assert [describe(each.iterator(), 1, 60, footers=True).rows for each in (kept, filtered)] == [41, None]
+    assert [rows_by_footers(checked(each.iterator()), 60) for each in (kept, filtered)] == [(41, True), (5, False)]
 
 
 def test_a_source_that_gives_nothing_ends_at_the_timeout(cluster):

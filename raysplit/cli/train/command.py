@@ -89,7 +89,7 @@ def _datasets(job: Job, corpora: dict[str, dict[str, Corpus]]) -> dict[str, Any]
     made = {}
     for kind, sets in corpora.items():
         for name, corpus in sets.items():
-            rows = to_ray(corpus.files)
+            rows = to_ray(corpus.files, whole_rows=True)
             # Rows that are held out are picked once, and not from all the files again at every evaluation.
             made[_shard_name(kind, name)] = rows = rows.materialize() if kind == "eval" and job.eval_fraction else rows
             if kind == "eval":

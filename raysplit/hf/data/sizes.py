@@ -65,12 +65,12 @@ class Size:
 def _source_sizes(stream: Stream, footers: bool) -> dict[str, SourceSize]:
     sizes = {}
     for (name, options), facts in zip(stream.sources.items(), stream.facts, strict=True):
-        counted = facts.rows
-        estimate = options.expected_rows or facts.estimate
-        if footers and not counted and not estimate:
-            counted = stream.count_in_footers(name)
+        rows = facts.rows or options.expected_rows or facts.estimate
+        is_counted = facts.rows is not None
+        if footers and not rows:
+            rows, is_counted = stream.count_in_footers(name)
         corrects_itself = facts.has_shares and not options.expected_rows
-        sizes[name] = SourceSize(counted or estimate, counted is not None, corrects_itself)
+        sizes[name] = SourceSize(rows, is_counted, corrects_itself)
     return sizes
 
 

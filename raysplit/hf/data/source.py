@@ -10,11 +10,12 @@ import pyarrow as pa
 from raysplit.arrow import columns
 from raysplit.arrow.canonical import row_bytes
 from raysplit.arrow.units import from_bytes, to_bytes
-from raysplit.cluster.shard import check_shard, describe
+from raysplit.cluster.shard import checked, describe
 from raysplit.dist.comm import shared_comm
 from raysplit.dist.meeting import POLL_S
 from raysplit.errors import InputError, RaysplitError
 from raysplit.files.rows import expanded
+from raysplit.health.logs import warn_once
 from raysplit.record.notes import sift
 from raysplit.stream.read.reader import Reader
 from raysplit.stream.read.rounds import no_data
@@ -37,16 +38,19 @@ class PeekedShard:
     ) -> None:
         self.skip_rules = skip_rules
         self.failure: Exception | None = None  # what went wrong while TRL was looking at the first row
-        check_shard(shard)
-        self.shard = shard
-        self.num_rows = num_rows
+        self.shard = checked(shard)
         self.id_column = id_column
         self.timeout = timeout
         self.comm = shared_comm(timeout)
         self._meeting = self.comm.at("the first row of as_dataset()", timeout)
         with self._meeting.fail_together():
-            self.facts = describe(shard, self.comm.world, timeout)
-        self._reader: Reader | None = Reader(shard)
+            self.facts = describe(self.shard, self.comm.world, timeout)
+        self.num_rows = None if self.facts.followed_steps else num_rows
+        if num_rows != self.num_rows and self.comm.rank == 0:
+            warn_once(
+                "num_rows is not needed, and has no effect: raysplit follows these rows through Ray Data's steps."
+            )
+        self._reader: Reader | None = Reader(self.shard, keeps_envelopes=bool(self.facts.followed_steps))
         try:
             head, self._row_bytes = self._fetch_head(self._reader)
             readable, failures = sift(len(head), lambda rows: expanded(head.take(list(rows))))
@@ -80,7 +84,7 @@ class PeekedShard:
         It goes on as soon as any rank has a row: another may get none until the stream is consumed. Rows that come in
         one order start on rank 0, so there it waits for that.
         """
-        block = reader.worker.submit(reader.peek)
+        block = reader.worker.submit(reader.first_rows)
         deadline = time.monotonic() + self.timeout
         while True:
             done = bool(wait([block], POLL_S).done)

@@ -35,7 +35,8 @@ class Pace:
         self._misjudged: set[str] = set()  # the sources that the user has been told of
         self._has_begun = False
         changes_the_count = stream.first_source.transform or stream.batches.packing or stream.batches.max_tokens
-        self._is_exact = self._size.is_counted and not changes_the_count
+        has_ray_steps = any(each.followed_steps for each in stream.facts)
+        self._is_exact = self._size.is_counted and not (changes_the_count or has_ray_steps)
         if not self._has_max_steps:
             learning_rate.check_schedule(trainer, self.rows is not None, self._is_exact)
         self.sets_the_rate = learning_rate.follows_progress(trainer)

@@ -13,12 +13,14 @@ import pyarrow.compute as pc
 from raysplit.arrow import columns, fingerprint, join
 from raysplit.arrow.columns import EMPTY, KEY, PASS, POSITION
 from raysplit.errors import InputError
+from raysplit.files import parcels
 from raysplit.files.rows import expanded
 from raysplit.plan.items import ITEM, NO_ITEMS, STARTS_BLOCK, UNTRACED, joined, places_at
 from raysplit.record.exclusion import Matcher
 from raysplit.record.notes import EXCLUDED
 from raysplit.stream.batch.stats import Stats
 from raysplit.stream.options import Options, SourceOptions
+from raysplit.stream.read import envelopes
 from raysplit.stream.read.chunks import Chunker
 from raysplit.stream.read.measure import measured
 from raysplit.stream.read.rows import Rows
@@ -91,7 +93,7 @@ class RowPreparer:
         self.pulled_at = math.inf
         pulled = self._rows.pull(request.pull_to - self._rows.pulled, request.size)
         self.pulled_at = time.monotonic()
-        left = [table for table in map(self._ledger.without_done, pulled) if len(table)]
+        left = [table for table in map(self._without_done, pulled) if len(table)]
         stats = Stats(skipped=_count(pulled) - _count(left))
         fresh, maybe_done, has_stranger = self._sort_out(left)
 
@@ -116,6 +118,11 @@ class RowPreparer:
             has_stranger=has_stranger,
             is_last=is_last,
         )
+
+    def _without_done(self, table: pa.Table) -> pa.Table:
+        left = self._ledger.without_done(table)
+        envelopes.check_whole(table, left)
+        return left
 
     def _sort_out(self, tables: list[pa.Table]) -> tuple[list[pa.Table], list[MaybeDone], bool]:
         """Returns the tables in which no row can be done, the others, and whether any had a stranger."""
@@ -149,6 +156,8 @@ class RowPreparer:
 
     def _transformed(self, chunk: pa.Table, stats: Stats) -> Made:
         given = without_excluded(Made(chunk.drop_columns([PASS, POSITION]), _items_of(chunk)), self._excluded)
+        if parcels.are_envelopes(chunk):
+            given = without_excluded(envelopes.opened(given, self._own.id_column, stats), self._excluded)
         if len(given.items) and not (self._transform and self._transform.takes_records):
             in_columns, given = given.sifted(expanded)
             given = given._replace(table=EMPTY if in_columns is None else in_columns)

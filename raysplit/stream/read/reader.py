@@ -1,6 +1,7 @@
 """Taking rows from a shard's blocks, on a thread of its own."""
 
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from raysplit.background import BackgroundThread
 from raysplit.cluster import compat
 from raysplit.cluster.shard import Pass
 from raysplit.errors import RaysplitError
+from raysplit.files import parcels
 
 ROUND_BYTES = 8 << 20
 SMALL_BYTES = 4 << 20  # over all ranks: a source of a mix that is no larger is kept in memory
@@ -97,7 +99,10 @@ class MarkedBlock(NamedTuple):
 class Reader(Cursor):
     """A cursor on a shard. Call `peek` and `take` through `worker`: they block for as long as the shard does."""
 
-    def __init__(self, shard: Any) -> None:
+    def __init__(self, shard: Any, keeps_envelopes: bool = False) -> None:
+        """Rows that have gone through Ray's steps are taken out of their envelopes, unless it `keeps_envelopes`."""
+        self._keeps_envelopes = keeps_envelopes
+        self._looked_at: deque[pa.Table | None] = deque()  # blocks that `first_rows` has fetched early
         self._earlier_closing = self._take_over(shard)
         self.worker = BackgroundThread("raysplit-feed")
         self._pass = Pass(shard)
@@ -122,13 +127,32 @@ class Reader(Cursor):
     def closed(self) -> bool:
         return self._closing is not None
 
+    def first_rows(self) -> pa.Table:
+        """Returns the first rows that Ray's steps have left, if there are any, without taking them."""
+        block: pa.Table | None = self.peek(whole_blocks=self._keeps_envelopes)
+        bad = columns.EMPTY
+        while block is not None and parcels.are_envelopes(block):
+            if len(rows := parcels.placed_rows(parcels.contents_of(block))):
+                return rows
+            bad = bad if len(bad) else parcels.bad_rows(block)
+            block = self._from_the_shard()
+            self._looked_at.append(block)
+        return bad if block is None else block
+
     def _next_block(self) -> pa.Table | None:
+        return self._looked_at.popleft() if self._looked_at else self._from_the_shard()
+
+    def _from_the_shard(self) -> pa.Table | None:
         if self._earlier_closing is not None:
             wait([self._earlier_closing], timeout=2)
             self._earlier_closing = None
         if self.closed:
             raise RaysplitError(TAKEN_OVER)
         block = super()._next_block()
+        if block is not None and parcels.is_parcel(block):
+            block = parcels.envelopes_in(block)
+        if block is not None and parcels.are_envelopes(block) and not self._keeps_envelopes:
+            return join.concat([parcels.bad_rows(block), parcels.placed_rows(parcels.contents_of(block))])
         if block is None or columns.MARK not in block.column_names:
             return block
         if len(block) and columns.AT in block.column_names:

@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from raysplit.cluster import compat
-from raysplit.cluster.shard import BlocksInTurn, ShardFacts, check_shard, describe
+from raysplit.cluster import pipeline
+from raysplit.cluster.shard import BlocksInTurn, ShardFacts, checked, describe, is_ray
 from raysplit.dist.meeting import Meeting
 from raysplit.stream.read.reader import Reader
 from raysplit.stream.read.shuffle import BUFFER_BYTES
@@ -28,8 +28,7 @@ class ShardInput:
     """
 
     def __init__(self, shard: Any, peeked: Peeked | None = None) -> None:
-        check_shard(shard)
-        self._shard = shard
+        self._shard = checked(shard)
         self.facts = peeked.facts if peeked else ShardFacts()  # true once `describe` has been called
         self._is_described = peeked is not None
         self._open_reader = peeked.reader if peeked else None
@@ -37,6 +36,7 @@ class ShardInput:
         self._block_rows: int | None = None  # that Ray has last been told to cut
         self._seed: int | None = None  # that the files are to be shuffled by
         self._is_prepared = False  # Ray's next read would start in the middle, or shuffle the files
+        self._keeps_envelopes = bool(self.facts.followed_steps)
         self._has_moved = False  # the stream has gone to a stored position since the last read began
 
     def describe(self, meeting: Meeting) -> ShardFacts:
@@ -47,13 +47,23 @@ class ShardInput:
             self._is_described = True
         return self.facts
 
-    def count_in_footers(self, meeting: Meeting) -> int | None:
-        """Collective. Returns the rows of the whole data set, if Parquet's footers give them. It takes seconds."""
-        rows = None
+    def count_in_footers(self, meeting: Meeting) -> tuple[int | None, bool]:
+        """Collective. Returns the rows that Parquet's footers give, and whether that is exact. It takes seconds."""
+        found = None
         with meeting.fail_together():
-            if meeting.rank == 0:
-                rows = describe(self._shard, meeting.world, meeting.timeout, footers=True).rows
-        return meeting.gather_json(rows)[0]
+            if meeting.rank == 0 and is_ray(self._shard):
+                found = pipeline.rows_by_footers(self._shard, meeting.timeout)
+        rows, is_counted = meeting.gather_json(found)[0] or (None, False)
+        return rows, is_counted
+
+    def keep_envelopes(self, keeps: bool) -> None:
+        """Says whether later reads give envelopes, or the rows in them."""
+        if keeps == self._keeps_envelopes:
+            return
+        self._keeps_envelopes = keeps
+        if self._open_reader:
+            self._open_reader.close()
+        self._open_reader = None
 
     def shuffle_files(self, seed: int) -> None:
         """Makes every later read shuffle the files, as `read_files` would have with this seed."""
@@ -76,7 +86,7 @@ class ShardInput:
         """Makes Ray's later reads ordinary ones again. Call it once Ray has made its tasks, or the read is given up."""
         if self._is_prepared:
             self._is_prepared = False
-            compat.forget_preparations(self._shard, timeout)
+            pipeline.forget_preparations(self._shard, timeout)
 
     def note_move(self) -> None:
         """Notes that the next read may be of any pass."""
@@ -96,7 +106,7 @@ class ShardInput:
         if isinstance(self._shard, BlocksInTurn):
             if reader:
                 reader.close()
-            return Reader(self._shard.of_pass(of_pass, block_rows, mark)), first_read
+            return Reader(self._shard.of_pass(of_pass, block_rows, mark), self._keeps_envelopes), first_read
 
         reads = first_read + of_pass
         is_open_at_this_pass = reader is not None and reads == self.facts.reads
@@ -107,13 +117,13 @@ class ShardInput:
                 reader.close()
             self._prepare(meeting, reads, block_rows, mark)
         if reader is None or reader.closed:
-            reader = Reader(self._shard)
+            reader = Reader(self._shard, self._keeps_envelopes)
         return reader, first_read
 
     def _prepare(self, meeting: Meeting, reads: int, block_rows: int | None, mark: int) -> None:
         meeting.gather()  # no rank may still be reading
         with meeting.fail_together():
             if meeting.rank == 0:
-                compat.prepare_read(self._shard, reads, block_rows, mark, self._seed, meeting.timeout)
+                pipeline.prepare_read(self._shard, reads, block_rows, mark, self._seed, meeting.timeout)
                 self._is_prepared = bool(mark) or self._seed is not None
         self._block_rows = block_rows

@@ -40,7 +40,8 @@ from raysplit.stream.read.transform import Made
 from raysplit.stream.resume import state
 from raysplit.stream.resume.keys import RowKeys
 from raysplit.stream.resume.ledger_parts import LedgerParts
-from raysplit.stream.resume.position import Buffer, SourcePosition
+from raysplit.stream.resume.position import NOT_FOLLOWED, Buffer, SourcePosition
+from raysplit.stream.resume.ray_steps import followed_steps
 from raysplit.stream.resume.source_ledger import SourceLedger
 
 _FIRST_ROWS = 8
@@ -70,13 +71,18 @@ class Source:
         name, number, shard, own, options, ledger_parts = setup
         self.setup = setup
         self.name = name
-        self.order = choose_order(shard.facts.block_rows, name, own, options, meeting.rank, meeting.world)
+        self._ray_steps = followed_steps(name, shard.facts, at, own.id_column, meeting.rank)
+        has_envelopes = self._ray_steps not in ("", NOT_FOLLOWED)
+        shard.keep_envelopes(has_envelopes)
+        # Once they are out of their envelopes, the rows no longer come in equal blocks.
+        block_rows = None if shard.facts.followed_steps and not has_envelopes else shard.facts.block_rows
+        self.order = choose_order(block_rows, name, own, options, meeting.rank, meeting.world)
         self.pool = Pool(number, meeting.rank, meeting.world)
         self.frontier = Frontier(at.reading, 0)  # every row up to here is in some rank's pool, or is done
         self.reports: Reports | None = None  # the latest
         self.rows_used = 0  # that all ranks have prepared, in all reads
 
-        keys = RowKeys(own.id_column, at.key_kind, own.legacy_rows)
+        keys = RowKeys(None if has_envelopes else own.id_column, at.key_kind, own.legacy_rows)
         tell = partial(_tell_of_lost_order, name, shard.facts, meeting.rank)
         self._ledger = SourceLedger(keys, at.records, ledger_parts, self.order.block_rows is not None, tell)
         self.passes = Passes(name, shard, own, options, self.order, self._ledger, at)
@@ -253,7 +259,7 @@ class Source:
 
     def outline(self) -> SourcePosition:
         """Returns the part of its position that the next epoch needs, which takes no message."""
-        return self.passes.added_to(SourcePosition(id_column=self.setup.own.id_column))
+        return self.passes.added_to(SourcePosition(id_column=self.setup.own.id_column, ray_steps=self._ray_steps))
 
     def position(self, meeting: Meeting) -> SourcePosition:
         """Collective. Returns which rows are done, and the content of those that cannot be read again."""

@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raysplit.arrow import columns
-from raysplit.arrow.columns import FILE, ID, ID_TEXT, KEY, PASS, POSITION, RECORD
-from raysplit.arrow.fingerprint import fingerprints
+from raysplit.arrow.columns import FILE, FILE_KEY, ID, ID_TEXT, KEY, PASS, POSITION, RECORD
 from raysplit.files.rows import expanded
-from raysplit.files.spelling import in_one_spelling
+from raysplit.files.spelling import keys_by_value
 from raysplit.legacy import row_keys
 from raysplit.record import origins
 from raysplit.record.exclusion import Line, Matcher, RowsAt
@@ -30,6 +29,8 @@ class RowKeys:
 
     def added_to(self, table: pa.Table, ledger: Ledger | None = None) -> pa.Table:
         """Returns the rows with a column of keys. A pass's `ledger` checks that no id comes twice in it."""
+        if FILE_KEY in table.column_names:
+            return table.append_column(KEY, table[FILE_KEY])
         if self.id_column is None:
             return table.append_column(KEY, pa.array(self._hashes(self._known_by(table))))
         with_ids, unreadable = sift(len(table), lambda rows: self._known_by(columns.select(table, np.array(rows))))
@@ -56,10 +57,10 @@ class RowKeys:
             return Matcher(lines)
 
         def other_keys(table: pa.Table) -> np.ndarray | None:
-            if RECORD not in table.column_names:
+            if RECORD not in table.column_names or FILE_KEY in table.column_names:
                 return None
             rows = self._known_by(table)
-            return _by_values(rows) if self.kind else row_keys.by_text(rows)
+            return keys_by_value(rows) if self.kind else row_keys.by_text(rows)
 
         def keyed_rows_at(file: str, numbers: Sequence[int]) -> Iterator[pa.Table]:
             return map(self.added_to, rows_at(file, numbers) if rows_at else ())
@@ -77,11 +78,7 @@ class RowKeys:
         return with_id
 
     def _hashes(self, rows: pa.Table) -> np.ndarray:
-        return row_keys.by_text(rows) if self.kind else _by_values(rows)
-
-
-def _by_values(rows: pa.Table) -> np.ndarray:
-    return fingerprints(in_one_spelling(rows))
+        return row_keys.by_text(rows) if self.kind else keys_by_value(rows)
 
 
 def _without_folders(rows: pa.Table) -> pa.Table:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 Buffer = bytes | memoryview
+NOT_FOLLOWED = "not followed"  # the keys are those of the rows that came out of Ray's steps, if it had any
 
 
 class SeekPoint(NamedTuple):
@@ -39,6 +40,7 @@ class SourcePosition:
     held: Sequence[Buffer] = ()  # by rank: more such rows, which were waiting inside the transform
     id_column: str | None = None
     key_kind: str = ""  # that new rows get, as in `PassRecord`
+    ray_steps: str = ""  # a hash of the steps in Ray Data that its rows were followed through, or `NOT_FOLLOWED`
     first_read: int | None = None  # how often Ray had read the data set before pass 0. None if not known yet
     rows: int | None = None  # in the latest pass that was read to its end
     bad: Sequence[Sequence[int]] = ()  # pairs of a pass and its bad rows so far

@@ -53,6 +53,7 @@ _SOURCE = {
     "held": "held",
     "id_column": "id_column",
     "key_kind": "key_kind",
+    "ray_steps": "ray_steps",
     "first_read": "first_read",
     "rows": "rows",
     "bad": "bad",

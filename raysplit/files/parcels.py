@@ -1,0 +1,149 @@
+"""The form in which rows from `read_files` travel through Ray Data's row-wise steps.
+
+Each row of the files becomes an *envelope*: its key and its place, with a list of the rows that the steps have made of
+it. A filter leaves that list empty, and the envelope goes on. So a stream sees the same rows, in the same blocks, as it
+would with no step at all. A block of envelopes travels as one value, a *parcel*, which Ray cannot cut or join.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raysplit.arrow import columns, convert, fingerprint, join, objects
+from raysplit.arrow.canonical import canonical
+from raysplit.arrow.columns import AT, BLOCK_KEY, FILE, FILE_KEY, MARK, PRODUCTS, RECORD, SHARE
+from raysplit.arrow.units import from_bytes, to_bytes
+from raysplit.files import values
+from raysplit.files.rows import UnreadableRowError, expanded, records_of
+from raysplit.files.spelling import keys_by_value
+
+_PARCEL = "__raysplit_parcel"
+
+
+class Contents(NamedTuple):
+    """Envelopes with their rows taken out."""
+
+    envelopes: pa.Table
+    rows: pa.Table
+    parents: np.ndarray  # for each row, its envelope. They are in order
+
+    @property
+    def is_followed(self) -> np.ndarray:
+        """By envelope: whether its rows are known to have been made of its own row of the files."""
+        return self.envelopes[BLOCK_KEY].to_numpy() == 0
+
+    def with_rows(self, rows: pa.Table, made_of: np.ndarray | None) -> "Contents":
+        """Returns it after a step. For each of the step's rows, `made_of` has the one that it came from, if known."""
+        if made_of is None:
+            return self._unfollowed(rows)
+        parents = self.parents[made_of]
+        if (np.diff(parents) >= 0).all():
+            return Contents(self.envelopes, rows, parents)
+        order = np.argsort(parents, kind="stable")
+        return Contents(self.envelopes, rows.take(order), parents[order])
+
+    def _unfollowed(self, rows: pa.Table) -> "Contents":
+        """The rows are spread over the envelopes, which lose their places and are known only as a whole block."""
+        envelopes = self.envelopes
+        is_sound = ~_are_bad(envelopes)
+        sound = np.flatnonzero(is_sound)
+        parents = sound[np.arange(len(rows)) * len(sound) // max(1, len(rows))]
+        if not self.is_followed.all():
+            return Contents(envelopes, rows, parents)
+        keys = envelopes[FILE_KEY].to_numpy()
+        block_key = fingerprint.mix(keys + np.arange(len(keys), dtype=np.uint64)).sum(keepdims=True) | np.uint64(1)
+        changed = {
+            FILE_KEY: pa.array(np.where(is_sound, fingerprint.mix(keys + block_key), keys)),
+            BLOCK_KEY: pa.array(np.where(is_sound, block_key, np.uint64(0))),
+            FILE: columns.spread(columns.whole(envelopes[FILE].filter(~is_sound)), ~is_sound),
+        }
+        for name, column in changed.items():
+            envelopes = envelopes.set_column(envelopes.column_names.index(name), name, column)
+        return Contents(envelopes, rows, parents)
+
+
+def sealed(block: pa.Table) -> pa.Table:
+    """Returns a block from `read_files` as a parcel. A bad row's envelope is empty, and carries that row's text."""
+    block = canonical(block)
+    if not len(block):
+        return pa.table({_PARCEL: pa.array([], pa.large_binary())})
+    is_bad = _find_bad_rows(block)
+    envelopes = block.select([name for name in (FILE, AT, MARK, SHARE) if name in block.column_names])
+    envelopes = envelopes.append_column(FILE_KEY, pa.array(keys_by_value(columns.without_places(block))))
+    envelopes = envelopes.append_column(BLOCK_KEY, pa.array(np.zeros(len(block), np.uint64)))
+    if is_bad.any():
+        envelopes = envelopes.append_column(RECORD, columns.spread(columns.whole(block[RECORD].filter(is_bad)), is_bad))
+        block = block.filter(~is_bad)
+    rows = columns.without_places(block if RECORD in block.column_names else expanded(block))
+    return packed(Contents(envelopes, rows, np.flatnonzero(~is_bad)))
+
+
+def _find_bad_rows(block: pa.Table) -> np.ndarray:
+    def is_bad(rows: pa.Table) -> list[bool]:
+        try:
+            records_of(rows)
+        except UnreadableRowError:
+            half = len(rows) // 2
+            return [*is_bad(rows.slice(0, half)), *is_bad(rows.slice(half))] if half else [True]
+        return [False] * len(rows)
+
+    return np.array(is_bad(block))
+
+
+def _are_bad(envelopes: pa.Table) -> np.ndarray:
+    if RECORD not in envelopes.column_names:
+        return np.zeros(len(envelopes), bool)
+    return columns.present_in(columns.whole(envelopes[RECORD]))
+
+
+def packed(contents: Contents) -> pa.Table:
+    """Returns the parcel."""
+    envelopes, rows, parents = contents
+    offsets = np.searchsorted(parents, np.arange(len(envelopes) + 1))
+    structs = columns.whole(rows.to_struct_array()) if len(rows) and rows.num_columns else pa.nulls(0)
+    products = pa.LargeListArray.from_arrays(offsets if len(structs) else 0 * offsets, structs)
+    return pa.table({_PARCEL: pa.array([to_bytes(envelopes.append_column(PRODUCTS, products))], pa.large_binary())})
+
+
+def is_parcel(block: pa.Table) -> bool:
+    return _PARCEL in block.column_names
+
+
+def envelopes_in(parcels: pa.Table) -> pa.Table:
+    return join.concat([from_bytes(parcel.as_buffer()) for parcel in parcels[_PARCEL]])
+
+
+def are_envelopes(table: pa.Table) -> bool:
+    return PRODUCTS in table.column_names
+
+
+def contents_of(envelopes: pa.Table) -> Contents:
+    products = columns.whole(envelopes[PRODUCTS])
+    if products.type == objects.TYPE:  # envelopes whose rows differ in their types have been joined
+        lists = convert.to_values(products)
+        counts = np.array([len(each) for each in lists])
+        rows = values.table_of_rows([row.get(RECORD, row) for each in lists for row in each])
+    else:
+        counts = columns.list_lengths(products)
+        rows = pa.Table.from_struct_array(products.flatten()) if counts.any() else columns.EMPTY
+    rows = rows.replace_schema_metadata(envelopes.schema.metadata)
+    return Contents(envelopes.drop_columns(PRODUCTS), rows, np.arange(len(envelopes)).repeat(counts))
+
+
+def placed_rows(contents: Contents, names: tuple[str, ...] = (FILE, AT)) -> pa.Table:
+    """Returns the rows with these columns of their envelopes. Those that were not followed have nulls there."""
+    envelopes, rows, parents = contents
+    if not len(rows):
+        return columns.EMPTY
+    own = pa.array(parents, mask=~contents.is_followed[parents])
+    for name in names:
+        if name in envelopes.column_names:
+            rows = rows.append_column(name, envelopes[name].take(own))
+    return rows
+
+
+def bad_rows(envelopes: pa.Table) -> pa.Table:
+    """Returns the rows of the files that could not be read, as `read_files` gives them."""
+    is_bad = _are_bad(envelopes)
+    return envelopes.select([RECORD, FILE, AT]).filter(is_bad) if is_bad.any() else columns.EMPTY

@@ -1,0 +1,65 @@
+"""Taking the rows that Ray Data's steps have made out of their envelopes. `files/parcels.py` explains those."""
+
+import numpy as np
+import pyarrow as pa
+
+from raysplit.arrow import columns
+from raysplit.arrow.columns import AT, BLOCK_KEY, FILE, KEY, RECORD
+from raysplit.errors import InputError, JobError, missing_column
+from raysplit.files import parcels
+from raysplit.files.rows import expanded, records_of
+from raysplit.plan.items import ROW, joined
+from raysplit.record import origins
+from raysplit.record.notes import DROPPED
+from raysplit.stream.batch.stats import Stats
+from raysplit.stream.read.transform import Made, as_untraced
+
+_TAKEN_OUT = (DROPPED, "A step in Ray Data took it out.")
+
+
+def opened(given: Made, id_column: str | None, stats: Stats) -> Made:
+    """Returns the rows in these envelopes. A row that is alone in its envelope keeps the envelope's item."""
+    if RECORD in given.table.column_names:
+        _, given = given.sifted(records_of)
+    contents = parcels.contents_of(given.table)
+    counts = np.bincount(contents.parents, minlength=len(given.items))
+    taken_out = np.flatnonzero((counts == 0) & contents.is_followed).tolist()
+    stats.dropped += len(taken_out)
+    left_behind = given._replace(table=contents.envelopes).without(dict.fromkeys(taken_out, _TAKEN_OUT))
+    is_spent = (counts > 1) | ~contents.is_followed
+    rows = _with_ids(parcels.placed_rows(contents, (KEY, FILE, AT)), id_column)
+    items = _items(given.items, contents.parents, counts, is_spent)
+    return Made(rows, items, joined([left_behind.spent, given.items.compress(is_spent)]), left_behind.notes)
+
+
+def _items(of_envelopes: np.ndarray, parents: np.ndarray, counts: np.ndarray, is_spent: np.ndarray) -> np.ndarray:
+    """The rows of a spent envelope are untraced, and share its place among them."""
+    items = of_envelopes.take(parents)
+    later_siblings = np.searchsorted(parents, parents, "right") - 1 - np.arange(len(parents))
+    items["place"] -= later_siblings * ROW // counts[parents]
+    is_untraced = is_spent[parents]
+    items[is_untraced] = as_untraced(items.compress(is_untraced))
+    return items
+
+
+def _with_ids(rows: pa.Table, id_column: str | None) -> pa.Table:
+    if id_column is None or not len(rows):
+        return rows
+    with_id = expanded(rows, only=id_column)
+    if id_column not in with_id.column_names:
+        names = columns.visible(expanded(rows)).column_names
+        raise JobError(str(missing_column(id_column, names, "Set id_column to one of them.")))
+    return origins.with_ids(rows, columns.whole(with_id[id_column]))
+
+
+def check_whole(pulled: pa.Table, left: pa.Table) -> None:
+    """Raises if a resume has passed over only part of a block whose rows cannot be followed."""
+    if len(left) in (0, len(pulled)) or not parcels.are_envelopes(pulled):
+        return
+    before, after = pulled[BLOCK_KEY].to_numpy(), left[BLOCK_KEY].to_numpy()
+    kept_blocks = after[after != 0]
+    if np.isin(before, kept_blocks).sum() > len(kept_blocks):
+        raise InputError(
+            "A map_batches in Ray Data has changed since the checkpoint, and its rows cannot be matched to those that "
+            "were trained. Change it back, with its batch_size. Or start the epoch again with ignore_data_skip=True."
+        )

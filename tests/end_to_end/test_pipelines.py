@@ -1,0 +1,222 @@
+"""Ray Data's own steps after `read_files`, on real Ray, with ranks as threads."""
+
+import json
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import ray.data
+import torch
+from ray.data.expressions import col
+
+import raysplit
+from raysplit.cluster import pipeline
+from raysplit.cluster.shard import checked
+from raysplit.health.logs import warn_once
+from tests.helpers import pipelines as own
+from tests.helpers.places import SAMPLES
+from tests.helpers.records import line_numbers, write_lines
+from tests.helpers.threads import run
+from tests.helpers.values import through_a_file
+
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
+
+ROWS = [own.row(n) for n in range(own.ROWS)]
+GOOD = [row for row in ROWS if own.is_good(row)]
+GLOBAL_BATCH = 12
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write_lines(tmp_path_factory.mktemp("pipelines") / "rows.jsonl", ROWS)
+
+
+def shuffled(path):
+    return raysplit.read_files(path, shuffle=True, seed=0)
+
+
+def usual(path):
+    return shuffled(path).filter(own.is_good).map(own.clean).map_batches(own.tokenise)
+
+
+def leg(dataset, world=1, state=None, stop=None, **arguments):
+    """Each step's rows over all ranks, the lines that name them, the stats and the state."""
+    shards = [each["rows"] for each in raysplit.DataConfig().configure({"rows": dataset}, world, None, None)]
+
+    def body(stream):
+        if state:
+            stream.load_state_dict(state)
+        steps, lines = [], []
+        for batch in stream:
+            steps.append([list(map(int, each)) for each in batch["input_ids"]][: stream.step.size])
+            lines += stream.step.rows.to_pylist()
+            if len(steps) == stop:
+                break
+        return steps, lines, stream.stats, stream.state_dict()
+
+    steps, lines, stats, states = zip(
+        *run(shards, body, batch_size=GLOBAL_BATCH // world, timeout=120, **arguments), strict=True
+    )
+    named = [
+        (row, line)
+        for own_steps, own_lines in zip(steps, lines, strict=True)
+        for row, line in zip(sum(own_steps, []), own_lines, strict=True)
+    ]
+    together = [sorted(sum(step, [])) for step in zip(*steps, strict=True)]
+    return together, named, stats[0].total(stats), through_a_file(states[0])
+
+
+def tokens(steps):
+    return Counter(token for step in steps for row in step for token in row)
+
+
+def wanted(rows):
+    return Counter(token for row in rows for token in own.tokens_of(row["text"]))
+
+
+def test_rays_own_calls_see_real_columns_with_their_values_unchanged(path, tmp_path):
+    rows = raysplit.read_files(path)
+    assert rows.schema().names == list(ROWS[0]) and repr(rows.take(4)) == repr(ROWS[:4])
+    assert rows.filter(own.is_good).count() == rows.filter(expr=col("quality") > 0).count() == len(GOOD)
+
+    def describe(batch):
+        calls = batch["call"].to_pylist() if isinstance(batch, pa.Table) else list(batch["call"])
+        return {"call": [json.dumps(call) for call in calls]}
+
+    for batch_format in ("numpy", "pandas", "pyarrow"):
+        found = rows.limit(6).map_batches(describe, batch_format=batch_format).take_all()
+        assert [each["call"] for each in found] == [json.dumps(row["call"]) for row in ROWS[:6]]
+    rows.write_parquet(str(tmp_path / "out"))
+    assert repr(sorted(raysplit.read_files(tmp_path / "out").take_all(), key=lambda row: row["n"])) == repr(ROWS)
+    (tmp_path / "codes.csv").write_text("code,text\n007,a\n")
+    assert raysplit.read_files(tmp_path / "codes.csv").take() == [{"code": "007", "text": "a"}]
+
+
+def test_a_value_that_comes_after_the_sample_is_not_changed_either(tmp_path):
+    rows = [{"text": "x" * 4000, "meta": {"a": 1} if n < 400 else {"b": 2.0}} for n in range(700)]
+    found = raysplit.read_files(write_lines(tmp_path / "late.jsonl", rows)).take_all()
+    assert repr([row["meta"] for row in found]) == repr([row["meta"] for row in rows])
+
+
+def test_the_updates_are_the_same_on_any_ranks_after_a_look_and_through_a_resume(path):
+    steps, named, stats, _ = leg(usual(path))
+    assert tokens(steps) == wanted(GOOD) and stats.dropped == len(ROWS) - len(GOOD)
+    assert all(line["place"].endswith(f"rows.jsonl, line {row[0]}") for row, line in named)
+    in_order = raysplit.iter_torch_batches(shuffled(path), batch_size=50)
+    order = [n + 1 for batch in in_order for n in batch["n"].tolist() if n % 3]
+    assert [row[0] for row, _ in named] == order
+    looked_at = usual(path)
+    assert len(looked_at.take(2)) == 2
+    first, _, _, state = leg(looked_at, 3, stop=31)
+    assert first + leg(usual(path), 2, state)[0] == steps
+
+
+def test_a_resume_gives_the_functions_little_more_than_the_rest(path, tmp_path):
+    def noted(folder):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        return shuffled(path).map(own.noting, fn_args=[tmp_path / folder]).map_batches(own.tokenise)
+
+    first, _, _, state = leg(noted("first"), stop=len(ROWS) * 9 // 10 // GLOBAL_BATCH)
+    rest = leg(noted("rest"), 2, state)[0]
+    seen = sum(len(each.read_text().splitlines()) for each in (tmp_path / "rest").iterdir())
+    assert tokens(first + rest) == wanted(ROWS) and seen <= len(ROWS) // 10 + 2 * 256
+
+
+def test_bad_and_excluded_rows_ids_and_the_forecast(tmp_path):
+    lines = [*ROWS[:700], "{broken", *ROWS[700:]]
+    path = write_lines(tmp_path / "rows.jsonl", lines)
+    rows = raysplit.read_files(path).filter(expr=col("n") >= 600).rename_columns({"n": "id"}).drop_columns(["call"])
+    rows = rows.with_column("double", col("quality") * 2)
+    with pytest.raises(ValueError, match="line 701 is not valid JSON"):
+        list(raysplit.iter_torch_batches(rows))
+    exclude = [{"id": 601}, {"place": f"{path}:603"}]
+    data = raysplit.as_dataset(rows, id_column="id", max_bad_rows=1)
+    assert repr(data.head()) == repr({"id": 600, "text": "row 600", "quality": 0, "amount": 2, "double": 0.0})
+    stream = raysplit.iter_torch_batches(rows, batch_size=10, id_column="id", max_bad_rows=1, exclude=exclude)
+    assert [n for batch in stream for n in batch["id"].tolist()] == [600, *range(603, len(ROWS))]
+    assert line_numbers(stream.bad_rows) == [701] and stream.stats.excluded == 2
+
+    stream = raysplit.iter_torch_batches(shuffled(path).filter(own.is_good), batch_size=10, max_bad_rows=1)
+    totals = [10 * (stream.step.index + 1) + stream.forecast([len(lines)], 0)[0] for _ in stream]
+    assert totals[30:] == pytest.approx([len(GOOD)] * len(totals[30:]), rel=0.1)
+
+
+STEPS = {
+    "sorts": (lambda rows: rows.map_batches(own.by_length, batch_size=100), wanted(ROWS), False),
+    "joins": (lambda rows: rows.map_batches(own.in_pairs, batch_format="pandas"), wanted(ROWS), False),
+    "flat_map": (
+        lambda rows: rows.flat_map(own.twice),
+        Counter(each["input_ids"][0] for row in ROWS for each in own.twice(row)),
+        True,
+    ),
+    "actors": (
+        lambda rows: rows.map_batches(
+            own.Scaled, fn_constructor_args=[1], batch_size=512, compute=ray.data.ActorPoolStrategy(size=1)
+        ),
+        Counter(range(1, len(ROWS) + 1)),
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", STEPS)
+def test_every_row_comes_once_through_a_resume_and_has_its_own_place_or_none(path, case):
+    step, expected, is_followed = STEPS[case]
+    first, named, _, state = leg(step(shuffled(path)), 2, stop=45)
+    rest = leg(step(shuffled(path)), 1, state)[0]
+    assert tokens(first + rest) == expected
+    assert all(line["place"] == (f"{path}, line {row[0]}" if is_followed else None) for row, line in named)
+    if case == "flat_map":
+        assert first + rest == leg(step(shuffled(path)))[0]
+
+
+def test_a_changed_filter_repeats_nothing_and_is_told_of(path, caplog):
+    first, _, _, state = leg(usual(path), stop=40)
+    rest = leg(shuffled(path).filter(lambda row: row["quality"] < 1).map_batches(own.tokenise), 1, state)[0]
+    trained = tokens(first + rest)
+    assert trained <= wanted(ROWS) and wanted(row for row in ROWS if row["quality"] == 0.5) <= trained
+    assert "steps on the data set have changed" in caplog.text
+
+
+def test_a_seeded_sample_is_the_same_in_any_order(path):
+    def sample(rows):
+        return {
+            n for batch in raysplit.iter_torch_batches(rows.random_sample(0.2, seed=1)) for n in batch["n"].tolist()
+        }
+
+    found = sample(shuffled(path))
+    assert found == sample(raysplit.read_files(path)) and len(found) == pytest.approx(0.2 * len(ROWS), rel=0.2)
+
+
+def test_other_pipelines_train_each_row_once_and_say_what_they_give_up(path, tmp_path, caplog):
+    warn_once.cache_clear()
+    assert tokens(leg(usual(path).random_shuffle(seed=0))[0]) == wanted(GOOD)
+    assert caplog.text.count("because of Ray Data's RandomShuffle") == 1 and "shuffle=True, seed=0" in caplog.text
+    pq.write_table(pa.table({"n": range(4000), "quality": [0, 1, 1, 1] * 1000}), tmp_path / "rows.parquet")
+    rows = ray.data.read_parquet(str(tmp_path / "rows.parquet"))
+    assert pipeline.rows_by_footers(checked(rows.map(own.is_good)), 60) == (4000, True)
+    assert pipeline.rows_by_footers(checked(rows.filter(own.is_good).map_batches(lambda batch: batch)), 60) == (
+        3000,
+        False,
+    )
+    with pytest.raises(ValueError, match="test rows would be trained on"):
+        raysplit.as_dataset(shuffled(path).streaming_train_test_split(0.1, seed=0)[0])
+
+
+def test_a_map_batches_that_drops_rows_is_not_fused_into_unequal_blocks():
+    def thinned(batch):
+        return {"input_ids": batch["id"][batch["id"] % 7 > 0][:, None]}
+
+    rows = ray.data.range(1200, override_num_blocks=3).map_batches(thinned, batch_size=256)
+    shards = [each["rows"] for each in raysplit.DataConfig(repeatable=True).configure({"rows": rows}, 2, None, None)]
+    results = run(shards, lambda stream: (len(list(stream)), stream.repeatable), batch_size=64, timeout=120)
+    assert results == [(9, True)] * 2
+
+
+def test_a_state_whose_keys_are_those_of_the_steps_rows_still_resumes(tmp_path):
+    pq.write_table(pa.Table.from_pylist([{"text": row["text"]} for row in ROWS]), path := tmp_path / "rows.parquet")
+    sample = torch.load(SAMPLES / "parquet_steps_state_v3.pt")
+    rest = leg(shuffled(path).map_batches(own.tokenise), 2, sample["state"], stop=9)
+    last = leg(shuffled(path).map_batches(own.tokenise), 1, rest[3])
+    assert Counter(sample["yielded"]) + tokens(rest[0] + last[0]) == wanted(ROWS)
