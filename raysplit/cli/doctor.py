@@ -20,10 +20,12 @@ from packaging.version import Version
 
 from raysplit.cli import launch, tables
 from raysplit.cli.config.reading import read_yaml
+from raysplit.cli.config.settings import workers_range
 from raysplit.cluster import storage
 from raysplit.errors import InputError, RaysplitError, name_ranks
 from raysplit.health.seams import TESTED, check_seams
 from raysplit.hf.parallel.parallelism import Parallelism
+from raysplit.hf.train.global_batch import sizes_for
 from raysplit.zero.config import batch_sizes, read_config
 
 _TIMEOUT_S = 180
@@ -38,8 +40,6 @@ class Check:
 
 
 def run(flags: argparse.Namespace) -> int:
-    if flags.workers is not None and flags.workers < 1:
-        raise InputError(f"workers must be a whole number of at least 1, not {flags.workers}.")
     with contextlib.redirect_stdout(sys.stderr):
         checks = examine(
             launch.cluster_address(flags.address), flags.workers, flags.use_gpu, flags.storage_path, flags.config
@@ -55,11 +55,13 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def examine(
-    address: str | None, asked: int | None, use_gpu: bool | None, storage_path: str | None, config: str | None = None
+    address: str | None, count_or_range: Any, use_gpu: bool | None, storage_path: str | None, config: str | None = None
 ) -> list[Check]:
     checks = []
     settings = read_yaml(Path(config)) if config else None
-    asked = asked or (settings or {}).get("workers")
+    if count_or_range is None:
+        count_or_range = (settings or {}).get("workers")
+    asked, most = (None, None) if count_or_range is None else workers_range(count_or_range)
     try:
         with launch.cluster(address, asked):
             workers = launch.choose_workers(asked, use_gpu)
@@ -67,7 +69,8 @@ def examine(
             spare = f"{workers.spare_cpus:g} left for Ray Data"
             checks.append(Check("CPUs", workers.spare_cpus >= 1, spare, _error_of(workers.check)))
             if config and settings is not None:
-                checks.append(check_batches(settings, Path(config).parent, workers.count))
+                for count in sorted({workers.count, most or workers.count}):
+                    checks.append(check_batches(settings, Path(config).parent, count))
             if workers.spare_cpus >= 0:
                 checks += _on_workers(workers, storage_path)
     except RaysplitError as error:
@@ -154,11 +157,14 @@ def check_batches(settings: Mapping[str, Any], folder: Path, workers: int) -> Ch
         # Trainer's defaults, for what the config leaves out.
         batch = settings.get("per_device_train_batch_size", 8)
         accumulation = settings.get("gradient_accumulation_steps", 1)
-        total = batch_sizes(config or {}, width, batch, accumulation)["train_batch_size"]
+        held = settings.get("global_batch_size")
+        if held:
+            batch, accumulation = sizes_for(held, width, batch, are_equal=False)
+        full = batch_sizes(config or {}, width, batch, accumulation)["train_batch_size"]
     except InputError as error:
         detail, _, fix = str(error).partition(". ")
         return Check("batches", False, detail, fix)
-    return Check("batches", True, f"data-parallel size {width}, so {total} rows or packs in an update")
+    return Check("batches", True, f"data-parallel size {width}, so {held or full} rows or packs in an update")
 
 
 def check_versions(installed: Mapping[str, str | None]) -> Check:

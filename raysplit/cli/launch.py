@@ -10,7 +10,7 @@ import pickle
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raysplit.cluster import compat, storage
@@ -39,6 +39,14 @@ class Workers:
     use_gpu: bool
     spare_cpus: float  # for Ray Data
     missing: int = 0  # that the cluster has no room for yet
+    most: int | None = None  # if their number follows the cluster, from `count` up
+
+    def growing_to(self, most: int) -> "Workers":
+        return replace(self, most=most)
+
+    @property
+    def in_words(self) -> str:
+        return f"{self.count} to {self.most}" if self.most else str(self.count)
 
     @property
     def kind(self) -> str:
@@ -141,7 +149,9 @@ def fit(function: Callable[[], None], workers: Workers, run: dict[str, Any], **t
     from ray.train import RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
 
-    scaling = ScalingConfig(num_workers=workers.count, use_gpu=workers.use_gpu)
+    scaling = ScalingConfig(
+        num_workers=(workers.count, workers.most) if workers.most else workers.count, use_gpu=workers.use_gpu
+    )
     # A new name each time: under an old one, Ray would resume that run.
     run_config = RunConfig(name=f"run-{uuid.uuid4().hex[:8]}", **run | _without_a_password(run["storage_path"]))
     packed = cloudpickle.dumps(function)  # or each of Ray's own actors would import all that it needs

@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     rows.add_argument("output_dir", help="the run's, or one of its checkpoints")
     rows.add_argument("--update", nargs="+", default=[], metavar="N[-M]", help="the rows of these updates, from 1")
     rows.add_argument("--find", nargs="+", default=[], metavar="FILE:LINE", help="the updates that held these rows")
-    rows.add_argument("--worst", type=int, metavar="K", help="the K batches that are furthest above the running loss")
+    rows.add_argument("--worst", type=int, metavar="K", help="the K rows that are furthest above the running loss")
     rows.add_argument("--json", action="store_true", help="print only JSON, which `raysplit train --exclude` takes")
-    rows.add_argument("--plot", metavar="FILE.png", help="draw the loss, with the worst batches marked")
+    rows.add_argument("--plot", metavar="FILE.png", help="draw each source's loss, with the worst rows marked")
     return parser

@@ -56,7 +56,8 @@ SEAMS = (
             get_tp_size
         """,
         uses="""
-            _created_lr_scheduler _loss_shifts_labels _signature_columns _tr_loss average_tokens_across_devices
+            _created_lr_scheduler _loss_shifts_labels _signature_columns _tr_loss _train_batch_size
+            average_tokens_across_devices
             current_gradient_accumulation_steps deepspeed_ulysses_dl_adapter gather_function hf_api model_wrapped
         """,
     ),

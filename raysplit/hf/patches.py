@@ -60,6 +60,7 @@ PATCHES = (
     Patch("its model", "tp_plan", "hf.parallel.parallelism", "TRL's loss needs the whole output layer"),
     Patch("the trainer", "lr_scheduler, _created_lr_scheduler", "hf.train.training", "the rate follows the progress"),
     Patch("the trainer", "_tr_loss", "hf.train.training", "each rank has only its part of the last loss"),
+    Patch("the trainer", "_train_batch_size", "hf.train.global_batch", "a resume keeps its global batch"),
     Patch("its scheduler", "lr_lambdas", "hf.train.learning_rate", "is read at the place that the run has reached"),
     Patch(
         "DeepSpeed's scheduler",

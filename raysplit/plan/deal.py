@@ -21,6 +21,7 @@ class Batching:
     width: int  # the data-parallel size
     batch_size: int  # bundles
     update_steps: int = 1
+    uneven_size: int | None = None  # the bundles of an update, if they are fewer than its batches have room for
     multiple: int = 1  # an epoch's steps are a multiple of this
     by_cost: bool = False  # each step gets bundles of like cost
     resizes: bool = False  # and batches of rows differ in size, to pad less
@@ -28,6 +29,8 @@ class Batching:
 
     def shape(self, drop_last: bool, for_any_ranks: bool) -> UpdateShape:
         step = self.width * self.batch_size
+        if self.uneven_size:
+            return UpdateShape.for_any_ranks(self.uneven_size, drop_last)
         if for_any_ranks:
             return UpdateShape.for_any_ranks(step * self.update_steps, drop_last)
         return UpdateShape(step * self.update_steps, step * self.multiple, self.width * self.multiple, drop_last)

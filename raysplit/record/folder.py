@@ -17,18 +17,19 @@ from raysplit.cluster import storage
 from raysplit.errors import InputError, RaysplitError
 from raysplit.files.find import find_files
 from raysplit.files.rows import Place, lines_at
+from raysplit.legacy import records as old_records
 from raysplit.record.origins import read_place
 
 FOLDER = "_raysplit_rows"  # Trainer pushes nothing that starts with an underscore
 LEFT_OUT = "_left_out"  # inside it. pandas passes over this folder when it reads the one above
-VERSION = 2  # in version 1, the key of a row of a JSON, CSV or text file came from its text
+VERSION = 2
 
 _VERSION_KEY = b"raysplit_rows_version"
 _PART_LINES = 100_000
 _ROW = [("source", pa.string()), ("place", pa.string()), ("id", pa.int64()), ("key", pa.string())]  # an id may be text
 TRAINED_LINES = pa.schema(
     [("update", pa.int64()), ("epoch", pa.int64()), ("rank", pa.int64()), *_ROW]
-    + [("tokens", pa.int64()), ("loss", pa.float64())]
+    + [("tokens", pa.int64()), ("loss", pa.float64()), ("row_loss", pa.float32())]
 )
 LEFT_OUT_LINES = pa.schema([("epoch", pa.int64()), *_ROW, ("kind", pa.string()), ("reason", pa.string())])
 
@@ -36,8 +37,8 @@ LEFT_OUT_LINES = pa.schema([("epoch", pa.int64()), *_ROW, ("kind", pa.string()),
 def trained_rows(output_dir: str | os.PathLike[str]) -> pa.Table:
     """One line for each row, or piece of one, that a run has trained, in the order of its updates.
 
-    The columns are `update` (from 1), `epoch` (from 0), `rank`, `source`, `place`, `id`, `key`, `tokens`, and `loss`,
-    which is that of the row's batch. `exclude` takes any of the lines.
+    The columns are `update` (from 1), `epoch` (from 0), `rank`, `source`, `place`, `id`, `key`, `tokens`, `loss`,
+    which is that of the row's batch, and `row_loss`, which is its own. `exclude` takes any of the lines.
 
     Args:
         output_dir: The run's, or one of its checkpoints. It may be a URI.
@@ -56,14 +57,15 @@ def _read(place: str, below: str, schema: pa.Schema) -> pa.Table:
     for path in storage.files_in(filesystem, folder + below, ".parquet"):
         try:
             with filesystem.open_input_file(path) as file:
-                parts.append(pq.ParquetFile(file).read())
-            version = int(parts[-1].schema.metadata[_VERSION_KEY])
+                part = pq.ParquetFile(file).read()
+            version = int(part.schema.metadata[_VERSION_KEY])
         except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error}). Each checkpoint has a copy of the record.") from error
         if version > VERSION:
             raise InputError(
                 f"{path} has format version {version}, and this raysplit reads up to {VERSION}. Upgrade it."
             )
+        parts.append(old_records.upgraded(part, schema))
     return _with_line_numbers(joined(parts))
 
 
@@ -131,7 +133,7 @@ class Parts:
         part = joined([*self._open, lines]).combine_chunks()
         self._folder.mkdir(parents=True, exist_ok=True)
         unfinished = self._folder / ".unfinished"
-        repeating = [name for name in part.column_names if name not in ("place", "id", "key")]
+        repeating = [name for name in part.column_names if name not in ("place", "id", "key", "row_loss")]
         versioned = part.replace_schema_metadata({_VERSION_KEY: str(VERSION)})
         pq.write_table(versioned, unfinished, compression="zstd", use_dictionary=repeating, write_statistics=["update"])
         unfinished.replace(self._folder / f"part-{self._number:06}.parquet")

@@ -44,6 +44,7 @@ class BatchOptions:
     padding_free: bool = False  # the collator joins a batch's rows end to end
     steps_multiple_of: int = 1  # a torch loop's steps in an update
     accumulation: int | None = None  # a trainer's steps in an update
+    global_batch: int | None = None  # the rows or packs of an update, where `batch_size` is only a ceiling
     # For trainers that generate: all ranks share each batch of prompts, and train on it for so many updates.
     updates_at_once: int = 0
     is_mixed: bool = False  # the rows come from several sources
@@ -101,7 +102,9 @@ class BatchOptions:
         """Returns how `width` data-parallel ranks share an update."""
         # Dealing packs by their cost changes no update, so it needs no asking.
         deals_packs = self.packing and (self.accumulation or self.update_steps > 1)
+        is_even = self.global_batch in (None, width * (self.batch_size or 1) * self.update_steps)
         return Batching(
+            uneven_size=None if is_even else self.global_batch,
             width=width,
             batch_size=1 if self.max_tokens else self.batch_size or 1,
             update_steps=self.update_steps,

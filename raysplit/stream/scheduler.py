@@ -52,7 +52,7 @@ class Scheduler:
     def _choose_planning(self, batching: Batching, groups: Groups, longest: int) -> Planning:
         if self._is_repeatable:
             return RepeatablePlanning(self.sources, self._arrivals, self.rules, batching, groups, longest)
-        if self.sources[0].setup.options.batches.needs_items:
+        if self.sources[0].setup.options.batches.needs_items or batching.uneven_size:
             return ArrivalPlanning(self.sources, self._arrivals, self.rules, batching, groups, longest)
         return CountPlanning(self.sources[0], self.rules, batching, groups)
 

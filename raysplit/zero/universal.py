@@ -1,6 +1,7 @@
 """Resuming a ZeRO checkpoint on another number of workers, through DeepSpeed's universal format."""
 
 import contextlib
+import copy
 import os
 import signal
 import subprocess
@@ -25,19 +26,19 @@ def converted(folder: Path, timeout: float) -> Iterator[Path]:
     """A temporary checkpoint that any number of ranks can load. `folder` is left as it is."""
     tag = (folder / "latest").read_text().strip()
     with tempfile.TemporaryDirectory(prefix="raysplit-universal-") as name:
-        copy = Path(name)
+        universal = Path(name)
         for path in folder.iterdir():
             if not path.name.startswith(("global_step", "latest")):
-                (copy / path.name).symlink_to(path.absolute())
+                (universal / path.name).symlink_to(path.absolute())
         command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
-        command += ["--input_folder", str(folder / tag), "--output_folder", str(copy / tag)]
+        command += ["--input_folder", str(folder / tag), "--output_folder", str(universal / tag)]
         command += ["--num_extract_workers", "2", "--num_merge_workers", "2"]
         if (problem := _run(command, timeout)) is not None:
             raise InputError(
                 f"{folder} was saved by {saved_world(folder)} workers, and DeepSpeed could not convert it for another "
                 f"number. Resume with {saved_world(folder)} workers. {problem}"
             )
-        yield copy
+        yield universal
 
 
 def _run(command: list[str], timeout: float) -> str | None:
@@ -65,3 +66,11 @@ def finish_loading(engine: Any, config: dict[str, Any]) -> None:
     """The checkpoints that this run saves, and may load again, are ordinary ones."""
     if config.get("checkpoint", {}).pop("load_universal", None):
         engine._config.load_universal_checkpoint = False
+        _give_each_group_its_own_count(engine.optimizer)
+
+
+def _give_each_group_its_own_count(optimizer: Any) -> None:
+    """ZeRO-3 loads one tensor as the step count of all groups. Adam would then count each update once for each."""
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"] = copy.deepcopy(state["step"])

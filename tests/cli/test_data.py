@@ -132,6 +132,7 @@ def test_plan_and_doctor_use_the_data_parallel_size(model, tmp_path, capsys):
     assert (report["data_parallel_size"], report["steps"], report["deepspeed"]["train_batch_size"]) == (2, 25, 16)
     assert "data-parallel size 2, so 16" in doctor.check_batches(config, tmp_path, 4).detail
     assert not doctor.check_batches(config, tmp_path, 6).ok
+    assert "so 21 rows" in doctor.check_batches({"global_batch_size": 21}, tmp_path, 2).detail
     assert (
         doctor.check_versions({"trl": "1.17.1", "ray": "2.59.0"}).detail == "tested: trl 1.17.1; untested: ray 2.59.0"
     )

@@ -62,11 +62,12 @@ def fit(function, folder, workers, datasets=None, dataset_config=None, seconds=8
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
+    scaling = ScalingConfig(num_workers=workers, resources_per_worker=resources, elastic_resize_monitor_interval_s=1)
     trainer = TorchTrainer(
         function,
         datasets=datasets,
         dataset_config=dataset_config or raysplit.DataConfig(),
-        scaling_config=ScalingConfig(num_workers=workers, resources_per_worker=resources),
+        scaling_config=scaling,
         run_config=RunConfig(**{"name": uuid.uuid4().hex, "storage_path": str(folder / "ray"), **run_config}),
     )
     with deadline(seconds):

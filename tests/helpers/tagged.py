@@ -25,7 +25,7 @@ def collate(rows):
     return {"input_ids": ids, "labels": ids}
 
 
-def train_tagged(data, output, resume=None, stop=None, **settings):
+def train_tagged(data, output, resume=None, stop=None, global_batch_size=None, **settings):
     """`stop` is the update after which the run saves and stops."""
     tags, rates = {}, {}
 
@@ -50,7 +50,7 @@ def train_tagged(data, output, resume=None, stop=None, **settings):
         "save_strategy": "no",
     }
     usual |= {"num_train_epochs": 1, "per_device_train_batch_size": 4, "learning_rate": 1e-3}
-    args = raysplit.prepare_arguments(hf.TrainingArguments(str(output), **usual | settings))
+    args = raysplit.prepare_arguments(hf.TrainingArguments(str(output), **usual | settings), global_batch_size)
     torch.manual_seed(0)
     trainer = Noting(hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES)), args, collate, data, callbacks=[Stopping()])
     trainer.remove_callback(hf.PrinterCallback)

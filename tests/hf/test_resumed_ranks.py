@@ -59,3 +59,18 @@ def entropy_coefficients(kit):
 def test_what_a_trainer_adds_to_its_checkpoint_survives_under_fsdp2(ranks, kit):
     unbroken, resumed = ranks(entropy_coefficients, kit, world=2)[0]
     assert resumed == pytest.approx(unbroken) and unbroken > 0.02
+
+
+def with_two_groups(kit, name, resume=None):
+    learning = {"optim": "adamw_torch", "adam_epsilon": 1e-3, "learning_rate": 1e-2, "weight_decay": 0.5}
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "num_train_epochs": 3}
+    trainer = causal(replace(kit, output=kit.output / name), save_strategy="epoch", **learning, **sizes)
+    trainer.train(resume and str(kit.output / resume))
+    return tiny.weights(trainer.model)
+
+
+def test_zero3_on_another_number_of_workers_keeps_each_groups_decay_and_step_count(ranks, kit):
+    sharded = replace(kit, **WAYS["zero3"])
+    unbroken = ranks(with_two_groups, sharded, "two", world=2)[0]
+    resumed = ranks(with_two_groups, sharded, "three", "two/checkpoint-1", world=3)[0]
+    assert tiny.distance(resumed, unbroken) < 1e-5

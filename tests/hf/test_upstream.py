@@ -20,7 +20,14 @@ from tests.helpers.trainers import classifier
 SUFFIXES = {"_dataset", "_ids", "_loss", "_ray", "_raysplit_ledger", "_raysplit_rows", "_reward", "_strategy"}
 PYTHONS = {"_actions", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
 # A release of Ray that lacks this has no checkpointing of its own to refuse. The others are raysplit's own.
-OPTIONAL = {"_checkpointer", "_raysplit_earlier", "_raysplit_given", "_raysplit_process", "_raysplit_reference"}
+OPTIONAL = {
+    "_checkpointer",
+    "_raysplit_earlier",
+    "_raysplit_given",
+    "_raysplit_sizes",
+    "_raysplit_process",
+    "_raysplit_reference",
+}
 
 
 def test_every_seam_is_there():

@@ -23,6 +23,7 @@ from raysplit.errors import InputError
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import File
 from raysplit.hf.parallel.parallelism import Parallelism
+from raysplit.hf.train import global_batch
 from raysplit.hf.trl.trainers import BY_METHOD, Kind
 from raysplit.stream.mix import mix
 from raysplit.stream.read.skipping import SkipRules, StoredExclusions, keeping_exclusions
@@ -50,6 +51,8 @@ class Job(Settings):
             raise InputError("eval_fraction holds out rows of the data, and eval_data names others. Give one of them.")
         if self.dataset_test_split and self.eval_fraction:
             raise InputError("eval_fraction and dataset_test_split both say what to evaluate on. Give one of them.")
+        if self.distributed_config and self.fewest_workers != self.most_workers:
+            raise InputError("distributed_config fixes the number of workers. Give workers one number, or use ZeRO-3.")
         if not self.is_mixed and (self.mix_by or self.mix_stop):
             raise InputError("mix_by and mix_stop are for a mix. In the config, give data as entries with weights.")
         if (self.method in ("grpo", "rloo")) != bool(self.reward_funcs or self.reward_model_name_or_path):
@@ -60,6 +63,14 @@ class Job(Settings):
             raise InputError("--method distill needs a teacher. Pass --teacher_model_name_or_path.")
         read_entries("eval_data", self.eval_data)
         self.mixed({each.name: [] for each in self.sources})  # bad weights are refused before any row is read
+
+    @property
+    def fewest_workers(self) -> int | None:
+        return self.workers[0] if isinstance(self.workers, list) else self.workers
+
+    @property
+    def most_workers(self) -> int | None:
+        return self.workers[-1] if isinstance(self.workers, list) else self.workers
 
     @property
     def kind(self) -> Kind:
@@ -223,7 +234,13 @@ class Job(Settings):
         try:
             if isinstance(given.get("parallelism_config"), dict):
                 given["parallelism_config"] = ParallelismConfig(**given["parallelism_config"])
-            return self.trl_class("Config")(**given)
+            if not (self.global_batch_size and self.method in ("grpo", "rloo")):
+                return self.trl_class("Config")(**given)
+            # The config checks a generation's size before the accumulation has been chosen.
+            copies = given.get("num_generations") or self.trl_class("Config").num_generations
+            args = self.trl_class("Config")(**{**given, "gradient_accumulation_steps": copies})
+            args.gradient_accumulation_steps = given.get("gradient_accumulation_steps", 1)
+            return args
         except (ValueError, TypeError) as error:
             raise InputError(f"{self.kind.prefix}Config refuses these settings: {error}") from error
 
@@ -235,8 +252,17 @@ class Job(Settings):
         if self.kind.generates:  # its config checks the sizes of all workers together
             usual = self.trl_class("Config")
             copies = (self.training.get(name) or getattr(usual, name, None) or 1 for name in _COPIES)
-            workers = self.workers or (1 if self.training.get("generation_batch_size") else math.lcm(*copies))
+            workers = self.most_workers or (1 if self.training.get("generation_batch_size") else math.lcm(*copies))
             overrides = {name: workers * self.training.get(name, getattr(usual, name)) for name in _SIZES} | overrides
-        return self.config(
+        args = self.config(
             use_cpu=True, report_to="none", **dict.fromkeys(off, False), **dict.fromkeys(unset), **overrides
         )
+        if self.global_batch_size and self.most_workers:
+            self._fit_global_batch(args, self.most_workers)
+        return args
+
+    def _fit_global_batch(self, args: Any, workers: int) -> None:
+        sharing = workers if self.kind.generates else 1  # the workers whose batches the driver's arguments have
+        args.per_device_train_batch_size //= sharing
+        global_batch.ask_for(args, self.global_batch_size, self.parallelism, workers)
+        args.per_device_train_batch_size *= sharing

@@ -28,6 +28,25 @@ def number(word: str) -> float:
     return int(word) if word.isdecimal() else float(word)
 
 
+def worker_count(word: str) -> int | list[int]:
+    fewest, is_a_range, most = word.partition("-")
+    return [int(fewest), int(most)] if is_a_range and fewest else int(word)
+
+
+def workers_range(value: Any) -> tuple[int, int]:
+    """Returns the fewest and the most workers that a flag or a config asks for."""
+    with contextlib.suppress(ValueError):
+        value = worker_count(value) if isinstance(value, str) else value
+    if not _is_count_or_range(value):
+        raise InputError(f"workers must be a whole number of at least 1, or a range such as 2-4, not {value}.")
+    return (value[0], value[1]) if isinstance(value, list) else (value, value)
+
+
+def _is_count_or_range(value: Any) -> bool:
+    counts = value if isinstance(value, list) and len(value) == 2 else [value]
+    return all(type(each) is int and each >= 1 for each in counts) and counts == sorted(counts)
+
+
 def _is_text(value: Any) -> bool:
     return all(isinstance(each, str) for each in (value if isinstance(value, list) else [value]))
 
@@ -102,7 +121,11 @@ class Settings:
     distributed_config: dict[str, Any] | None = _setting(
         ValueKind({"type": json.loads}), "shards the model with FSDP2, as in '{\"fsdp_size\": 8}'"
     )
-    workers: int | None = _setting(_whole(1), "default: one for each GPU, or 2 on CPUs")
+    workers: Any = _setting(
+        ValueKind({"type": worker_count}, _is_count_or_range, "a whole number of at least 1, or a range such as 2-4"),
+        "a number, or a range such as 2-4 that follows the cluster (default: one for each GPU, or 2 on CPUs)",
+    )
+    global_batch_size: int | None = _setting(_whole(1), "rows or packs in an update, on any number of workers")
     address: str | None = _setting(_TEXT, "a running Ray cluster; without it, one starts on this machine")
     resume: bool | str | None = _setting(
         ValueKind({"nargs": "?", "const": True}), "from this checkpoint, or the latest in output_dir"

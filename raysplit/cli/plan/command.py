@@ -87,7 +87,7 @@ def run(flags: argparse.Namespace) -> int:
 def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
     """The report on the first epoch, and the length of every row."""
     corpora, held_out = job.corpora(any_bad_rows=True)
-    world = job.workers or (job.distributed_config or {}).get("fsdp_size") or torch.cuda.device_count() or 2
+    world = job.most_workers or (job.distributed_config or {}).get("fsdp_size") or torch.cuda.device_count() or 2
     if world > MAX_WORKERS:
         raise InputError(f"plan follows up to {MAX_WORKERS:,} workers. Ask for fewer than {world:,}.")
     job, deepspeed = replace(job, workers=world), job.batch_sizes(world)
@@ -138,6 +138,7 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
         "method": job.method,
         "workers": world,
         "data_parallel_size": job.parallelism.data_parallel_size(world),
+        "global_batch": job.global_batch_size or deepspeed["train_batch_size"],
         "max_length": max_length,
         "packing": args.packing_strategy if options.batches.packing else None,
         "strategy": args.train_sampling_strategy,

@@ -63,6 +63,7 @@ def show(report: dict[str, Any]) -> None:
         ["steps an epoch, on every rank", report["steps"]],
         ["updates an epoch", report["updates"]],
         ["updates in all", report["total_updates"]],
+        ["global batch", report["global_batch"]],
         ["batch x accumulation x data-parallel size", "{} x {} x {}".format(*product)],
         ["DeepSpeed's train_batch_size", sizes["train_batch_size"]],
     ]

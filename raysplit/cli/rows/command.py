@@ -12,14 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raysplit.cli import tables
-from raysplit.cli.rows import spikes
+from raysplit.cli.rows import spikes, worst_rows
 from raysplit.cli.rows.texts import add_texts
 from raysplit.errors import InputError
 from raysplit.record.folder import left_out_rows, trained_rows
 from raysplit.record.notes import BAD, about_a_row
 from raysplit.record.origins import read_place
+from raysplit.safe_text import printable
 
-_WORST = 5  # batches, unless another number is asked for
+_WORST = 5  # unless another number is asked for
 _BAD_LISTED = 20
 _SHOWN = 2000  # characters of a row
 
@@ -28,7 +29,7 @@ Lines = list[dict[str, Any]]
 
 def run(flags: argparse.Namespace) -> int:
     if flags.worst is not None and flags.worst < 1:
-        raise InputError(f"--worst takes a number of batches from 1, not {flags.worst}.")
+        raise InputError(f"--worst takes a number from 1, not {flags.worst}.")
     asks = bool(flags.update or flags.find or flags.worst)
     if flags.json and not asks:
         raise InputError("Say which rows to print, with --update, --find or --worst.")
@@ -39,25 +40,42 @@ def run(flags: argparse.Namespace) -> int:
     for place in flags.find:
         lines += _found(place, among, left_out)
     if len(trained) and (flags.worst or flags.plot or not asks):
-        batches = spikes.batches_of(trained)
-        worst = spikes.worst(
-            batches.filter(pc.is_in(batches["update"], among["update"].unique())), flags.worst or _WORST
+        has_row_losses = trained["row_loss"].null_count < len(trained)
+        find_worst = _worst_rows if has_row_losses else _worst_batches
+        worst = find_worst(
+            trained, among["update"].unique(), flags, shows=not flags.json and bool(flags.worst or not asks)
         )
         if flags.worst:
-            for each in worst.to_pylist():
-                lines += trained[each["start"] : each["stop"]].to_pylist()
-        if flags.plot:
-            spikes.plot(batches, worst, flags.plot)
-        if not flags.json and (flags.worst or not asks):
-            _show_batches(worst)
+            lines += worst
     add_texts(lines, flags.output_dir)
     if flags.json:
-        print(json.dumps([{**line, "loss": _finite(line.get("loss"))} for line in lines], indent=1))
+        print(json.dumps(list(map(_for_json, lines)), indent=1))
     elif asks:
         _show_lines(lines)
     else:
         _show_summary(trained, left_out)
     return 0
+
+
+def _worst_rows(trained: pa.Table, updates: pa.Array, flags: argparse.Namespace, shows: bool) -> Lines:
+    rows = worst_rows.with_running_loss(trained)
+    worst = spikes.worst(rows.filter(pc.is_in(rows["update"], updates)), flags.worst or _WORST, "row_loss")
+    if flags.plot:
+        worst_rows.plot(rows, worst, flags.plot)
+    if shows:
+        _show_rows(worst)
+    return worst.drop_columns("running").to_pylist()
+
+
+def _worst_batches(trained: pa.Table, updates: pa.Array, flags: argparse.Namespace, shows: bool) -> Lines:
+    """For a record in which no row has a loss of its own."""
+    batches = spikes.batches_of(trained)
+    worst = spikes.worst(batches.filter(pc.is_in(batches["update"], updates)), flags.worst or _WORST)
+    if flags.plot:
+        spikes.plot(batches, worst, flags.plot)
+    if shows:
+        _show_batches(worst)
+    return [line for each in worst.to_pylist() for line in trained[each["start"] : each["stop"]].to_pylist()]
 
 
 def _of_updates(trained: pa.Table, ranges: list[str]) -> pa.Table:
@@ -94,9 +112,10 @@ def _found(words: str, trained: pa.Table, left_out: pa.Table) -> Lines:
     return by_file[names[0]]
 
 
-def _finite(loss: float | None) -> float | str | None:
+def _for_json(line: dict[str, Any]) -> dict[str, Any]:
     """JSON has no NaN."""
-    return loss if loss is None or math.isfinite(loss) else str(loss)
+    losses = {name: line.get(name) for name in ("loss", "row_loss")}
+    return line | {name: loss if loss is None or math.isfinite(loss) else str(loss) for name, loss in losses.items()}
 
 
 def _name(line: dict[str, Any]) -> str:
@@ -110,11 +129,21 @@ def _show_lines(lines: Lines) -> None:
             head = f"Not trained in epoch {line['epoch']} ({line['kind']}). {about_a_row(_name(line), line['reason'])}"
         else:
             loss = "no loss" if line["loss"] is None else f"loss {line['loss']:.4g}"
+            if line["row_loss"] is not None:
+                loss = f"loss {line['row_loss']:.4g} in a batch with {loss}"
             head = f"update {line['update']}, rank {line['rank']}, {loss}: {_name(line)}, {line['tokens']:,} tokens"
         text = line["text"] or ""
         more = f" [and {len(text) - _SHOWN:,} more characters]" * (len(text) > _SHOWN)
         body = "\n".join(filter(None, (line["note"], text[:_SHOWN] + more)))
         tables.say(f"{head}\n{body}".replace("\n", "\n    "))
+
+
+def _show_rows(worst: pa.Table) -> None:
+    rows = [
+        [str(each["update"]), printable(_name(each)), f"{each['row_loss']:.4g}", f"{each['running']:.4g}"]
+        for each in worst.to_pylist()
+    ]
+    tables.show(["worst rows: update", "row", "its loss", "its source's running loss"], rows)
 
 
 def _show_batches(worst: pa.Table) -> None:

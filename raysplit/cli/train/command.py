@@ -34,7 +34,7 @@ def train(job: Job) -> int:
     corpora = dict(zip(("train", "eval"), job.corpora(), strict=True))
     job = _checked(_with_full_paths(job), corpora)
     print("Connecting to Ray." if job.address else "Starting Ray.", flush=True)
-    with launch.cluster(job.address, job.workers):
+    with launch.cluster(job.address, job.most_workers):
         if job.address is None:
             launch.warm_up("raysplit.files.dataset", 3)
         from ray.train import CheckpointConfig, FailureConfig
@@ -46,7 +46,7 @@ def train(job: Job) -> int:
         job.batch_sizes(workers.count)
         if job.address:
             access.check_every_node(job, corpora)
-        print(f"Training {job.model} on {workers.count} {workers.kind} workers with {_engine(job)}.", flush=True)
+        print(f"Training {job.model} on {workers.in_words} {workers.kind} workers with {_engine(job)}.", flush=True)
         settings = {
             "storage_path": job.rays_storage,
             "failure_config": FailureConfig(max_failures=job.max_failures),
@@ -113,7 +113,9 @@ def _engine(job: Job) -> str:
 def _workers(job: Job) -> launch.Workers:
     backend = job.training.get("ddp_backend")
     use_gpu = False if job.training.get("use_cpu") else job.use_gpu or backend == "nccl" or None
-    workers = launch.choose_workers(job.workers, use_gpu, may_grow=job.address is not None)
+    workers = launch.choose_workers(job.fewest_workers, use_gpu, may_grow=job.address is not None)
+    if job.most_workers and job.most_workers > workers.count:
+        workers = workers.growing_to(job.most_workers)
     workers.check()
     if job.address and use_gpu is None and not workers.use_gpu:
         print("The cluster has no GPUs now, so CPUs are used. To wait for GPUs from an autoscaler, pass --use_gpu.")
@@ -202,8 +204,9 @@ def _checked(job: Job, corpora: dict[str, dict[str, Corpus]]) -> Job:
     job = replace(job, resume=_checkpoint_to_resume(job))
     job.loader.check(job.merge_adapter, installed_here=job.address is None)
     job.driver_config()
-    if job.workers:
-        job.batch_sizes(job.workers)
+    for workers in {job.fewest_workers, job.most_workers}:
+        if workers:
+            job.batch_sizes(workers)
     if job.eval_fraction:
         for corpus in corpora["eval"].values():
             corpus.first_table()

@@ -88,6 +88,8 @@ def keeping(job: Job, stored: dict[str, Any]) -> Job:
     kept = _arguments_to_keep(job, stored)
     training = with_defaults({name: job.training[name] for name in job.typed} | kept, job.method)
     job = replace(job, training=training, kept=tuple(kept), kept_exclusions=stored.get("exclude", {}))
+    if not job.global_batch_size and "gradient_accumulation_steps" not in job.typed:
+        job = replace(job, global_batch_size=stored.get("global_batch_size"))
     return _with_split(job, stored.get("split"))
 
 
@@ -98,6 +100,8 @@ def _arguments_to_keep(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
     usual = job.trl_class("Config")
     names = [name for name in (*RATES, *SCHEDULE, *PACKING, *BATCH) if hasattr(usual, name) and name in stored]
     kept = {name: stored[name] for name in names if name not in job.typed}
+    if job.global_batch_size:  # raysplit chooses the accumulation
+        kept.pop("gradient_accumulation_steps", None)
     strategy = kept.pop("packing_strategy", None)  # where none is named, the data decides
     kept = {name: each for name, each in kept.items() if each != job.training.get(name, getattr(usual, name))}
     if strategy and (job.training | kept).get("packing") and not stored.get("chooses_packing"):

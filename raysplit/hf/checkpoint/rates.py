@@ -26,9 +26,7 @@ def apply_rates(trainer: Any, stored: Rates, given: Rates) -> None:
     """Changes what differs between the two, in an optimizer and a scheduler that have been loaded."""
     scheduler = _scheduler(trainer)
     for number, (group, old, new) in enumerate(zip(trainer.optimizer.param_groups, stored, given, strict=False)):
-        for name in _OTHERS:
-            if name in new and new[name] != old.get(name):
-                group[name] = tuple(new[name]) if isinstance(new[name], list) else new[name]
+        _set_what_differs(group, old, new)
         if new["lr"] == old["lr"]:
             continue
         group["lr"] = group["lr"] * new["lr"] / old["lr"] if old["lr"] else new["lr"]
@@ -36,6 +34,23 @@ def apply_rates(trainer: Any, stored: Rates, given: Rates) -> None:
         if hasattr(scheduler, "base_lrs"):
             scheduler.base_lrs[number] = new["lr"]
             scheduler.get_last_lr()[number] = group["lr"]  # what `Trainer` logs
+
+
+def tell_groups_apart(trainer: Any, rates: Rates) -> None:
+    """On another number of workers, ZeRO-3 gives every group of parameters the settings of the first."""
+    groups = trainer.optimizer.param_groups
+    for group, own in zip(groups[1:], rates[1:], strict=False):
+        _set_what_differs(group, rates[0], own)
+        if own["lr"] != rates[0]["lr"]:
+            share_of_the_rate = groups[0]["lr"] / rates[0]["lr"] if rates[0]["lr"] else 1
+            group["lr"] = own["lr"] * share_of_the_rate
+            group["initial_lr"] = own["lr"]
+
+
+def _set_what_differs(group: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> None:
+    for name in _OTHERS:
+        if name in new and new[name] != old.get(name):
+            group[name] = tuple(new[name]) if isinstance(new[name], list) else new[name]
 
 
 def read_schedule_again(trainer: Any) -> None:

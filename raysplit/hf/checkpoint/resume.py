@@ -57,6 +57,7 @@ class Resume:
     source: str  # where it was found
     original: Path  # the folder before any conversion
     kept: dict[str, Any]  # the settings that hold unless they are given again
+    is_converted: bool = False  # for another number of workers
 
     @property
     def step(self) -> int:
@@ -114,7 +115,7 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
                 f"{resume.source} was saved by {saved} workers, and under tensor or sequence parallelism it is not "
                 f"converted for another number. Resume with {saved} workers."
             )
-        return replace(resume, folder=_converted(trainer, resume.folder, stack))
+        return replace(resume, folder=_converted(trainer, resume.folder, stack), is_converted=True)
     return resume
 
 

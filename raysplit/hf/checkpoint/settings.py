@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from raysplit.errors import InputError
+from raysplit.hf.train.global_batch import Asked, Sizes, held_batch
 
 RATES = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 SCHEDULE = ("lr_scheduler_type", "warmup_steps")
@@ -12,7 +13,7 @@ PACKING = ("packing", "packing_strategy", "max_length")
 BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _LENGTH = ("num_train_epochs", "max_steps")
 _ARGUMENTS = (*RATES, *SCHEDULE, *PACKING, *BATCH, *_LENGTH)
-_TOLD_OF = (*RATES, *SCHEDULE, *PACKING, "global_batch", *_LENGTH, "num_rows")
+_TOLD_OF = (*RATES, *SCHEDULE, *PACKING, *BATCH, "global_batch", *_LENGTH, "num_rows")
 
 TAKING_BACK = "To take exclusions back, resume with exclude=[], or with --exclude and a file that holds []."
 
@@ -24,7 +25,12 @@ def settings_of(trainer: Any, earlier: Mapping[str, Any]) -> Settings:
     args, context = trainer.args, trainer.raysplit
     settings = {name: getattr(args, name) for name in _ARGUMENTS if hasattr(args, name)}
     width = context.parallelism.data_parallel_size(context.comm.world)
-    settings["global_batch"] = width * args.per_device_train_batch_size * args.gradient_accumulation_steps
+    asked = Asked.of(args)
+    settings |= dict(zip(BATCH, asked.sizes, strict=True))
+    settings["global_batch"] = held_batch(args) or Sizes.of(args).on(width)
+    settings["global_batch_size"] = asked.global_batch_size
+    settings["generation_batch_size"] = getattr(args, "generation_batch_size", None)
+    settings["data_parallel_size"] = width
     settings |= {"split": None, **context.of_the_command}
     if run := context.run:
         sources = run.stream.sources
@@ -50,6 +56,9 @@ def compare(stored: Mapping[str, Any], given: Mapping[str, Any], not_given: Cont
     if "split" in stored and stored["split"] != given["split"]:
         raise InputError(another_split(stored["split"]))
     kept = [f"{name} {given[name]}" for name in _ARGUMENTS if name in not_given]
+    width = given["data_parallel_size"]
+    if stored.get("global_batch") == given["global_batch"] and stored.get("data_parallel_size", width) != width:
+        kept.append(f"global_batch {given['global_batch']}, now on {width} data-parallel ranks")
     if split := given["split"]:
         kept.append(f"eval_fraction {split['fraction']:g}")
     changed = [name for name in _TOLD_OF if name in stored and name in given and stored[name] != given[name]]

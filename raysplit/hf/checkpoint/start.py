@@ -98,6 +98,8 @@ class Start:
         stored = self._stored.get("rates")
         if (resume.state or {}).get("only_model"):
             return
+        if resume.is_converted:
+            rates.tell_groups_apart(trainer, stored or self._rates)
         if stored is None:
             loaded = rates.rates_of(trainer)
             if loaded != self._rates:

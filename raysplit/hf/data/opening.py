@@ -20,6 +20,7 @@ from raysplit.hf.data.source import BEFORE_THE_GROUP
 from raysplit.hf.data.workers import LoaderWorkers
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.parallel.ulysses import check_ulysses
+from raysplit.hf.train.global_batch import held_batch
 from raysplit.hf.trl import accounting
 from raysplit.hf.trl.prompts import Generations
 from raysplit.hf.trl.trainers import Kind
@@ -124,6 +125,7 @@ def _batch_options(trainer: Trainer, kind: Kind, data: StreamDataset, purpose: P
             batch_size=args.per_device_train_batch_size,
             drop_last=args.dataloader_drop_last,
             accumulation=args.gradient_accumulation_steps,
+            global_batch=None if kind.generates else held_batch(args),
         )
     if not kind.generates:
         return batches

@@ -18,24 +18,31 @@ from raysplit.health.logs import current_rank, logger
 from raysplit.health.preflight import check_network
 from raysplit.health.watchdog import STARTUP_TIMEOUT_S
 from raysplit.hf.parallel.parallelism import Parallelism
-from raysplit.hf.train import as_given
+from raysplit.hf.train import as_given, global_batch
 from raysplit.zero.comm import start_deepspeed
 from raysplit.zero.config import batch_sizes, read_config
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 
 
-def prepare_arguments(args: Arguments) -> Arguments:
+def prepare_arguments(args: Arguments, global_batch_size: int | None = None) -> Arguments:
     """Fits `args` to this worker, in place, and returns them. Call it on every rank, before the model is loaded.
 
     Arguments remember the device and the world size of the process that built them, which may have been the driver.
     This works out again all that depends on those, and starts DeepSpeed's comm layer so that ZeRO-3 shards the model
     as it loads.
+
+    Args:
+        args: `TrainingArguments`, or one of TRL's configs.
+        global_batch_size: The rows or packs in each update, on any number of workers. It need not divide.
+            `per_device_train_batch_size` is then a ceiling, and raysplit chooses the accumulation.
     """
     if not isinstance(args, TrainingArguments):
         raise InputError(f"prepare_arguments takes TrainingArguments or a TRL config, not a {type(args).__name__}.")
     check_output_dir(args)
     config = read_config(args.deepspeed) if args.deepspeed else None
+    if global_batch_size is not None or global_batch.held_batch(args):
+        global_batch.ask_for(args, global_batch_size, Parallelism.of(config, args.parallelism_config), _world())
     if config is not None:
         check_batch_sizes(args, config)
         _fit_groups(args, config)

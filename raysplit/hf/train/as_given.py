@@ -24,23 +24,30 @@ def remember(args: Any) -> None:
     setattr(args, _PROCESS, _this_process())
 
 
+def given(args: Any) -> dict[str, Any]:
+    """Returns those fields as the user gave them."""
+    return dict(getattr(args, _GIVEN, {}))
+
+
 def is_from_another_process(args: Any) -> bool:
     return getattr(args, _PROCESS, None) != _this_process()
 
 
 def fit_again(args: Any, world: int) -> None:
     """Runs the constructor's own fitting again, in this process, from the values that the user gave."""
-    given = dict(getattr(args, _GIVEN, {}))
+    at_first = given(args)
+    values = dict(at_first)
     if hasattr(args, "steps_per_generation"):
-        given |= _generation_sizes(args, given, world)
+        values |= _generation_sizes(args, at_first, world)
     if getattr(args, "pad_to_multiple_of", None):  # it may have been set since
-        given.pop("pad_to_multiple_of", None)
-    vars(args).update(given)
+        values.pop("pad_to_multiple_of", None)
+    vars(args).update(values)
     vars(args).pop("_setup_devices", None)
     try:
         args.__post_init__()
     except ValueError as error:
         raise InputError(f"{type(args).__name__} refuses its settings on {world} workers: {error}") from error
+    setattr(args, _GIVEN, at_first)
 
 
 def _generation_sizes(args: Any, given: dict[str, Any], world: int) -> dict[str, Any]:

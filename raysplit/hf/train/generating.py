@@ -83,7 +83,7 @@ class GenerationRun(Run):
         """What turns a mean over so many real rows into its part of the update's mean."""
         return rows * self._context.comm.world / (self._real_share * self._step_rows * self.update_steps)
 
-    def end_batch(self, loss: Any) -> None:
+    def end_batch(self, loss: Any, row_losses: Any = None) -> None:
         """A prompt is recorded once, with the first update that trains on it."""
         _, step = self._to_run.popleft()
         if step is self._recorded:

@@ -18,9 +18,14 @@ class BatchGeometry:
     accumulation: int
     multiple: int = 1  # an epoch's steps are a multiple of this
     drop_last: bool = False
+    update_size: int | None = None  # rows or packs, where an update's batches need not be full
 
     def batches(self, units: float) -> int:
         """Returns the steps that so many rows or packs make."""
+        if self.update_size and self.update_size != self.world * self.batch_size * self.accumulation:
+            updates, rest = divmod(round(units), self.update_size)
+            last_steps = 0 if self.drop_last else math.ceil(rest / (self.world * self.batch_size))
+            return updates * self.accumulation + last_steps
         groups = round(units) / (self.world * self.batch_size * self.multiple)
         return (math.floor(groups) if self.drop_last else math.ceil(groups)) * self.multiple
 

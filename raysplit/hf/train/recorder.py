@@ -31,12 +31,14 @@ class _Batch(NamedTuple):
     span: Span
     loss: torch.Tensor  # still on the device, and multiplied by `scale`
     scale: float
+    row_losses: torch.Tensor | None  # there too: each row's summed loss, and the tokens that it is over
 
 
 class _Handed(NamedTuple):
     """What a rank hands to rank 0."""
 
     losses: bytes  # each batch's loss, and then each one's scale
+    row_losses: bytes  # each line's summed loss, and then each one's tokens. Both are 0 where they are not known
     lines: bytes
     left_out: bytes
 
@@ -67,8 +69,10 @@ class Recorder:
     def has_paused(self) -> bool:
         return time.monotonic() - self._written_at > _PAUSE_S
 
-    def add(self, update: int, span: Span, loss: torch.Tensor, scale: float) -> None:
-        self._batches.append(_Batch(update, span, loss.detach(), scale))
+    def add(
+        self, update: int, span: Span, loss: torch.Tensor, scale: float, row_losses: torch.Tensor | None = None
+    ) -> None:
+        self._batches.append(_Batch(update, span, loss.detach(), scale, row_losses))
 
     def take_left_out(self, epoch: int) -> None:
         if (lines := self._stream.take_left_out(epoch)) is not None:
@@ -95,7 +99,8 @@ class Recorder:
         losses = torch.stack([each.loss.reshape(()) for each in batches]).float().tolist() if batches else []
         scales = [each.scale for each in batches]
         lines = _lines(batches) if self._rank % self._group_size == 0 else []
-        return _Handed(np.array([losses, scales], np.float64).tobytes(), _as_bytes(lines), _as_bytes(left_out))
+        of_batches = np.array([losses, scales], np.float64)
+        return _Handed(of_batches.tobytes(), _row_losses(batches).tobytes(), _as_bytes(lines), _as_bytes(left_out))
 
     def _wait_for_the_writer(self) -> None:
         if self._writer:
@@ -149,7 +154,18 @@ def _with_losses(group: list[_Handed]) -> pa.Table:
     lines = from_bytes(group[0].lines)
     batch = lines["batch"].to_numpy()
     means = losses / np.where(scales, scales, 1)
-    return lines.append_column("loss", pa.array(means[batch], mask=scales[batch] == 0))
+    lines = lines.append_column("loss", pa.array(means[batch], mask=scales[batch] == 0))
+    sums, tokens = np.sum([np.frombuffer(each.row_losses).reshape(2, -1) for each in group], axis=0)
+    return lines.append_column("row_loss", pa.array((sums / tokens.clip(min=1)).astype(np.float32), mask=tokens == 0))
+
+
+def _row_losses(batches: list[_Batch]) -> np.ndarray:
+    sizes = [each.span.stop - each.span.start for each in batches]
+    values = np.zeros((2, sum(sizes)))
+    if known := [each.row_losses for each in batches if each.row_losses is not None]:
+        is_known = np.repeat([each.row_losses is not None for each in batches], sizes)
+        values[:, is_known] = torch.cat(known, dim=1).tolist()
+    return values
 
 
 def _as_bytes(tables: list[pa.Table]) -> bytes:
@@ -176,7 +192,7 @@ def _lines_of_one_round(batches: list[_Batch], numbers: list[int]) -> pa.Table |
     sizes = np.array([each.span.stop for each in own]) - starts
     if not sizes.any():
         return None
-    table, sources, epoch, rank = own[0].span.round
+    table, sources, epoch, rank, _ = own[0].span.round
     labels = table.take(columns.ranges(starts, sizes))
     return pa.table(
         {

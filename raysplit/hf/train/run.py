@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -17,8 +18,10 @@ from raysplit.hf.train.pace import Counting, Pace
 from raysplit.hf.train.probe import check_packing
 from raysplit.hf.train.progress import BatchGeometry, Progress, Update
 from raysplit.hf.train.recorder import Recorder
+from raysplit.hf.train.row_loss import RowLosses
 from raysplit.hf.train.run_stats import RunStats
 from raysplit.hf.train.settings import order_warning, wants_random_order
+from raysplit.hf.train.source_loss import SourceLosses
 from raysplit.hf.train.weighing import weigh
 from raysplit.stream.batch.step import Step
 from raysplit.stream.resume import ledger_parts
@@ -49,6 +52,8 @@ class Run:
         comm = self._context.comm
         sharing = comm.world if self._context.kind.generates else self._context.parallelism.group_size
         self.recorder = Recorder(Path(trainer.args.output_dir), self.stream, comm.rank, sharing)
+        self._row_losses = RowLosses(trainer, self.stream.batches)
+        self.source_losses = SourceLosses(list(self.stream.sources))
         self.weight: BatchWeight | None = None  # of the latest batch
         self.record_is_due = False  # by rank 0's clock
         self.can_be_saved = True  # the stream stands at the end of an update
@@ -79,6 +84,7 @@ class Run:
             accumulation=args.gradient_accumulation_steps,
             multiple=batches.update_steps if drops_whole_updates else batches.steps_multiple_of,
             drop_last=batches.drop_last,
+            update_size=batches.global_batch,
         )
         return Counting(geometry)
 
@@ -207,13 +213,27 @@ class Run:
         self.weight, _ = self._to_run[0]
         return self.weight
 
-    def end_batch(self, loss: Any) -> None:
+    def watching_rows(self, model: Any, inputs: Any) -> AbstractContextManager[list[Any]]:
+        """Inside, the next batch runs. The list then holds its rows' own losses, if they can be had."""
+        _, step = self._to_run[0]
+        assert step.span is not None
+        return self._row_losses.watching(model, inputs, step.span)
+
+    def end_batch(self, loss: Any, row_losses: Any = None) -> None:
         weight, step = self._to_run.popleft()
         assert step.span is not None
-        self.recorder.add(self.progress.updates, step.span, loss, weight.scale)
+        self.recorder.add(self.progress.updates, step.span, loss, weight.scale, row_losses)
+        if row_losses is not None and self.stream.batches.is_mixed:
+            self.source_losses.add(step.span, row_losses)
+
+    def before_a_log(self) -> None:
+        """Collective."""
+        if self.stream.batches.is_mixed:
+            self.source_losses.gather(self._context.at("the sources' losses"))
 
     def write_record(self, wait: bool = False) -> None:
         """Collective."""
+        self.source_losses.read_from_the_device()
         step = self.stream.step
         self.recorder.take_left_out(step.span.round.epoch if step and step.span else 0)
         self.recorder.write(self._context.at("writing the record"), wait)

@@ -23,11 +23,12 @@ from raysplit.hf.checkpoint.resume import find_resume
 from raysplit.hf.checkpoint.saving import Saving, hold_back_rotation, naming_a_full_disk
 from raysplit.hf.checkpoint.sharded import Sharded
 from raysplit.hf.checkpoint.start import Start
+from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.opening import is_streamed
 from raysplit.hf.parallel.parallelism import Parallelism, check_head_is_whole, keep_head_whole
 from raysplit.hf.parallel.ulysses import Slicing, fit_ulysses
 from raysplit.hf.patches import make_tokenizers_take_turns
-from raysplit.hf.train import support
+from raysplit.hf.train import global_batch, support
 from raysplit.hf.train.context import LossWeight, TrainerContext
 from raysplit.hf.train.evaluate import Evaluation
 from raysplit.hf.train.generating import Generating, GenerationRun
@@ -162,6 +163,7 @@ class Prepared(Evaluation, Pushing):
             call, rays = reporting.begin_call()
             saving = Saving(self, call)
             resume = find_resume(self, asked, call, rays, stack)
+            global_batch.hold(self, resume.kept if resume else {}, isinstance(self.train_dataset, StreamDataset))
             if isinstance(self, Training):
                 context.run = (GenerationRun if context.kind.generates else Run)(self, resume)
                 stack.callback(context.run.stream.close)

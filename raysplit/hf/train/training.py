@@ -41,7 +41,7 @@ class Training(Weighting):
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, int, int, int, int, int, int]:
         pace, geometry = self._run.pace, self._run.counting.geometry
         epochs = math.ceil(pace.progress.epochs)
-        global_batch = geometry.world * geometry.batch_size * geometry.accumulation
+        global_batch = geometry.update_size or geometry.world * geometry.batch_size * geometry.accumulation
         samples = pace.first_total * global_batch
         epoch_steps = _ENDLESS * geometry.accumulation
         return epochs, _ENDLESS, pace.rows or 0, samples, global_batch, epoch_steps, pace.first_total
@@ -72,9 +72,10 @@ class Training(Weighting):
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         if inputs is _NO_BATCH:
             return torch.zeros((), device=self.args.device)
-        with self.weighing(self._run.begin_batch()), self._noise(inputs):
+        run = self._run
+        with self.weighing(run.begin_batch()), self._noise(inputs), run.watching_rows(model, inputs) as row_losses:
             loss = super().training_step(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
-        self._run.end_batch(loss)
+        run.end_batch(loss, *row_losses)
         return loss
 
     def _noise(self, inputs: Any) -> AbstractContextManager[None]:
@@ -107,7 +108,7 @@ class Training(Weighting):
         if run and run.stats.by_rank and ("loss" in logs or "train_loss" in logs):
             logs.update(run.stats.metrics())
             if "loss" in logs:
-                logs.update(run.stats.waiting_shares())
+                logs.update(run.stats.waiting_shares() | run.source_losses.take_means())
             if logs.get("train_runtime"):
                 rows = Stats.total(run.stats.by_rank).rows
                 logs["train_samples_per_second"] = round(rows / logs["train_runtime"], 3)
@@ -149,8 +150,14 @@ class Recording(TrainerCallback):
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         run = self._trainer._run
+        if control.should_log:
+            run.before_a_log()
         if (control.should_log and run.record_is_due) or state.global_step % MOST_UPDATES == 0:
             run.write_record()
+
+    def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if control.should_log:
+            self._trainer._run.before_a_log()
 
 
 class Stopping(TrainerCallback):

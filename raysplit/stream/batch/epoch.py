@@ -105,7 +105,7 @@ class Epoch:
     def _batches(self, schedule: Schedule, delivery: Delivery, maker: BatchMaker) -> Iterator[Any]:
         own_sizes = schedule.sizes[:, self._groups.dp_rank_of[self._meeting.rank]]
         unit_bounds = columns.offsets_of(own_sizes)
-        steps = self._steps(schedule, own_sizes, delivery.units.bounds[unit_bounds])
+        steps = self._steps(schedule, own_sizes, delivery.units.bounds)
         for batch, (step, rows) in zip(maker.batches(delivery, unit_bounds.tolist()), steps, strict=True):
             if self._round_steps == 0 and self._options.prefetch_batches:
                 self._scheduler.prefetch()  # only now, or making the first batch would have to share the GIL with it
@@ -116,12 +116,13 @@ class Epoch:
             self._pulse.beat(self._next_step, begins=True)
             yield batch
 
-    def _steps(self, schedule: Schedule, own_sizes: np.ndarray, row_bounds: np.ndarray) -> Iterator[tuple[Step, int]]:
+    def _steps(self, schedule: Schedule, own_sizes: np.ndarray, of_units: np.ndarray) -> Iterator[tuple[Step, int]]:
         """Gives each step of the round, with the number of rows that begin in this rank's batch."""
         table = self._round_rows
+        row_bounds = of_units[columns.offsets_of(own_sizes)]
         lengths = self._options.tokens(table)
         names = [source.name for source in self.sources]
-        labels = RoundLabels(labels_of(table, lengths), names, self._number, self._meeting.rank)
+        labels = RoundLabels(labels_of(table, lengths), names, self._number, self._meeting.rank, of_units)
         rows = _sums(columns.firsts(table), row_bounds)
         tokens = _sums(lengths, row_bounds) if self._stats.counts_batches else [0] * schedule.steps
         sizes = own_sizes.tolist()

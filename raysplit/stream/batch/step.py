@@ -18,6 +18,7 @@ class RoundLabels(NamedTuple):
     sources: Sequence[str]
     epoch: int
     rank: int
+    unit_bounds: np.ndarray  # where each row or pack that a batch counts starts in the table, and where the last ends
 
 
 class Span(NamedTuple):
@@ -30,6 +31,12 @@ class Span(NamedTuple):
     @property
     def labels(self) -> pa.Table:
         return self.round.table.slice(self.start, self.stop - self.start)
+
+    @property
+    def unit_bounds(self) -> np.ndarray:
+        """Where each of the batch's packs starts among its rows, and where the last ends."""
+        first, last = np.searchsorted(self.round.unit_bounds, [self.start, self.stop])
+        return self.round.unit_bounds[first : last + 1] - self.start
 
 
 class _HasSpan:
@@ -59,12 +66,13 @@ class Step(_HasSpan):
 
     @property
     def rows(self) -> pa.Table:
-        """A line for each row, or piece of one, as `trained_rows` gives. A loop's `update` and `loss` are null."""
+        """A line for each row, or piece of one, as `trained_rows` gives. A loop's `update` and losses are null."""
         if self.span is None or self.span.start == self.span.stop:
             return TRAINED_LINES.empty_table()
         labels = self.span.labels
         count = len(labels)
-        _, sources, epoch, rank = self.span.round
+        _, sources, epoch, rank, _ = self.span.round
         where = {"update": pa.nulls(count, pa.int64()), "epoch": np.full(count, epoch), "rank": np.full(count, rank)}
-        what = {"tokens": labels["tokens"], "loss": pa.nulls(count, pa.float64())}
+        losses = {name: pa.nulls(count, TRAINED_LINES.field(name).type) for name in ("loss", "row_loss")}
+        what = {"tokens": labels["tokens"], **losses}
         return pa.table({**where, **origins.as_lines(labels, sources), **what})
