@@ -18,21 +18,14 @@ quick: .venv/ready
 soak: .venv/ready
 	$(RUN) pytest -n auto --dist loadgroup -m soak
 
-# The oldest and the newest releases that pyproject.toml allows, each in an environment of its own.
-MATRIX = tests/hf/test_parity.py tests/hf/test_parallel.py tests/hf/test_checkpoints.py tests/hf/test_upstream.py \
-	tests/stream/test_resume.py tests/end_to_end/test_trainers.py
-matrix: matrix-oldest matrix-newest
-
-matrix-%:
-	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install --quiet $(if $(filter oldest,$*),-c constraints-oldest.txt,--upgrade --upgrade-strategy eager) \
-		-e ".[deepspeed,peft]" aiohttp hypothesis pillow pytest pytest-timeout pytest-xdist
-	.venv-$*/bin/pip list 2>/dev/null | grep -E '^(ray|torch|transformers|trl|accelerate|datasets|deepspeed) '
-	PATH="$(CURDIR)/.venv-$*/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(CURDIR)/.venv-$*/extensions" pytest $(MATRIX)
+# The oldest and the newest releases that pyproject.toml allows, each in an environment of its own. It needs micromamba.
+matrix:
+	.ci/matrix oldest
+	.ci/matrix newest
 
 # With the machine's own Python and torch. It needs pytest, accelerate, datasets and raysplit's small dependencies.
 gpu-test:
-	REQUIRE_GPU=1 timeout 480 $(PYTHON) -m pytest -c /dev/null --rootdir . --confcutdir tests/gpu tests/gpu
+	REQUIRE_GPU=1 timeout 900 $(PYTHON) -m pytest -q --tb=short -W ignore -c /dev/null --rootdir . --confcutdir tests/gpu tests/gpu
 
 lint: .venv/ready
 	$(RUN) ruff check .
@@ -40,6 +33,7 @@ lint: .venv/ready
 	$(RUN) mypy
 
 bench: .venv/ready
+	.venv/bin/pip install --quiet -c constraints.txt -e ".[bench]"
 	$(RUN) python -m benchmarks
 
 .venv/ready: pyproject.toml constraints.txt

@@ -8,7 +8,20 @@ import sys
 from raysplit.cli import launch
 
 SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger", "values", "files", "uploads")
-SECTIONS += ("balance", "training", "trainer_path", "mixing", "repeatable", "resume", "maps", "startup")
+SECTIONS += (
+    "balance",
+    "training",
+    "trainer_path",
+    "mixing",
+    "repeatable",
+    "resume",
+    "maps",
+    "peers",
+    "scale",
+    "row_loss",
+)
+
+WITHOUT_RAY = ("values", "files", "balance", "trainer_path", "maps", "scale", "row_loss")
 
 
 def main():
@@ -23,7 +36,7 @@ def main():
 
     for name in names:
         print(f"\n## {name}\n\n| measure | result | target |\n|---|---|---|", flush=True)
-        with contextlib.nullcontext() if name == "startup" else launch.cluster(None, 8):
+        with contextlib.nullcontext() if name in WITHOUT_RAY else launch.cluster(None, 8):
             try:
                 for figure in importlib.import_module(f"benchmarks.{name}").measure():
                     print(figure, flush=True)

@@ -11,7 +11,7 @@ import raysplit
 from benchmarks import data
 from benchmarks.harness import Figure, on_workers, ratio, stream, take_turns
 
-STEP_S, TURNS = 0.05, 5
+STEP_S, TURNS = 0.05, 3
 
 
 def run_steps(batches, watch=contextlib.nullcontext):

@@ -8,13 +8,14 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import trl
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import raysplit
 from benchmarks import data
 from benchmarks.harness import Figure, on_workers, ratio, seconds, stream, take_turns
 from raysplit.stream.batch.stats import Stats
 
-WORKERS, TURNS = 3, 7
+WORKERS, TURNS, BATCH = 3, 5, 8
 LENGTHS = {"shuffled": 2048, "in file order": 2048, "gsm8k": 512}
 
 
@@ -27,7 +28,15 @@ def epoch(name):
 
 def pack_all(table):
     """With the cutting, and the padding to tensors."""
-    return list(raysplit.iter_torch_batches([table], packing=raysplit.Packing(512), resumable=False))
+    packing = raysplit.Packing(512, flatten=True)
+    return list(raysplit.iter_torch_batches([table], batch_size=BATCH, packing=packing, resumable=False))
+
+
+def trls_tensors(rows):
+    """TRL's packs, through its collator, in batches of the same size."""
+    collate = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)
+    packs = trl.pack_dataset(rows, 512).to_list()
+    return [collate(packs[start : start + BATCH]) for start in range(0, len(packs), BATCH)]
 
 
 def measure():
@@ -54,10 +63,10 @@ def measure():
     yield Figure(f"fill at 512 tokens, {ours.rows:,} GSM8K rows", result, "at least 99.3%", ours.fill >= 0.993)
 
     contenders = {
-        "TRL": lambda: seconds(lambda: trl.pack_dataset(rows, 512), time.process_time),
+        "TRL": lambda: seconds(lambda: trls_tensors(rows), time.process_time),
         "ours": lambda: seconds(lambda: pack_all(gsm8k), time.process_time),
     }
     times = take_turns(contenders, TURNS)
     gain, speed = ratio(times, "TRL", "ours"), {name: len(rows) / statistics.median(times[name]) for name in times}
     result = f"{gain:.1f}x TRL's ({speed['ours']:,.0f} against {speed['TRL']:,.0f})"
-    yield Figure("rows packed in a CPU second", result, "at least 1x", gain >= 1)
+    yield Figure("rows to packed tensors in a CPU second", result, "at least 1x", gain >= 1)

@@ -13,6 +13,7 @@ from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, strea
 TURNS, BATCH = 3, 256
 # The megabytes of the file and of a shuffle's window. The last two differ only in the size of the data.
 CASES = {"600 MB": (600, 128), "60 MB in windows of 12": (60, 12), "600 MB in windows of 12": (600, 12)}
+THROUGH_STEPS = "60 MB through a filter and a map"
 
 
 def write(path, megabytes):
@@ -56,7 +57,9 @@ def measure():
             name: raysplit.read_files(Path(folder, f"{size}.jsonl"), shuffle=True, seed=0, shuffle_window=window << 20)
             for name, (size, window) in CASES.items()
         }
-        results = on_workers(lambda: {name: race(name, rows[size]) for name, (size, _) in CASES.items()}, 2, sets)[0]
+        sets[THROUGH_STEPS] = sets["60 MB in windows of 12"].filter(lambda row: row["n"] % 2).map(dict)
+        counts = {name: rows[size] for name, (size, _) in CASES.items()} | {THROUGH_STEPS: rows[60] // 2}
+        results = on_workers(lambda: {name: race(name, count) for name, count in counts.items()}, 2, sets)[0]
     for name, times in results.items():
         cost, wait = ratio(times, "resumed", "fresh"), statistics.median(times["resumed"])
         result = f"{cost:.2f}x a fresh start ({wait:.1f} s), {spread(times, 'resumed', 'fresh')}"

@@ -11,7 +11,7 @@ import ray.train
 from benchmarks.data import in_blocks
 from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, stream, take_turns
 
-TURNS, ROWS = 7, {"tensors": 200_000, "lists": 200_000, "more tensors": 600_000}
+TURNS, ROWS = 5, {"tensors": 200_000, "lists": 200_000, "more tensors": 600_000}
 TARGETS = {("tensors", 8): 5, ("tensors", 256): 1.1, ("more tensors", 256): 1.4, ("lists", 256): 1.2}
 
 

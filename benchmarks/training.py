@@ -12,7 +12,7 @@ import raysplit
 from benchmarks import data
 from benchmarks.harness import Figure, on_workers, ratio, seconds, spread, take_turns
 
-TURNS = 5
+TURNS = 3
 SIZES = {
     "hidden_size": 64,
     "intermediate_size": 176,

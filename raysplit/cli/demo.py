@@ -33,6 +33,10 @@ def run(flags: argparse.Namespace) -> int:
     has_deepspeed = importlib.util.find_spec("deepspeed") is not None
     if not has_deepspeed:
         print("DeepSpeed is not installed, so the demo uses DDP. Install the [deepspeed] extra to see ZeRO-3.")
+    from transformers import TrainingArguments
+
+    has_the_new_name = hasattr(TrainingArguments, "activation_checkpointing")
+    checkpointing = "activation_checkpointing" if has_the_new_name else "gradient_checkpointing"
     settings = {
         "output_dir": flags.output_dir,
         "deepspeed": _ZERO3 if has_deepspeed else None,
@@ -41,7 +45,7 @@ def run(flags: argparse.Namespace) -> int:
         "per_device_train_batch_size": 1,
         "num_train_epochs": 1,
         "learning_rate": 1e-4,
-        "activation_checkpointing": False,
+        checkpointing: False,
         "ddp_find_unused_parameters": False,
         "logging_steps": 1,
         "save_strategy": "no",

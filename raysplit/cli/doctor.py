@@ -23,7 +23,7 @@ from raysplit.cli.config.reading import read_yaml
 from raysplit.cli.config.settings import workers_range
 from raysplit.cluster import storage
 from raysplit.errors import InputError, RaysplitError, name_ranks
-from raysplit.health.seams import TESTED, check_seams
+from raysplit.health.seams import TESTED, check_seams, lost_features
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.train.global_batch import sizes_for
 from raysplit.zero.config import batch_sizes, read_config
@@ -140,7 +140,8 @@ def _examine_worker(progress: Any, with_storage: bool) -> None:
             lambda: shared_comm(_TIMEOUT_S).at("doctor", _TIMEOUT_S).gather(),
         ),
         check_versions(versions()),
-        _check("seams", "the private names that raysplit relies on are there", check_seams),
+        _check("seams", "the private names that every run relies on are there", check_seams),
+        check_features(),
         check_compiler(has_deepspeed),
     ]
     if with_storage:
@@ -185,6 +186,12 @@ def check_versions(installed: Mapping[str, str | None]) -> Check:
     wrong = ", ".join(f"{name} {version}" for name, version in outside.items())
     wanted = " ".join(f'"{name}{allowed[name]}"' for name in outside)
     return Check("versions", False, f"outside the allowed range: {wrong}", f"Run pip install {wanted} on every node.")
+
+
+def check_features() -> Check:
+    """It never fails: a run that needs a feature which is lost says so itself."""
+    lost = "; ".join(f"{feature} ({release})" for feature, release in lost_features().items())
+    return Check("features", True, f"not with these releases: {lost}" if lost else "all work with these releases")
 
 
 def check_compiler(has_deepspeed: bool) -> Check:

@@ -4,6 +4,7 @@
 """
 
 import functools
+import inspect
 import logging
 import sys
 import time
@@ -37,6 +38,10 @@ def is_ray_running() -> bool:
 
 def is_split(shard: Any) -> bool:
     return hasattr(shard, "_coord_actor")
+
+
+def is_pushed_split(shard: Any) -> bool:
+    return is_split(shard) and not hasattr(shard, "world_size")
 
 
 def never_start_ray_unasked() -> None:
@@ -114,18 +119,19 @@ def survive_closed_progress_bars(shard: Any, timeout: float) -> None:
 def _let_bars_close_while_in_use() -> None:
     from ray.data._internal.progress.tqdm_progress import TqdmSubProgressBar
 
-    def forgiving(method: Callable[..., None]) -> Callable[..., None]:
-        def call(bar: Any, *arguments: Any, **keywords: Any) -> None:
+    def forgiving(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(bar: Any, *arguments: Any, **keywords: Any) -> Any:
             try:
-                method(bar, *arguments, **keywords)
+                return method(bar, *arguments, **keywords)
             except AttributeError:
                 if bar._bar is not None:  # closing sets it to None
                     raise
 
         return call
 
-    for name in ("update", "update_absolute", "set_description", "refresh"):
-        setattr(TqdmSubProgressBar, name, forgiving(getattr(TqdmSubProgressBar, name)))
+    for name, method in list(vars(TqdmSubProgressBar).items()):
+        if inspect.isfunction(method) and not name.startswith("_"):
+            setattr(TqdmSubProgressBar, name, forgiving(method))
 
 
 def where_it_runs(shard: Any, function: Callable[[Any, Any], T], timeout: float) -> T:
@@ -141,12 +147,6 @@ def where_it_runs(shard: Any, function: Callable[[Any, Any], T], timeout: float)
         if isinstance(error.cause, RaysplitError):
             raise error.cause from None
         raise
-
-
-def split_settings(config: Any, name: str) -> tuple[bool, bool, Any]:
-    """From a `DataConfig`: whether to split this data set, whether to mind locality, and its execution options."""
-    split = config._datasets_to_split == "all" or name in config._datasets_to_split
-    return split, config._enable_shard_locality, config._resolve_execution_options(name)
 
 
 def use_loopback_address() -> bool:
@@ -247,7 +247,8 @@ def fit_id() -> str | None:
 
 def is_being_preempted() -> bool:
     """Ray's public call asks all workers, which takes milliseconds. This reads what Ray has told this one."""
-    return _train_context().preemption_context.preemption_info is not None
+    notices = getattr(_train_context(), "preemption_context", None)  # older releases give none
+    return notices is not None and notices.preemption_info is not None
 
 
 def seconds_until_restart() -> float:

@@ -1,7 +1,7 @@
 """Ray's `DataConfig`, with a split that drops nothing."""
 
 import copy
-from typing import Any
+from typing import Any, Literal
 
 import ray.train
 
@@ -21,8 +21,19 @@ class DataConfig(ray.train.DataConfig):
             default those from `read_files` do. With True all do, at the price of Ray's `preserve_order`.
     """
 
-    def __init__(self, *args: Any, repeatable: bool | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        datasets_to_split: Literal["all"] | list[str] = "all",
+        execution_options: Any = None,
+        enable_shard_locality: bool = True,
+        *args: Any,
+        repeatable: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(datasets_to_split, execution_options, enable_shard_locality, *args, **kwargs)
+        self._to_split = datasets_to_split
+        self._given_options = execution_options
+        self._minds_locality = enable_shard_locality
         if not isinstance(repeatable, bool | None):
             raise InputError(f"repeatable must be True, False or None, not {repeatable!r}.")
         self.repeatable = repeatable
@@ -34,23 +45,26 @@ class DataConfig(ray.train.DataConfig):
     ) -> list[dict[str, Any]]:
         shards: list[dict[str, Any]] = [{} for _ in range(world_size)]
         for name, original in datasets.items():
-            split, locality, options = compat.split_settings(self, name)
             dataset = compat.own_copy(original)
             is_repeatable = bool(dataset.context.get_config(REPEATABLE) if self.repeatable is None else self.repeatable)
             if is_repeatable and pipeline.needs_equal_blocks(dataset):
                 dataset = pipeline.in_equal_blocks(dataset, rows_in_a_block(*pipeline.known_size(dataset)))
             dataset.set_name(original.name or name)
             dataset.context.set_config(REPEATABLE, is_repeatable)
-            dataset.context.execution_options = options = copy.deepcopy(options)
-            options.preserve_order |= is_repeatable
-            if split:
+            dataset.context.execution_options = self._options_of(name)
+            dataset.context.execution_options.preserve_order |= is_repeatable
+            if self._to_split == "all" or name in self._to_split:
                 # With hints Ray holds blocks back to choose among them, which gains nothing on one node.
-                hints = (
-                    worker_node_ids if locality and not is_repeatable and len(set(worker_node_ids or ())) > 1 else None
-                )
+                has_nodes = len(set(worker_node_ids or ())) > 1
+                hints = worker_node_ids if self._minds_locality and has_nodes and not is_repeatable else None
                 parts = dataset.streaming_split(world_size, equal=False, locality_hints=hints)
             else:
                 parts = [dataset.iterator() for _ in range(world_size)]
             for by_name, part in zip(shards, parts, strict=True):
                 by_name[name] = part
         return shards
+
+    def _options_of(self, name: str) -> Any:
+        given = self._given_options
+        own = given.get(name) if isinstance(given, dict) else given
+        return copy.deepcopy(own or self.default_ingest_options())

@@ -3,7 +3,9 @@
 import contextlib
 import re
 import socket
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -24,6 +26,10 @@ _PASSING = re.compile(
 )
 _NO_ANSWER = {"ConnectionError", "TimeoutError", "TransportError", "ClientConnectionError", "ClientPayloadError"}
 
+# A new client opens new connections and looks its credentials up again, so each file system keeps one.
+_clients: dict[int, Any] = {}  # by the id of the file system, since Arrow's cannot be hashed
+_making_a_client = threading.Lock()
+
 
 def retrying(filesystem: Any) -> Any:
     """The file system, with S3's own retries turned up from about a second. Those of the other stores last longer.
@@ -33,8 +39,13 @@ def retrying(filesystem: Any) -> Any:
     """
     if not isinstance(filesystem, pyarrow.fs.S3FileSystem):
         return filesystem
-    _, (options,) = filesystem.__reduce__()
-    return pyarrow.fs.S3FileSystem(**options | {"retry_strategy": pyarrow.fs.AwsDefaultS3RetryStrategy(RETRIES)})
+    with _making_a_client:
+        if id(filesystem) not in _clients:
+            _, (options,) = filesystem.__reduce__()
+            strategy = pyarrow.fs.AwsDefaultS3RetryStrategy(RETRIES)
+            _clients[id(filesystem)] = pyarrow.fs.S3FileSystem(**options | {"retry_strategy": strategy})
+            weakref.finalize(filesystem, _clients.pop, id(filesystem))
+        return _clients[id(filesystem)]
 
 
 def patiently(request: Callable[[], T]) -> T:

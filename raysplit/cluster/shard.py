@@ -143,6 +143,16 @@ def _check_shard(shard: Any) -> None:
             "The shard is None: Ray Train has no data set of that name. "
             "Pass it as TorchTrainer(datasets={name: ...}) and use the same name in get_dataset_shard."
         )
+    if getattr(type(shard), "is_raysplit_stream", False):
+        raise InputError(
+            "as_dataset makes rows for a trainer, and iter_torch_batches makes batches for a torch loop. Neither takes "
+            "what the other has made. Pass the shard itself, from ray.train.get_dataset_shard."
+        )
+    if compat.is_pushed_split(shard):
+        raise InputError(
+            "This shard comes from Ray's push-based split, which drops rows and cannot be told where to resume. "
+            "Pass TorchTrainer(dataset_config=raysplit.DataConfig()), which asks Ray for the other kind."
+        )
     if compat.has_ray_checkpointing(shard):
         raise InputError(RAY_CHECKPOINTING)
     if (datasets := sys.modules.get("datasets")) and isinstance(

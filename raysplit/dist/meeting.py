@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 POLL_S = 0.5  # how often waiting ranks meet, and so how soon they learn that one has failed
 _WIDTH = 24  # every header has one size, so that ranks in different places still complete the call and find out
+_MOST_PADDING = 4 << 20  # bytes, in one gather
 _KINDS = (BadRowError, InputError, RaysplitError)  # of the errors that all ranks raise, the narrowest first
 
 
@@ -80,6 +82,20 @@ class Meeting:
         sizes = self.gather([len(payload)])[:, 0]
         if not sizes.any():
             return [b""] * self.world
+        if sizes.max() * self.world - sizes.sum() > _MOST_PADDING:
+            return self._gather_evenly(payload, sizes)
+        return self._gather_padded(payload, sizes)
+
+    def _gather_evenly(self, payload: bytes, sizes: np.ndarray) -> list[bytes]:
+        """A gather pads every rank's part to the longest. So the few ranks that have much first share it out."""
+        starts = np.append(0, np.cumsum(sizes))
+        shares = np.arange(self.world + 1) * starts[-1] // self.world
+        cuts = (shares - starts[self.rank]).clip(0, len(payload)).tolist()
+        share = b"".join(self.comm.all_to_all(self, [payload[start:stop] for start, stop in pairwise(cuts)]))
+        whole = b"".join(self._gather_padded(share, np.diff(shares)))
+        return [whole[start:stop] for start, stop in pairwise(starts.tolist())]
+
+    def _gather_padded(self, payload: bytes, sizes: np.ndarray) -> list[bytes]:
         mine = np.zeros(sizes.max(), np.uint8)
         mine[: len(payload)] = np.frombuffer(payload, np.uint8)
         return [row[:size].tobytes() for row, size in zip(self.comm.all_gather(self, mine), sizes, strict=True)]

@@ -38,8 +38,9 @@ class Decoder:
         rows = convert.to_rows(own) if None in records else []
         if rows:
             for name in _MAY_BE_PADDED.intersection(own.column_names):
-                for row in rows:
-                    row[name] = _unpadded(own.schema.field(name).type, row[name])
+                if _has_nulls(columns.whole(own[name])):
+                    for row in rows:
+                        row[name] = _unpadded(own.schema.field(name).type, row[name])
         if any(record is not None for record in records):
             rows = [rows[index] if record is None else record for index, record in enumerate(records)]
         for name, feature in self.features.items():
@@ -63,6 +64,15 @@ class _Unpadded(dict):
 
     def __missing__(self, key: str) -> None:
         return None
+
+
+def _has_nulls(array: pa.Array) -> bool:
+    """At any depth."""
+    if array.null_count:
+        return True
+    if pa.types.is_struct(array.type):
+        return any(map(_has_nulls, array.flatten()))
+    return columns.is_list(array.type) and _has_nulls(array.flatten())
 
 
 def _unpadded(kind: pa.DataType, value: Any) -> Any:

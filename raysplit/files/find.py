@@ -10,6 +10,7 @@ import re
 import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -63,12 +64,12 @@ class File:
     changed_ns: int | None = None  # when, if its store says
     is_table: bool = False  # though its name says text
 
-    @property
+    @cached_property
     def compression(self) -> str | None:
         suffix = PurePosixPath(self._plain_path).suffix
         return suffix if suffix in _DECOMPRESSORS else None
 
-    @property
+    @cached_property
     def extension(self) -> str:
         return PurePosixPath(self._plain_path.removesuffix(self.compression or "")).suffix
 

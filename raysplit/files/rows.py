@@ -116,7 +116,7 @@ def _parsed(text: str, blobs: list[bytes], place: Place | None, numbers_as_text:
 
 def is_turn(value: Any) -> bool:
     """Whether this is a turn of a chat."""
-    return isinstance(value, Mapping) and ("role" in value or "from" in value)
+    return isinstance(value, (dict, Mapping)) and ("role" in value or "from" in value)
 
 
 def with_numbers(value: Any) -> Any:

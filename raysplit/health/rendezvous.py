@@ -22,8 +22,9 @@ def job_store(prefix: str) -> Any:
 
 def store_address(store: Any) -> tuple[str, int] | None:
     """The host and the port that a store lives at, as this rank was told them."""
-    server = getattr(store, "_underlying_non_prefix_store", store)
-    return (server.host, server.port) if isinstance(server, dist.TCPStore) else None
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return (store.host, store.port) if isinstance(store, dist.TCPStore) else None
 
 
 def watchdog_store() -> Any:

@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from types import CodeType
 from typing import Any, NamedTuple
@@ -19,13 +19,13 @@ from raysplit.health.logs import warn_once
 
 # What `make matrix` runs: the oldest release of each library that is allowed, and then any newer ones.
 TESTED = {
-    "ray": ("2.58.0", "2.61.0"),
-    "torch": ("2.13.0", "2.14.1"),
-    "transformers": ("5.23.0", "5.27.1"),
-    "trl": ("1.17.1", "1.20.0"),
-    "accelerate": ("1.16.0",),
-    "datasets": ("5.2.0",),
-    "deepspeed": ("0.20.3",),
+    "ray": ("2.56.0", "2.61.0"),
+    "torch": ("2.10.0", "2.13.0", "2.14.1"),
+    "transformers": ("5.17.0", "5.27.1"),
+    "trl": ("1.14.0", "1.20.0", "1.21.0"),
+    "accelerate": ("1.15.0", "1.16.0"),
+    "datasets": ("5.0.0", "5.2.0"),
+    "deepspeed": ("0.19.0", "0.20.3", "0.20.4"),
 }
 
 
@@ -40,139 +40,159 @@ class Seam(NamedTuple):
         return self.owner.partition(":")[0].partition(".")[0]
 
 
+_TRAINER = "transformers.trainer:Trainer"
+_OPERATORS = "ray.data._internal.logical.operators"
+_SPLIT = "ray.data._internal.iterator.stream_split_iterator"
 _TRAIN = "ray.train.v2._internal"
-SEAMS = (
+
+_OF_EVERY_RUN = (
     Seam(
-        "transformers.trainer:Trainer",
+        _TRAINER,
         calls="""
             _finalize_training _get_num_items_in_batch _init_training_state _load_best_model _load_from_checkpoint
             _load_optimizer_and_scheduler _prepare_for_training _save_checkpoint _save_optimizer_and_scheduler
-            _push_from_checkpoint _save _save_rng_state _track_num_input_tokens _validate_args floating_point_ops
-            get_batch_samples set_initial_training_values
+            _save _save_rng_state _track_num_input_tokens get_batch_samples set_initial_training_values
         """,
         has="""
-            _get_collator_with_removed_columns _get_output_dir _prepare_inputs _set_signature_columns_if_needed
-            _finish_current_push _get_dataloader _get_eval_sampler _get_train_sampler get_cp_size get_sp_size
-            get_tp_size
+            _get_collator_with_removed_columns _get_dataloader _get_eval_sampler _get_output_dir _get_train_sampler
+            _set_signature_columns_if_needed
         """,
-        uses="""
-            _created_lr_scheduler _loss_shifts_labels _signature_columns _tr_loss _train_batch_size
-            average_tokens_across_devices
-            current_gradient_accumulation_steps deepspeed_ulysses_dl_adapter gather_function hf_api model_wrapped
-        """,
+        uses="_created_lr_scheduler _loss_shifts_labels _signature_columns _tr_loss _train_batch_size gather_function",
     ),
-    Seam("transformers.trainer:Trainer.training_step", uses="current_gradient_accumulation_steps"),
-    Seam(
-        "transformers.training_args:TrainingArguments",
-        has="_setup_devices",
-        uses="deepspeed_plugin hf_deepspeed_config",
-    ),
-    Seam("transformers.modeling_utils:PreTrainedModel", calls="gather_sharded_state_dict_for_save"),
-    Seam("transformers.configuration_utils:PreTrainedConfig", has="_attn_implementation"),
-    Seam("transformers.trainer_jit_checkpoint:CheckpointManager", has="setup_signal_handler"),
-    Seam("transformers.core_model_loading", has="revert_weight_conversion"),
-    Seam("transformers.integrations.neftune:neftune_post_forward_hook", uses="neftune_noise_alpha"),
-    Seam("trl.trainer.base_trainer", has="_BaseTrainer"),
-    Seam(
-        "trl.trainer.sft_trainer:SFTTrainer",
-        calls="_prepare_dataset",
-        uses="""
-            _func add_eos build_labels completion_only_loss fused_lm_head log_probs mask_columns padding_free
-            tokenize_fn truncate
-        """,
-    ),
-    Seam(
-        "trl.trainer.dpo_trainer:DPOTrainer",
-        calls="_prepare_dataset",
-        uses="chosen_ids extract_prompt prompt_ids tokenize_fn",
-    ),
-    Seam("trl.trainer.reward_trainer:RewardTrainer", calls="_prepare_dataset", uses="chosen_ids tokenize_fn"),
-    Seam(
-        "trl.trainer.kto_trainer:KTOTrainer",
-        calls="_prepare_dataset",
-        uses="add_eos add_kl_completion_ids calculate_KL completion_ids tokenize_fn",
-    ),
-    Seam("trl.data_utils:unpair_preference_dataset", uses="_unpair_row"),
-    *(
-        Seam(
-            f"trl.trainer.{name.lower()}_trainer:{name}Trainer",
-            calls="_calculate_rewards _generate _generate_and_score_completions _get_per_token_logps_and_entropies",
-            uses="_buffered_inputs _logs _metrics _pending_extra_logs _step frac_reward_zero_std step_time",
-        )
-        for name in ("GRPO", "RLOO")
-    ),
-    Seam(
-        "trl.trainer.distillation_trainer:DistillationTrainer",
-        calls="_generate _generate_and_score_completions",
-        uses="_buffered_inputs _logs _metrics _step num_items_in_batch",
-    ),
-    Seam("trl.data_utils:pack_dataset", uses="_pack_bfd _pack_wrapped on_seq_length_overflow seq_length"),
+    Seam(f"{_TRAINER}.training_step", uses="current_gradient_accumulation_steps"),
+    Seam("transformers.training_args:TrainingArguments", has="_setup_devices"),
     Seam("accelerate.accelerator:Accelerator", calls="prepare_data_loader"),
     Seam("accelerate.state:GradientState", has="_add_dataloader _remove_dataloader"),
     Seam("accelerate.state:PartialState", has="_shared_state"),
     Seam("datasets.iterable_dataset:IterableDataset", has="_resolve_features"),
     Seam("datasets.iterable_dataset", has="ExamplesIterable"),
-    Seam("torch.distributed.distributed_c10d", has="_set_pg_timeout"),
-    Seam("torch.distributed:PrefixStore", has="_underlying_non_prefix_store"),
     Seam("torch.distributed:ProcessGroup", has="_get_sequence_number_for_group"),
     Seam("torch.distributed:ProcessGroupGloo", has="_Options"),
     Seam("torch.distributed:ProcessGroupGloo._Options", has="_devices _timeout"),
-    Seam("deepspeed.ops", has="__compatible_ops__"),
-    Seam(
-        "deepspeed.runtime.engine:DeepSpeedEngine",
-        uses="_config gather_16bit_weights_on_model_save load_universal_checkpoint",
-    ),
-    Seam("deepspeed.runtime.lr_schedules:WarmupDecayLR", uses="inverse_log_warm_up total_num_steps warmup_num_steps"),
-    Seam("ray._private.ray_constants", has="ENABLE_RAY_CLUSTER"),
     Seam("ray._private.auto_init_hook", has="enable_auto_connect"),
-    Seam("ray._raylet:Config", has="initialize"),
-    Seam("ray.data._internal.logical.operators.streaming_split_operator:StreamingSplit", uses="equal"),
-    Seam("ray.data._internal.logical.operators.read_operator:Read", uses="compute datasource"),
+    Seam(f"{_OPERATORS}.streaming_split_operator:StreamingSplit", uses="equal"),
+    Seam(f"{_OPERATORS}.read_operator:Read", uses="compute datasource"),
+    Seam(f"{_OPERATORS}.map_operator:StreamingRepartition", uses="strict target_num_rows_per_block"),
     Seam("ray.data.context:DataContext", uses="_execution_idx"),
-    Seam(
-        "ray.data._internal.logical.operators.map_operator:StreamingRepartition",
-        uses="strict target_num_rows_per_block",
-    ),
-    Seam("ray.data.dataset:Dataset", has="_from_parent", uses="_logical_plan"),
+    Seam("ray.data.dataset:Dataset", has="_from_parent", uses="_deep_copy _logical_plan"),
     Seam("ray.data.datasource.path_util", has="_resolve_paths_and_filesystem"),
     Seam("ray.data.datasource.file_based_datasource:FileBasedDatasource", uses="_shuffle"),
-    Seam(
-        "ray.data._internal.iterator.stream_split_iterator:StreamSplitDataIterator",
-        has="_on_iteration_end",
-        uses="_coord_actor",
-    ),
-    Seam("ray.data._internal.iterator.stream_split_iterator:SplitCoordinator", uses="_base_dataset _current_executor"),
-    Seam(
-        "ray.data._internal.progress.tqdm_progress:TqdmSubProgressBar",
-        has="refresh set_description update update_absolute",
-        uses="_bar",
-    ),
-    Seam("ray.train:DataConfig", has="_resolve_execution_options", uses="_datasets_to_split _enable_shard_locality"),
+    Seam(f"{_SPLIT}:StreamSplitDataIterator", has="_on_iteration_end", uses="_coord_actor"),
+    Seam(f"{_SPLIT}:SplitCoordinator", uses="_base_dataset _current_executor"),
+    Seam("ray.data._internal.progress.tqdm_progress:TqdmSubProgressBar", uses="_bar"),
     Seam("ray.train.utils", has="_in_ray_train_worker"),
     Seam(f"{_TRAIN}.exceptions", has="UserExceptionWithTraceback"),
     Seam(f"{_TRAIN}.execution.context", has="get_train_context"),
-    Seam(f"{_TRAIN}.execution.context:TrainContext", uses="execution_context preemption_context train_run_context"),
+    Seam(f"{_TRAIN}.execution.context:TrainContext", uses="execution_context train_run_context"),
     Seam(f"{_TRAIN}.execution.context:TrainRunContext", uses="run_id"),
     Seam(f"{_TRAIN}.execution.storage:StorageContext", has="_check_validation_file"),
     Seam(f"{_TRAIN}.execution.worker_group.thread_runner:ThreadRunner", has="get_exception_queue"),
 )
 
 
-def check_seams(imported_only: bool = False) -> None:
-    """With `imported_only`, libraries that this process does not use are passed over."""
-    for library, tested in TESTED.items():
-        module = "ray.train" if library == "ray" else library
-        if module not in sys.modules and (imported_only or importlib.util.find_spec(library) is None):
-            continue
+def _of_trl(prefix: str, calls: str, uses: str) -> tuple[Seam, ...]:
+    own = Seam(f"trl.trainer.{prefix.lower()}_trainer:{prefix}Trainer", calls=calls, uses=uses)
+    return Seam("trl.trainer.base_trainer", has="_BaseTrainer"), own
+
+
+_GENERATES = "_generate _generate_and_score_completions"
+_REWARDS = f"{_GENERATES} _calculate_rewards _get_per_token_logps_and_entropies"
+_BUFFERS = "_buffered_inputs _logs _metrics _step"
+_REWARD_LOGS = f"{_BUFFERS} _pending_extra_logs frac_reward_zero_std step_time"
+EVERY_RUN = "every run"
+
+# By the feature that needs them. A name that has gone stops only the runs that use its feature.
+SEAMS: dict[str, tuple[Seam, ...]] = {
+    EVERY_RUN: _OF_EVERY_RUN,
+    "SFT": _of_trl("SFT", "_prepare_dataset", "_func add_eos build_labels mask_columns tokenize_fn truncate"),
+    "DPO": _of_trl("DPO", "_prepare_dataset", "chosen_ids extract_prompt prompt_ids tokenize_fn"),
+    "Reward": _of_trl("Reward", "_prepare_dataset", "chosen_ids tokenize_fn"),
+    "KTO": (
+        *_of_trl("KTO", "_prepare_dataset", "add_eos add_kl_completion_ids calculate_KL completion_ids tokenize_fn"),
+        Seam("trl.data_utils:unpair_preference_dataset", uses="_unpair_row"),
+    ),
+    "GRPO": _of_trl("GRPO", _REWARDS, _REWARD_LOGS),
+    "RLOO": _of_trl("RLOO", _REWARDS, _REWARD_LOGS),
+    "Distillation": _of_trl("Distillation", _GENERATES, f"{_BUFFERS} num_items_in_batch"),
+    "packing": (Seam("trl.data_utils:pack_dataset", uses="_pack_bfd _pack_wrapped on_seq_length_overflow seq_length"),),
+    "DeepSpeed": (
+        Seam("transformers.training_args:TrainingArguments", uses="deepspeed_plugin hf_deepspeed_config"),
+        Seam("deepspeed.ops", has="__compatible_ops__"),
+        Seam(
+            "deepspeed.runtime.engine:DeepSpeedEngine",
+            uses="_config gather_16bit_weights_on_model_save load_universal_checkpoint",
+        ),
+        Seam(
+            "deepspeed.runtime.lr_schedules:WarmupDecayLR", uses="inverse_log_warm_up total_num_steps warmup_num_steps"
+        ),
+    ),
+    "Ulysses": (
+        Seam(_TRAINER, uses="deepspeed_ulysses_dl_adapter"),
+        Seam("transformers.configuration_utils:PreTrainedConfig", has="_attn_implementation"),
+    ),
+    "FSDP2": (
+        Seam("transformers.modeling_utils:PreTrainedModel", calls="gather_sharded_state_dict_for_save"),
+        Seam("transformers.core_model_loading", has="revert_weight_conversion"),
+    ),
+    "push_to_hub": (Seam(_TRAINER, calls="_push_from_checkpoint", has="_finish_current_push", uses="hf_api"),),
+    "neftune_noise_alpha": (
+        Seam("transformers.integrations.neftune:neftune_post_forward_hook", uses="neftune_noise_alpha"),
+    ),
+    "enable_jit_checkpoint": (
+        Seam("transformers.trainer_jit_checkpoint:CheckpointManager", has="setup_signal_handler"),
+    ),
+    # No trainer asks for the rest. Without its name the first three fail at once, and the others are left out.
+    "ddp_timeout": (Seam("torch.distributed.distributed_c10d", has="_set_pg_timeout"),),
+    "local_cluster": (
+        Seam("ray._private.ray_constants", has="ENABLE_RAY_CLUSTER"),
+        Seam("ray._raylet:Config", has="initialize"),
+    ),
+    "Ray Data's column calls after read_files": (
+        Seam("ray.data._internal.planner.plan_expression.expression_evaluator", has="eval_projection"),
+    ),
+    "pre-emption notices": (Seam(f"{_TRAIN}.execution.context:TrainContext", uses="preemption_context"),),
+    "each row's loss under SFT's default loss_type": (
+        Seam("trl.trainer.sft_trainer:SFTTrainer", uses="fused_lm_head log_probs"),
+    ),
+}
+
+
+def check_seams(features: Iterable[str] = (), imported_only: bool = False) -> None:
+    """Checks the names that every run needs, and those of these features.
+
+    With `imported_only`, libraries that this process does not use are passed over.
+    """
+    needed = [seam for feature in (EVERY_RUN, *features) for seam in SEAMS[feature]]
+    for library in _libraries(imported_only):
+        tested = TESTED[library]
         version = metadata.version(library)
         span = " to ".join(dict.fromkeys((tested[0], tested[-1])))
-        if lost := [name for seam in SEAMS if seam.library == library for name in _missing(seam)]:
+        if lost := [name for seam in needed if seam.library == library for name in _missing(seam)]:
             raise InputError(
                 f"{library} {version} has moved what raysplit relies on: {', '.join(lost)}. raysplit is tested with "
                 f'{library} {span}. Run pip install "{library}=={tested[-1]}" on every node, or upgrade raysplit.'
             )
         if Version(version).release[:2] > Version(tested[-1]).release[:2]:
             warn_once(f"{library} {version} is newer than raysplit has been tested with ({span}).")
+
+
+def lost_features() -> dict[str, str]:
+    """Returns each feature that cannot work with the installed releases, and the release that is the cause."""
+    installed = _libraries(imported_only=False)
+    return {
+        feature: f"{seam.library} {metadata.version(seam.library)}"
+        for feature, seams in SEAMS.items()
+        for seam in seams
+        if seam.library in installed and _missing(seam)
+    }
+
+
+def _libraries(imported_only: bool) -> list[str]:
+    def is_there(library: str) -> bool:
+        is_imported = ("ray.train" if library == "ray" else library) in sys.modules
+        return is_imported or not (imported_only or importlib.util.find_spec(library) is None)
+
+    return list(filter(is_there, TESTED))
 
 
 def _missing(seam: Seam) -> list[str]:

@@ -15,7 +15,7 @@ import wrapt
 
 from raysplit.cluster import compat
 from raysplit.cluster.worker import is_cpu_worker
-from raysplit.errors import RaysplitError
+from raysplit.errors import InputError, RaysplitError
 from raysplit.health.unprepared import FORGOT_TO_PREPARE, is_building_a_trainer, is_trl_looking
 from raysplit.hf.train import as_given
 from raysplit.hf.trl.trainers import KINDS, check_kind, is_sharded
@@ -163,6 +163,18 @@ def _with_argument(args: Any, name: str, value: Any) -> Iterator[None]:
         setattr(args, name, wanted)
 
 
+def _refuse_batches(kind: type, given: list[Any]) -> None:
+    """TRL prepares its rows itself, unless SFT is told that they are ready."""
+    sets = [data for each in given for data in (each.values() if type(each) is dict else [each])]
+    has_batches = any(_has_a_stream([each]) and not hasattr(type(each), "honouring_marks") for each in sets)
+    configs = [each for each in given if hasattr(type(each), "dataset_kwargs")]
+    if has_batches and not any((each.dataset_kwargs or {}).get("skip_prepare_dataset") for each in configs):
+        raise InputError(
+            f"{kind.__name__} needs rows, and raysplit.iter_torch_batches gives batches, for a torch loop. "
+            "Pass raysplit.as_dataset(shard)."
+        )
+
+
 @wrapt.when_imported("trl.trainer.base_trainer")
 def _refuse_other_trainers_at_once(module: Any) -> None:
     """They would otherwise fail in their own ways, some while the other ranks wait at a barrier."""
@@ -170,6 +182,7 @@ def _refuse_other_trainers_at_once(module: Any) -> None:
     def new(kind: type, *arguments: Any, **keywords: Any) -> Any:
         if _has_a_stream([*arguments, *keywords.values()]):
             check_kind(kind)
+            _refuse_batches(kind, [*arguments, *keywords.values()])
         return object.__new__(kind)
 
     module._BaseTrainer.__new__ = new

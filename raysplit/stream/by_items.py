@@ -101,7 +101,7 @@ class _ByItems(ABC):
         passes = source.passes
         arrivals = self._arrivals[source.setup.number]
         items, has_moved = arrivals.settle(
-            arrived, source.frontier, passes.rows or 0, passes.kept_from, source.is_in_order
+            arrived, source.new_items.gathered_to, passes.rows or 0, passes.kept_from, source.is_in_order
         )
         if has_moved:
             source.lose_order()

@@ -1,12 +1,16 @@
 """The scheduler reads the sources until a round of updates can be planned, and records its rows as they are trained."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from raysplit.background import in_background
 from raysplit.dist.groups import Groups
 from raysplit.dist.meeting import Meeting
+from raysplit.plan import planner
 from raysplit.plan.arrivals import Arrivals
 from raysplit.plan.backlog import Backlog, Rules
 from raysplit.plan.deal import Batching
@@ -46,6 +50,7 @@ class Scheduler:
         self._plan_to_take_up = plan if start.step else None
         self._has_stored_rows = any(at.untraced for at in stored)
         self._round: Round | None = None
+        self._next_backlog: Future[Backlog] | None = None  # after that round, with the next one's packs made
         self._recorded_steps = 0  # of that round
         self._has_recorded_dropped = False
 
@@ -61,13 +66,18 @@ class Scheduler:
 
     def next_round(self, meeting: Meeting, step: int) -> Round:
         """Collective, once the round before has been trained. Only the epoch's last round may have no steps."""
+        next_backlog = self._next_backlog
         self._close_round(self._round.schedule.steps if self._round else 0)
+        if next_backlog is not None:
+            self._backlog = next_backlog.result()
         reads = JointReads(meeting)
 
         def read_more(backlog: Backlog, short: Sequence[int]) -> Backlog:
             wanted = self._planning.wanted(backlog, short)
             before = {source: source.frontier for source in wanted.rows}
-            reads.read(wanted)
+            to_read = {source: rows for source, rows in wanted.rows.items() if not source.has_items_to_gather}
+            if to_read:
+                reads.read(wanted._replace(rows=to_read))
             return self._planning.take_in(backlog, meeting, before)
 
         if self._has_stored_rows:
@@ -82,8 +92,17 @@ class Scheduler:
         while True:
             self._backlog, self._round, short = self._planning.plan(self._backlog, meeting, step)
             if self._round is not None:
+                self._gather_ahead(meeting)
                 return self._round
             self._backlog = read_more(self._backlog, [short])
+
+    def _gather_ahead(self, meeting: Meeting) -> None:
+        """Collective. Gathers the next round's items, as far as they are prepared. So it waits for no data."""
+        while any(each.has_items_to_gather for each in self.sources):
+            wanted = self._planning.wanted(self._backlog, []).rows
+            if not (before := {source: source.frontier for source in wanted if source.has_items_to_gather}):
+                return
+            self._backlog = self._planning.take_in(self._backlog, meeting, before)
 
     def _set_goals(self) -> None:
         """Sets the pass that each source must finish in this epoch."""
@@ -97,12 +116,15 @@ class Scheduler:
         self._backlog = replace(self._backlog, goals=np.where(is_unset, goals, self._backlog.goals))
 
     def prefetch(self) -> None:
-        """Starts preparing the next round's rows."""
+        """Starts preparing the next round's rows, and packing those that have been gathered."""
         if self._round is None or self._round.schedule.is_last:
             return
         wanted = self._planning.wanted(self._backlog, [])
         for source, rows in wanted.rows.items():
             source.request(rows, wanted.size)
+        if self._is_repeatable and self.rules.bundles_rows:  # such a plan is the same whenever it is made
+            plan_next = partial(_planned_after, self._round, self._backlog, self.rules)
+            self._next_backlog = in_background("raysplit-plan", plan_next)
 
     def _after(self, steps: int) -> Backlog:
         return self._round.after(self._backlog, steps) if self._round else self._backlog
@@ -153,6 +175,7 @@ class Scheduler:
     def _close_round(self, steps: int) -> None:
         self._backlog = self._record(steps)
         self._round = None
+        self._next_backlog = None
         self._recorded_steps = 0
         self._has_recorded_dropped = False
 
@@ -197,6 +220,10 @@ class Scheduler:
         backlog = self._after(steps)
         sizes = [self._planning.size_of(each, backlog, rows) for each, rows in zip(self.sources, expected, strict=True)]
         return forecast(backlog, self.rules, sizes, epochs, self._is_repeatable)
+
+
+def _planned_after(latest: Round, backlog: Backlog, rules: Rules) -> Backlog:
+    return planner.plan(latest.after(backlog, latest.schedule.steps), rules).backlog
 
 
 def _arrivals(source: Source, at: SourcePosition) -> Arrivals:

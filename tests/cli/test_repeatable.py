@@ -30,7 +30,7 @@ def config(request, models, tmp_path):
         {"path": str(tmp_path / "a.jsonl"), "weight": 1},
         {"path": str(tmp_path / "b.jsonl"), "weight": {0: 0, 2: 1}},
     ]
-    exact = {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.1, "activation_checkpointing": False}
+    exact = {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.1, **tiny.NO_CHECKPOINTING}
     given = {"model": str(models / "llama"), "data": entries, "num_train_epochs": 2, "logging_steps": 1, **exact}
     given |= {"save_steps": 3, "report_to": "none", **JOBS[request.param]}
     given["data"] = given["data"] if "mix_by" in given else str(tmp_path / given["data"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,12 +24,14 @@ LINES = "".join(f'{{"n": {n}}}\n' for n in range(5000)).encode()
 
 class Store:
     down_until = 0.0
+    requests = 0
 
     def __init__(self):
         self._app = DomainDispatcherApplication(create_backend_app)
         self.server = make_server("127.0.0.1", 0, self, threaded=True)
 
     def __call__(self, request, respond):
+        self.requests += 1
         if time.monotonic() > self.down_until:
             return self._app(request, respond)
         respond("503 Service Unavailable", [("Content-Type", "application/xml")])
@@ -66,6 +69,17 @@ def test_reads_listings_and_uploads_outlast_eight_seconds_of_503(store, tmp_path
     assert sorted(read.result()) == list(range(5000)) and listed.result().rows == 5000
     filesystem, path = pyarrow.fs.FileSystem.from_uri(store.uri("out/weights"))
     assert filesystem.open_input_file(path).read() == b"abc"
+
+
+def test_a_shuffled_read_task_makes_one_client_for_all_its_pieces(store, monkeypatch):
+    (task,) = opened(store.uri("a.jsonl"), seed=0, window=1 << 17).tasks(0)
+    sent = pickle.loads(pickle.dumps(task))
+    clients = []
+    strategy = pyarrow.fs.AwsDefaultS3RetryStrategy
+    monkeypatch.setattr(pyarrow.fs, "AwsDefaultS3RetryStrategy", lambda n: clients.append(n) or strategy(n))
+    before = store.requests
+    assert sum(map(len, sent())) == 5000
+    assert store.requests - before > 100 and len(clients) == 1
 
 
 def test_an_outage_that_lasts_is_no_fault_of_the_input_and_a_cut_file_is(store, tmp_path, monkeypatch):

@@ -102,7 +102,6 @@ def outcomes(models, tmp_path_factory):
     with raysplit.local_cluster(), pytest.MonkeyPatch.context() as patch, deadline(600):
         patch.setenv("SHARED", str(folder))
         script = blocks(ROOT / "docs" / "cluster.md")[0].replace("max_failures=3", "max_failures=0")
-        script = script.replace('{name}")', '{name}").materialize()')  # Ray starts a process for each read of Parquet
         exec(script, names := {"train": train, "datasets": {}})
         exec(driver_diff, names)
     return {name: [rank[name] for rank in names["result"].return_value] for name in OUTCOMES}

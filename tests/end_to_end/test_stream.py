@@ -295,7 +295,7 @@ def test_the_watchdog_fails_a_ray_job_whose_workers_hold_every_cpu(results):
 
 @pytest.mark.parametrize("equal", [True, False])
 def test_streaming_split_outside_ray_train(cluster, equal):
-    """Equal splits are what Ray's stock DataConfig makes, and they drop the remainder."""
+    """Equal splits are what Ray's stock DataConfig makes. They would drop the remainder."""
     splits, comms = ray.data.range(101, override_num_blocks=7).streaming_split(3, equal=equal), new_comms(3)
 
     def rank_main(comm):
@@ -306,7 +306,23 @@ def test_streaming_split_outside_ray_train(cluster, equal):
     batches, totals = zip(*each(rank_main, comms), strict=True)
     seen = [value for steps in batches for batch in steps for value in batch]
     assert len({len(steps) for steps in batches}) == 1
-    assert len(seen) == len(set(seen)) == totals[0] == (99 if equal else 101)
+    assert len(seen) == len(set(seen)) == totals[0] == 101
+
+
+def test_rays_push_based_split_is_refused_and_data_config_asks_for_the_other_kind(cluster):
+    pushing = pytest.importorskip("ray.train._internal.push_based_data_config").PushBasedDataConfig
+
+    class WithPushAsTheDefault(raysplit.DataConfig, pushing):
+        pass
+
+    def shard_under(config):
+        return config.configure({"rows": ray.data.range(101)}, 1, None, None)[0]["rows"]
+
+    for wrap in (raysplit.iter_torch_batches, raysplit.as_dataset):
+        with pytest.raises(raysplit.RaysplitError, match=r"push-based split.*raysplit.DataConfig\(\)"):
+            wrap(shard_under(pushing()))
+    batches = raysplit.iter_torch_batches(shard_under(WithPushAsTheDefault()), timeout=90)
+    assert sorted(value for batch in batches for value in batch["id"].tolist()) == list(range(101))
 
 
 def hold_progress_bar_until_it_closes(splitter, marker):

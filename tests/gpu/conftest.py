@@ -4,8 +4,14 @@ import pytest
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 
+from tests.gpu import report
 from tests.helpers import tiny
 from tests.helpers.devices import HAS_GPU
+
+
+def pytest_terminal_summary(terminalreporter):
+    if "REQUIRE_GPU" in os.environ:
+        terminalreporter.write_line(report.table(terminalreporter.stats))
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,11 @@ import raysplit
 from tests.helpers import tiny
 from tests.helpers.devices import DEVICE, HAS_GPU
 
+FLASH = {
+    "flash_attention_2": hf.utils.is_flash_attn_2_available,
+    "flash_attention_3": hf.utils.is_flash_attn_3_available,
+}
+GPU_KERNELS = ["flex_attention", *(name for name, is_installed in FLASH.items() if is_installed())] if HAS_GPU else []
 ROWS = [{"input_ids": [4 + byte for byte in text.encode()]} for text in tiny.texts(21, shortest=4, longest=12)]
 
 
@@ -24,10 +29,12 @@ def test_batches_reach_the_gpu_through_pinned_memory():
     assert batch["id"].is_cuda and batch["id"].tolist() == list(range(10)) and batch["text"] == ["a"] * 10
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", "eager", *["flex_attention"] * HAS_GPU])
+@pytest.mark.parametrize("kernel", ["sdpa", "eager", *GPU_KERNELS])
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_packed_documents_give_the_logits_that_they_give_alone(folder, flatten, dtype, kernel):
+    if kernel.startswith("flash") and not (flatten and dtype == torch.bfloat16):
+        pytest.skip("flash attention takes flattened packs in half precision")
     model = hf.AutoModelForCausalLM.from_pretrained(folder / "llama", dtype=dtype, attn_implementation=kernel)
     plain = hf.AutoModelForCausalLM.from_pretrained(folder / "llama", dtype=dtype, attn_implementation="eager")
     model, plain = model.to(DEVICE), plain.to(DEVICE)

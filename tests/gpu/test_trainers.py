@@ -1,4 +1,4 @@
-"""TRL's trainers and ZeRO on one GPU, against the stock trainers on rows in memory. Other tests cover them on CPUs."""
+"""TRL's trainers and ZeRO on GPUs, against the stock trainers on rows in memory. With no GPU they run on CPUs."""
 
 import collections
 import warnings
@@ -10,30 +10,31 @@ import transformers as hf
 
 import raysplit
 from tests.helpers import tiny
-from tests.helpers.devices import HAS_GPU
+from tests.helpers.devices import DEVICE, HAS_GPU
 
 trl = pytest.importorskip("trl")
 from tests.helpers.trainers import RECIPES, Kit, outcome  # noqa: E402
 
-pytestmark = [pytest.mark.skipif(not HAS_GPU, reason="needs a GPU"), pytest.mark.usefixtures("group")]
+pytestmark = pytest.mark.usefixtures("group")
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-3}
 
 
 def trainer_of(name, folder, output, streamed=True, **settings):
     """Seven rows make an update: three uneven batches on a stream, and one batch in memory."""
     sizes = {"per_device_train_batch_size": 3} if streamed else {}
-    return RECIPES[name](Kit(folder, output, streamed, {"use_cpu": False, **sizes, **settings}))
+    return RECIPES[name](Kit(folder, output, streamed, {"use_cpu": not HAS_GPU, **sizes, **settings}))
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_trainer_equals_the_stock_one(folder, tmp_path, name):
     got = outcome(trainer_of(name, folder, tmp_path / "stream"))
     wanted = outcome(trainer_of(name, folder, tmp_path / "memory", streamed=False))
-    assert all(each.is_cuda for each in got["weights"].values()) and got["moved"] > 1e-3
+    assert all(each.device.type == DEVICE for each in got["weights"].values()) and got["moved"] > 1e-3
     assert tiny.distance(got["weights"], wanted["weights"]) < 1e-5
     assert got["eval"]["eval_loss"] == pytest.approx(wanted["eval"]["eval_loss"], abs=1e-4)
 
 
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU. tests/hf/test_devices.py counts the same on CPUs")
 @pytest.mark.parametrize("name", ["causal", "sft_packed", "dpo"])
 def test_raysplit_never_waits_for_the_gpu_in_a_step(folder, tmp_path, name):
     trainer = trainer_of(name, folder, tmp_path, logging_strategy="no", num_train_epochs=4)
@@ -52,7 +53,7 @@ def test_raysplit_never_waits_for_the_gpu_in_a_step(folder, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["GRPO", "RLOO"])
 def test_a_trainer_that_generates_trains_each_prompt_once(folder, tmp_path, name):
-    kit, prompts, seen = Kit(folder, tmp_path, True, {"use_cpu": False}), tiny.texts(7, 3, 9), []
+    kit, prompts, seen = Kit(folder, tmp_path, True, {"use_cpu": not HAS_GPU}), tiny.texts(7, 3, 9), []
 
     def reward(prompts, completions, **_):
         seen.extend(prompts)
@@ -72,7 +73,7 @@ def test_loader_workers_start_after_cuda_has(folder, tmp_path):
     assert tiny.distance(got["weights"], outcome(trainer_of("sft_packed", folder, tmp_path / "none"))["weights"]) < 1e-6
 
 
-@pytest.mark.parametrize("stage", [None, 2, 3])
+@pytest.mark.parametrize("stage", [None, *(2, 3) * HAS_GPU])  # on CPUs DeepSpeed would outlive this test's group
 def test_a_resumed_run_equals_the_stock_unbroken_one(folder, tmp_path, stage):
     if stage:
         pytest.importorskip("deepspeed")

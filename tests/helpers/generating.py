@@ -54,3 +54,8 @@ def build(kit, method, data, prompts=4, steps=2, own_sampling=False, more=(), **
     kind = getattr(trl, f"{method}Trainer")
     trainer = (kind if own_sampling else seeded(kind))(kit.path("llama"), args=args, **data(), **judge | dict(more))
     return kit.ready(trainer)
+
+
+def prompts_for(kit):
+    """The prompts whose goals are text, which fit in one Arrow column."""
+    return {"train_dataset": kit.data([row for row in PROMPTS if isinstance(row["goal"], str)] * 8)}

@@ -13,6 +13,8 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 PAD, EOS, VOCABULARY = 0, 1, 260
+_HAS_THE_NEW_NAME = hasattr(hf.TrainingArguments, "activation_checkpointing")
+NO_CHECKPOINTING = {"activation_checkpointing" if _HAS_THE_NEW_NAME else "gradient_checkpointing": False}
 
 
 def tokenizer():
@@ -78,7 +80,7 @@ def zero(stage, **settings):
 def arguments(kind, output_dir, **settings):
     quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
     exact = {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0}
-    return kind(str(output_dir), **{**quiet, **exact, "activation_checkpointing": False, **settings})
+    return kind(str(output_dir), **{**quiet, **exact, **NO_CHECKPOINTING, **settings})
 
 
 def weights(model):

@@ -62,6 +62,10 @@ def draw(seed):
     return job, everything.fitted(job, legs), bool(job.block_rows) and pick([False, False, True])
 
 
+def is_repeatable(seed):
+    return bool(draw(seed)[0].block_rows)
+
+
 def trace(seed):
     job, legs, is_in_files = draw(seed)
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:

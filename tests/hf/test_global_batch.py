@@ -1,15 +1,17 @@
 """One global batch on any number of ranks, against one process."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch.distributed as dist
 import transformers as hf
 import trl
 
 import raysplit
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.train import global_batch
-from tests.helpers import tiny
+from tests.helpers import generating, tiny
 from tests.helpers.commands import planned
 from tests.helpers.jobs import logged
 from tests.helpers.records import file_shard, write_lines
@@ -29,8 +31,6 @@ CASES = {
 
 
 def train(models, folder, case, name, total=20, resume=None, **settings):
-    import torch.distributed as dist
-
     method, own = CASES[case]
     settings = {"per_device_train_batch_size": 4, "num_train_epochs": 2, **own, **settings}
     saving = {"save_strategy": "steps", "save_steps": 3}
@@ -109,3 +109,22 @@ def test_plan_shows_it(settings, capsys):
     sizes = report["deepspeed"]
     assert (report["global_batch"], report["workers"], report["updates"]) == (50, 3, 12)
     assert (sizes["train_micro_batch_size_per_gpu"], sizes["gradient_accumulation_steps"]) == (6, 3)
+
+
+def generations(kit, name, resume=None):
+    sizes = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1, "max_steps": 3}
+    kit = replace(kit, output=kit.output / name)
+    rows = raysplit.as_dataset(file_shard(kit.output.parent / "rows.jsonl", dist.get_rank(), dist.get_world_size()))
+    trainer = generating.build(
+        kit, "GRPO", lambda: {"train_dataset": rows}, save_strategy="steps", save_steps=1, **sizes
+    )
+    trainer.train(resume and str(kit.output.parent / resume))
+    return tiny.weights(trainer.model), trainer.args.generation_batch_size
+
+
+def test_a_resume_of_grpo_keeps_the_size_of_its_generations(kept_ranks, kit):
+    kit.output.mkdir()
+    write_lines(kit.output / "rows.jsonl", generating.PROMPTS * 2)
+    weights, size = kept_ranks(generations, kit, "two", world=2)[0]
+    resumed, kept = kept_ranks(generations, kit, "one", "two/checkpoint-1", world=1)[0]
+    assert size == kept == 12 and tiny.distance(weights, resumed) < 1e-5

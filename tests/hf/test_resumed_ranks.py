@@ -1,6 +1,7 @@
 """Resumes on several ranks, under DDP, ZeRO and FSDP2: new rates, a trainer's own state, and DeepSpeed's formats."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def entropy_coefficients(kit):
     settings = {"model_init_kwargs": SHARDED, "save_strategy": "steps", "save_steps": 2, **entropy}
     found = []
     for resume in (None, str(kit.output / "checkpoint-2")):
-        trainer = generating.build(kit, "GRPO", lambda: {"train_dataset": kit.data(generating.PROMPTS)}, **settings)
+        trainer = generating.build(kit, "GRPO", partial(generating.prompts_for, kit), **settings)
         trainer.train(resume)
         found.append(trainer.entropy_coef)
     return found

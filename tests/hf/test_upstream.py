@@ -3,19 +3,24 @@
 import ast
 import inspect
 import re
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import transformers
+import trl
 from packaging.requirements import Requirement
 from packaging.version import Version
 
 import raysplit
+from raysplit.cli import doctor
 from raysplit.health import seams
 from raysplit.health.logs import warn_once
+from tests.helpers import generating
 from tests.helpers.places import ROOT
-from tests.helpers.trainers import classifier
+from tests.helpers.trainers import classifier, sft
 
 SUFFIXES = {"_dataset", "_ids", "_loss", "_ray", "_raysplit_ledger", "_raysplit_rows", "_reward", "_strategy"}
 PYTHONS = {"_actions", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
@@ -30,8 +35,27 @@ OPTIONAL = {
 }
 
 
-def test_every_seam_is_there():
-    seams.check_seams()
+def test_every_seam_is_there_but_for_what_old_releases_are_known_to_lack():
+    lacking = {"pre-emption notices": "ray 2.5", "each row's loss under SFT's default loss_type": "trl 1.14"}
+    assert all(release.startswith(lacking.get(name, "?")) for name, release in seams.lost_features().items())
+
+
+def test_a_name_of_one_feature_stops_only_that_feature(kit, monkeypatch):
+    monkeypatch.delattr(trl.GRPOTrainer, "_calculate_rewards")
+    assert sft(kit).train().global_step == 6
+    assert "GRPO (trl" in doctor.check_features().detail
+    with pytest.raises(raysplit.RaysplitError, match="GRPOTrainer._calculate_rewards"):
+        generating.build(kit, "GRPO", partial(generating.prompts_for, kit))
+
+
+def test_rows_and_batches_in_each_others_place_are_told_where_they_go(kit):
+    shard = [pa.table({"text": ["a", "b"]})]
+    with pytest.raises(raysplit.RaysplitError, match=r"SFTTrainer needs rows.*as_dataset\(shard\)"):
+        trl.SFTTrainer(kit.path("llama"), kit.args(trl.SFTConfig), train_dataset=raysplit.iter_torch_batches(shard))
+    with pytest.raises(raysplit.RaysplitError, match="In a torch loop, use raysplit.iter_torch_batches"):
+        list(raysplit.as_dataset(shard))
+    with pytest.raises(raysplit.RaysplitError, match="Pass the shard itself"):
+        raysplit.iter_torch_batches(raysplit.as_dataset(shard))
 
 
 def test_every_private_name_of_another_library_is_in_the_table():
@@ -49,7 +73,7 @@ def test_every_private_name_of_another_library_is_in_the_table():
             elif isinstance(node, ast.ImportFrom) and not node.module.startswith("raysplit"):
                 mentioned.update(alias.name for alias in node.names)
     private = {name for name in mentioned - own if re.fullmatch(r"_[A-Za-z]\w+", name)}
-    listed = {name for seam in seams.SEAMS for name in " ".join(seam[1:]).split()}
+    listed = {name for own in seams.SEAMS.values() for seam in own for name in " ".join(seam[1:]).split()}
     assert len(private) > 30 and private - listed - PYTHONS - OPTIONAL == set()
 
 
@@ -57,7 +81,7 @@ def test_a_field_that_is_renamed_stops_prepare_trainer(kit, monkeypatch):
     step = inspect.unwrap(transformers.Trainer.training_step)
     names = tuple(name.replace("current_gradient_accumulation_steps", "micro_steps") for name in step.__code__.co_names)
     monkeypatch.setattr(step, "__code__", step.__code__.replace(co_names=names))
-    words = rf"transformers {transformers.__version__} .*training_step.current_gradient_accumulation_steps.* 5.23.0 to"
+    words = rf"transformers {transformers.__version__} .*training_step.current_gradient_accumulation_steps.* 5.17.0 to"
     with pytest.raises(raysplit.RaysplitError, match=words):
         classifier(kit)
 

@@ -11,9 +11,11 @@ import torch
 import raysplit
 from raysplit import Packing
 from raysplit.cluster.shard import BlocksInTurn, ShardFacts
+from raysplit.dist.comm import Comm
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
+from raysplit.plan.items import ITEM
 from raysplit.plan.pack import Wrapping
 from tests.helpers import everything
 from tests.helpers.everything import Job, Ranks, run_leg, train
@@ -190,3 +192,16 @@ def test_a_resume_in_the_last_update_still_ends_on_a_last_batch(arguments):
     state = run(shards, body, **settings)[0][1]
     steps = run(shards, lambda stream: body(stream, state), **settings)[0][0]
     assert [(step.index, step.is_last) for step in steps] == [(1, False), (2, True)]
+
+
+def test_a_gather_does_not_grow_with_the_blocks(monkeypatch):
+    for module in ("new_items", "source", "read_ahead"):
+        monkeypatch.setattr(f"raysplit.stream.read.{module}.GATHERED_ROWS", 256)
+    monkeypatch.setattr("raysplit.dist.meeting._MOST_PADDING", 4096)
+    sizes, all_gather = [], Comm.all_gather
+    monkeypatch.setattr(Comm, "all_gather", lambda *given: sizes.append(4 * given[2].nbytes) or all_gather(*given))
+    table = pa.table({"input_ids": [[row + 1] * (1 + row % 7) for row in range(9000)]})
+    shards = [BlocksInTurn(lambda _: [table], ShardFacts(block_rows=2048), rank, 4) for rank in range(4)]
+    by_rank = run(shards, lambda stream: sum(map(documents, stream), []), batch_size=8, packing=Packing(64))
+    assert sorted(sum(by_rank, [])) == table["input_ids"].to_pylist()
+    assert max(sizes) <= 256 * ITEM.itemsize + 4096

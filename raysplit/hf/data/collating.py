@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -63,8 +64,16 @@ class RowCollator(Collator):
     window = 4
 
     def __init__(
-        self, collate: Collate, decoder: Decoder, packing: Packing | None, workers: int, is_mixed: bool
+        self,
+        collate: Collate,
+        decoder: Decoder,
+        packing: Packing | None,
+        workers: int,
+        is_mixed: bool,
+        takes_arrays: bool = False,
     ) -> None:
+        """A collator that `takes_arrays` gets each row's tokens in a numpy array, and not in a list."""
+        self._takes_arrays = takes_arrays
         self.threads = min(workers, self.window)
         self.decoder = decoder
         self._collate = collate
@@ -81,7 +90,13 @@ class RowCollator(Collator):
             self._batch(Units(rows, np.arange(len(rows) + 1)))
 
     def _batch(self, units: Units) -> Any:
-        rows = self._packs(units) if self._packing else self._rows(units.table)
+        table = self._packs(units) if self._packing else units.table
+        arrays = _token_arrays(table) if self._takes_arrays else {}
+        rest = table.drop_columns(list(arrays))
+        rows = (rest.to_pylist() if self._packing else self._rows(rest)) or [{} for _ in range(len(table))]
+        for name, by_row in arrays.items():
+            for row, tokens in zip(rows, by_row, strict=True):
+                row[name] = tokens
         with users_code:
             return self._collate(rows)
 
@@ -92,14 +107,36 @@ class RowCollator(Collator):
         # A row of a mix has nulls in the other sources' columns.
         return [{name: value for name, value in row.items() if value is not None} for row in rows]
 
-    def _packs(self, units: Units) -> list[Row]:
+    def _packs(self, units: Units) -> pa.Table:
         table = columns.visible(units.table)
         lengths = token_counts(table)
         edges = columns.offsets_of(lengths)[units.bounds]
         packs = {name: pa.LargeListArray.from_arrays(edges, flat) for name, flat in token_values(table).items()}
         if not isinstance(self._packing, Wrapping):
             packs["seq_lengths"] = pa.LargeListArray.from_arrays(units.bounds, lengths)
-        return pa.table(packs).to_pylist()
+        return pa.table(packs)
+
+
+def takes_arrays(trainer: Trainer, kind: Kind, data: StreamDataset) -> bool:
+    """Whether the rows go straight to SFT's own collator, which makes tensors of arrays far faster than of lists."""
+    collator = type(trainer.data_collator)
+    is_sfts_own = (collator.__module__, collator.__name__) == (kind.module, "DataCollatorForLanguageModeling")
+    return is_sfts_own and data.recipe.on_access is None
+
+
+def _token_arrays(table: pa.Table) -> dict[str, list[np.ndarray]]:
+    """Returns each row's array, for those of the token columns that hold nothing but whole numbers."""
+    found = {}
+    for name in {"input_ids", "labels"}.intersection(table.column_names):
+        lists = columns.whole(table[name])
+        if not pa.types.is_large_list(lists.type) or lists.null_count:
+            continue
+        bounds = lists.offsets.to_numpy()
+        tokens = lists.values.slice(bounds[0], bounds[-1] - bounds[0])
+        if pa.types.is_integer(tokens.type) and not tokens.null_count:
+            values = tokens.to_numpy().astype(np.int64, copy=False)
+            found[name] = [values[start:stop] for start, stop in pairwise((bounds - bounds[0]).tolist())]
+    return found
 
 
 def model_inputs(trainer: Trainer, stream: Stream, batch: Any) -> Any:

@@ -183,7 +183,10 @@ class StreamDataset(datasets.IterableDataset):
 
     def __iter__(self) -> Iterator[Row]:
         yield self._peek()
-        raise RaysplitError(f"Only a prepared trainer can read past a stream's first row. {FORGOT_TO_PREPARE}")
+        raise RaysplitError(
+            f"Only a prepared trainer can read past a stream's first row. {FORGOT_TO_PREPARE} "
+            "In a torch loop, use raysplit.iter_torch_batches(shard) in place of as_dataset."
+        )
 
     def __len__(self) -> int:
         return refuse_length(self)

@@ -11,7 +11,7 @@ from transformers import Trainer
 
 from raysplit.errors import InputError
 from raysplit.files.features import Decoder
-from raysplit.hf.data.collating import RowCollator, collate_function
+from raysplit.hf.data.collating import RowCollator, collate_function, takes_arrays
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.finishing import for_the_trainer
 from raysplit.hf.data.lengths import STRATEGIES, RowLengths, cost_model
@@ -148,7 +148,8 @@ def _collator(trainer: Trainer, kind: Kind, data: StreamDataset, purpose: Purpos
     are_rows_decoded = is_mixed or data.recipe.calls  # by the transform
     decoder = Decoder() if are_rows_decoded else data.recipe.decoder
     collate = collate_function(trainer, kind, data, purpose.name, purpose.is_training)
-    return RowCollator(collate, decoder, data.recipe.packing, trainer.args.dataloader_num_workers, is_mixed)
+    workers = trainer.args.dataloader_num_workers
+    return RowCollator(collate, decoder, data.recipe.packing, workers, is_mixed, takes_arrays(trainer, kind, data))
 
 
 def _source_options(trainer: Trainer, kind: Kind, data: StreamDataset, purpose: Purpose, name: str) -> SourceOptions:

@@ -30,6 +30,7 @@ _GUARDS: dict[str | None, Any] = {
 # These go by the first row, or by neighbours that may be moved apart. `guards` and `pairs` do their work.
 _DONE_OTHERWISE = ("add_eos", "_unpair_row", "add_kl_completion_ids")
 _NO_LOSS = NO_LOSS, "No token has loss, once it is cut to max_length."
+_PLAIN_KEYWORDS = {"function", "fn_kwargs", "remove_columns"}
 _READ_CHATS = ("extract_prompt", "tokenize_fn")  # the first of TRL's functions that need chats in their plain form
 
 
@@ -118,8 +119,23 @@ class Call:
     def _lazily(self, rows: Iterator[Row]) -> Iterator[Row]:
         if self.method == "convert":
             return (made for row in rows if (made := self.keywords["function"](dict(row))) is not None)
+        if self.trl_function and self.keywords.keys() <= _PLAIN_KEYWORDS:
+            return self._plainly(rows)
         given = ExamplesIterable(lambda: enumerate(map(dict, rows)), {})
         return iter(getattr(datasets.IterableDataset(given), self.method)(**self.keywords))
+
+    def _plainly(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """TRL's maps and filters use next to nothing of `datasets`, whose machinery would cost more than some do."""
+        function = partial(self.keywords["function"], **self.keywords.get("fn_kwargs") or {})
+        removed = self.keywords.get("remove_columns") or ()
+        for row in map(dict, rows):
+            made = function(row)
+            if self.method == "map":
+                for name in [removed] if isinstance(removed, str) else removed:
+                    row.pop(name, None)
+                yield row | made
+            elif made:
+                yield row
 
     def _explained(self, error: Exception, row: Row) -> Exception:
         """A fault in the user's own function keeps its traceback. One in a row needs no more than its reason."""

@@ -22,6 +22,7 @@ from raysplit.stream.batch.stats import Stats
 from raysplit.stream.read.transform import HELD_BY_ANOTHER, Made, Transform, as_untraced
 
 _CALL, _NAMES = "__raysplit_call", "__raysplit_names"  # of a stored row: the call that it waits for, and its columns
+_TOKENS = pa.large_list(pa.int64())
 _KEY, _FLAGS = map(list(ITEM.fields or ()).index, ("key", "flags"))
 
 
@@ -107,15 +108,17 @@ class RecipeTransform(Transform):
                 stats.add(counts)
         if traced and not traced[0].row.keys().isdisjoint(("chosen_ids", "completion_ids")):
             traced = [self._cut_pair(each, notes) for each in traced]
-        found = _columns(traced)
-        kept = {name: values for name, values in found.items() if self._keep is None or name in self._keep}
-        table = (
-            _whole(traced)
-            if traced and self._recipe.keeps_rows_whole
-            else convert.to_table(kept or found, as_lists=True)
-        )
+        table = _whole(traced) if traced and self._recipe.keeps_rows_whole else self._in_columns(traced)
         table = columns.with_origins_of(table, as_table([each.origin for each in traced]))
         return good.then(Made(table, items_of(traced), items_of(spent), notes))
+
+    def _in_columns(self, rows: list[Traced]) -> pa.Table:
+        found: dict[str, Any] = _columns(rows)
+        kept = {name: values for name, values in found.items() if self._keep is None or name in self._keep}
+        if self._recipe.find("tokenize_fn") and self._recipe.find("build_labels"):
+            for name in kept.keys() & {"input_ids", "labels"}:
+                kept[name] = pa.array(kept[name], _TOKENS)  # Arrow would look at every token to find the type
+        return convert.to_table(kept or found, as_lists=True)
 
     def _cut_pair(self, pair: Traced, notes: list[Note]) -> Traced:
         """Counts what the collator will cut of a row, and notes a pair that has no difference left."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 import torch
+from accelerate.utils import send_to_device
 
 from raysplit.arrow.units import Units
 from raysplit.errors import InputError
@@ -82,11 +83,14 @@ def _second_outputs(trainer: TrainerMixin, stream: Stream, first: int, length: i
         batch = stream.collator.prepare(packs)(0, len(packs))
     else:
         batch = TensorCollator(None, small).prepare(packs)(0, len(packs))
-    inputs = trainer._prepare_inputs(model_inputs(trainer, stream, batch))
+    inputs = send_to_device(model_inputs(trainer, stream, batch), trainer.args.device)
     start = inputs["input_ids"][0].tolist().index(_SECOND)
     with torch.no_grad():
         if trainer.raysplit.kind.mean_over == "labels":
             # As in training. ZeRO-3 would remember a call of the head itself, and release its weight at the wrong time.
-            return trainer.model_wrapped(**inputs, fused_lm_head=True).log_probs[0, start : start + length - 1].float()
+            outputs = trainer.model_wrapped(**inputs, fused_lm_head=True, output_hidden_states=True)
+            log_probs = getattr(outputs, "log_probs", None)  # older releases of TRL keep none
+            by_token = outputs.hidden_states[-1] if log_probs is None else log_probs
+            return by_token[0, start : start + length - 1].float()
         outputs = trainer.model_wrapped(**{name: value for name, value in inputs.items() if name != "labels"})
     return (outputs["logits"] if isinstance(outputs, dict) else outputs[0])[0, start : start + length].float()

@@ -51,6 +51,20 @@ def settings(trainer: Trainer) -> dict[str, Any]:
     return {**found, "ZeRO stage": stage, "world size (the arguments)": trainer.args.world_size}
 
 
+def features(trainer: Trainer, kind: Kind) -> list[str]:
+    """Returns the features that this trainer uses, by their names in `health/seams.py`."""
+    of_arguments = ("packing", "push_to_hub", "neftune_noise_alpha", "enable_jit_checkpoint")
+    is_used = {
+        kind.prefix: kind.is_trls,
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "Ulysses": trainer.get_sp_size() > 1,
+        "FSDP2": is_sharded(trainer.model),
+        **{name: getattr(trainer.args, name, None) for name in of_arguments},
+    }
+    is_used["packing"] = is_used["packing"] or getattr(trainer.args, "eval_packing", None)
+    return [name for name, value in is_used.items() if value]
+
+
 def _sets(trainer: Trainer) -> list[Any]:
     evaluated = trainer.eval_dataset
     return [trainer.train_dataset, *(evaluated.values() if isinstance(evaluated, Mapping) else [evaluated])]
@@ -100,8 +114,6 @@ def _check_data(trainer: Trainer, kind: Kind, data: Any) -> None:
     if isinstance(data, StreamDataset):
         for part in for_the_trainer(trainer, kind, data).parts.values():
             part.head()
-    elif is_streamed(data) and kind.generates:
-        raise InputError(f"{type(trainer).__name__} needs rows, and no batches. Pass raysplit.as_dataset(shard).")
     elif is_ray(data) or type(data).__module__.startswith("ray."):
         raise InputError(
             "The trainer was given Ray's own shard or iterator, whose ranks do not keep in step. "

@@ -62,13 +62,13 @@ def prepare_trainer(
         trainer.raysplit.watchdog = watchdog
         trainer.raysplit.loss_weight = loss_weight
         return trainer
-    check_seams(imported_only=True)
+    kind = kind_of(type(trainer))
+    check_seams(support.features(trainer, kind), imported_only=True)
     make_tokenizers_take_turns()
     if trainer.is_deepspeed_enabled:
         start_deepspeed(trainer.args.use_cpu)
     preflight(support.settings(trainer), trainer.args.device, min(timeout, watchdogs.STARTUP_TIMEOUT_S))
     comm = shared_comm(timeout)
-    kind = kind_of(type(trainer))
     with comm.at("prepare_trainer", timeout).fail_together():
         support.check_trainer(trainer, kind)
     has_streams = support.has_streams(trainer)

@@ -1,6 +1,7 @@
 """Accounting for a row's text: all of it shows up in its tokens, or is named as left out. So does what a cut takes."""
 
 import contextlib
+import itertools
 import json
 import re
 import unicodedata
@@ -17,6 +18,7 @@ from raysplit.record.notes import PROSE_MISSING, VALUE_MISSING
 from raysplit.turns import users_code
 
 _FIRST_CHECKS, _LATER_CHECKS = 4, 64  # of the rows of one shape, the first four are checked, and then every 64th
+_SURELY_PROSE = 8  # words
 _CONTENT = ("content", "value", "parts")
 _SAID = (*_CONTENT, "text", "thinking", "reasoning", "reasoning_content")  # in a turn, all text under these counts
 _STRUCTURE = ("role", "from", "type", *marks.ON_A_TURN)  # of a turn or a part
@@ -39,11 +41,14 @@ def is_prose(text: str) -> bool:
     """Sentences are. Ids, names, categories, paths and numbers are not."""
     start = text[:400]
     end = text.rstrip().rstrip("\"')")[-1:]
-    if unspaced := len(_UNSPACED.findall(start)):
+    if not start.isascii() and (unspaced := len(_UNSPACED.findall(start))):
         return unspaced >= 12 or end in "。？！?!"
-    words = [word for word in start.split() if any(map(str.isalpha, word))]
+    with_letters = (word for word in start.split() if word.isalpha() or any(map(str.isalpha, word)))
+    words = list(itertools.islice(with_letters, _SURELY_PROSE))
+    if len(words) == _SURELY_PROSE:
+        return True
     small = sum(word[0].isalpha() and not word[0].isupper() for word in words)
-    if len(words) >= 8 or (len(words) >= 5 and small >= 4):
+    if len(words) >= 5 and small >= 4:
         return True
     return bool(words) and (end == "?" or (end in ".!:" and small > 0 and len(words) > 1 and not text.endswith(" al.")))
 

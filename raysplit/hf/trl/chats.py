@@ -136,8 +136,15 @@ def _turns(given: list[Any]) -> list[Row]:
     return [turn for each in given for turn in _as_turns(each)]
 
 
+def _is_plain(turn: Any) -> bool:
+    is_role_and_text = type(turn) is dict and len(turn) == 2 and type(turn.get("content")) is str
+    return is_role_and_text and turn.get("role") in ("system", "user", "assistant")
+
+
 def _as_turns(given: Any) -> list[Row]:
     """One turn, but for the results of tools in it, which become turns of their own."""
+    if _is_plain(given):
+        return [{"role": given["role"], "content": given["content"]}]
     if not is_turn(given):
         raise InputError(f'A turn of the chat has no role: {str(given)[:80]}. Write {{"role": ..., "content": ...}}.')
     turn = _copied(given)

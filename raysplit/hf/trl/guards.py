@@ -14,6 +14,7 @@ from raysplit.hf.trl import chats, marks, pairs, parts
 from raysplit.hf.trl.accounting import letters
 from raysplit.hf.trl.marks import MASKS
 from raysplit.hf.trl.parts import MEDIA
+from raysplit.hf.trl.plain_tokenizer import for_ids_alone
 from raysplit.hf.trl.spans import span_of_turn
 
 _MARKED = "__raysplit_marked"  # of a chat with marks: for each token, whether they give it loss
@@ -31,7 +32,8 @@ class Tokenizing:
     """Stands in for the `tokenize_fn` that TRL maps over the rows."""
 
     def __init__(self, tokenize: Callable[..., Row]) -> None:
-        self._tokenize = tokenize
+        self._trls_tokenize = tokenize
+        self._stand_in: tuple[Any, Any] = (None, None)  # a tokenizer, and what SFT gets in its place
         self._is_sft = "sft" in tokenize.__module__
         self._is_kto = "kto" in tokenize.__module__
         self._checks: dict[Any, int] = {}
@@ -48,6 +50,11 @@ class Tokenizing:
             return {**self._tokens(row, settings), "label": pairs.label_of(row)}
         rest = {name: value for name, value in row.items() if name not in pairs.SIDES}
         return pairs.as_a_pair(*(self._tokens({**rest, "completion": row[name]}, settings) for name in pairs.SIDES))
+
+    def _tokenize(self, row: Row, processing_class: Any, **settings: Any) -> Row:
+        if processing_class is not self._stand_in[0]:
+            self._stand_in = processing_class, for_ids_alone(processing_class) if self._is_sft else processing_class
+        return self._trls_tokenize(row, processing_class=self._stand_in[1], **settings)
 
     def _tokens(self, row: Row, settings: dict[str, Any]) -> Row:
         self._check_columns(row, turns := chats.turns_of(row))
@@ -236,4 +243,5 @@ class Labelling:
         for name in ("labels", "assistant_masks", *["completion_mask"] * ("prompt" not in row)):
             if name not in mask_columns and row.get(name) is not None:
                 raise InputError(f"The row has {name}, and the first row had none. Give that column to every row.")
-        return self._build(row, [*mask_columns, _MARKED] if _MARKED in row else mask_columns)
+        masks = [*mask_columns, _MARKED] if _MARKED in row else mask_columns
+        return self._build(row, masks) if masks else {"labels": list(row["input_ids"])}

@@ -19,7 +19,7 @@ from raysplit.cluster.shard import ShardFacts
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError, RaysplitError, name_source
 from raysplit.health.logs import logger
-from raysplit.plan.items import NO_ITEMS, ROW, STARTS_BLOCK, UNTRACED, joined
+from raysplit.plan.items import ROW, STARTS_BLOCK, UNTRACED
 from raysplit.plan.order import Frontier
 from raysplit.record.notes import BAD, EMPTY_TEXT, EXCLUDED
 from raysplit.stream.batch.stats import Stats
@@ -27,6 +27,7 @@ from raysplit.stream.options import Options, SourceOptions
 from raysplit.stream.read.bad_rows import ASSUMED_ROWS
 from raysplit.stream.read.findings import Findings
 from raysplit.stream.read.measure import measured
+from raysplit.stream.read.new_items import GATHERED_ROWS, NewItems
 from raysplit.stream.read.order import choose_order
 from raysplit.stream.read.passes import Passes
 from raysplit.stream.read.pool import Pool
@@ -64,7 +65,7 @@ class _OpenRead(NamedTuple):
 
 
 class Source:
-    """Apart from `pool`, its public fields are the same on every rank."""
+    """Apart from `pool` and `new_items`, its public fields are the same on every rank."""
 
     def __init__(self, setup: SourceSetup, at: SourcePosition, findings: Findings, meeting: Meeting) -> None:
         """`at` is where to go on from."""
@@ -98,7 +99,8 @@ class Source:
         self._begun_keys = set(state.read_items(at.pieces)["key"].tolist())
         self._held: pa.Table | InputError = _own_part(at.held, meeting)
         self._has_given_rows = bool(at.untraced or at.held or self._ledger.earlier_rows(at.reading))
-        self._new_items = [self._take_stored_rows(_own_part(at.untraced, meeting))]
+        self.new_items = NewItems(self.frontier)
+        self.new_items.add(self._take_stored_rows(_own_part(at.untraced, meeting)))
         findings.begin_source(name, own.skip_rules, at.bad, is_resumed=self._has_given_rows)
 
     def _take_stored_rows(self, stored: pa.Table) -> np.ndarray:
@@ -140,6 +142,7 @@ class Source:
             return
         own, options = self.setup.own, self.setup.options
         read = self.passes.begin(meeting, self.frontier.of_pass)
+        self.new_items.skip_to(Frontier(self.frontier.of_pass, read.first * ROW))
         if meeting.rank == 0:
             self._stats.skipped += read.first
         with meeting.fail_together():
@@ -166,7 +169,7 @@ class Source:
         prepared, waited_s = self._open.requests.receive(until, self._pulse)
         self._stats.waited_for_ray_s += waited_s
         if prepared:
-            self._new_items.append(self.pool.add(prepared.made.table, prepared.made.items))
+            self.new_items.add(self.pool.add(prepared.made.table, prepared.made.items))
             self._unjudged = prepared
         rows = len(self.pool.items)
         units = rows
@@ -223,10 +226,16 @@ class Source:
         self._open = None
 
     def take_new_items(self) -> np.ndarray:
-        """Returns the items of the rows that have joined this rank's pool since the last call."""
-        new = self._new_items or [NO_ITEMS]
-        self._new_items = []
-        return new[0] if len(new) == 1 else joined(new)
+        """Returns this rank's items for the next gather. It may leave some for later ones."""
+        held = int(self.reports.by_rank.pool_rows.sum()) if self.reports else 0
+        if self.order.block_rows is None or held <= GATHERED_ROWS:
+            return self.new_items.take_all(self.frontier)
+        return self.new_items.take_next(self.frontier, self.passes.rows)
+
+    @property
+    def has_items_to_gather(self) -> bool:
+        """Whether some rank has prepared rows that the others do not know of yet."""
+        return self.new_items.gathered_to < self.frontier
 
     def placed(self, arrived: np.ndarray, before: Frontier) -> np.ndarray:
         """Returns all ranks' new items with their places. `before` was the frontier before they came."""

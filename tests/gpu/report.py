@@ -1,0 +1,26 @@
+"""The table that `make gpu-test` ends with."""
+
+from collections import Counter, defaultdict
+from importlib import metadata
+
+import torch
+
+import raysplit
+
+LIBRARIES = ("torch", "transformers", "accelerate", "trl", "deepspeed", "flash-attn")
+OUTCOMES = ("passed", "failed", "error", "skipped")
+
+
+def table(reports_by_outcome):
+    counts = defaultdict(Counter)
+    for outcome in OUTCOMES:
+        for report in reports_by_outcome.get(outcome, ()):
+            check = report.nodeid.rpartition("::")[2].partition("[")[0].removeprefix("test_").replace("_", " ")
+            counts[check][outcome] += 1
+    devices = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
+    versions = [f"{name} {found.version}" for name in LIBRARIES for found in metadata.distributions(name=name)]
+    lines = [f"raysplit {raysplit.__version__} on {', '.join(devices) or 'no GPU'}", ", ".join(versions), ""]
+    lines += ["| Check | Result |", "|---|---|"]
+    for check, own in sorted(counts.items()):
+        lines.append(f"| {check} | {', '.join(f'{count} {outcome}' for outcome, count in own.items())} |")
+    return "\n".join(lines)

@@ -1,0 +1,11 @@
+from types import SimpleNamespace
+
+from tests.gpu import report
+
+
+def test_the_table_counts_the_outcomes_of_each_check():
+    def reports(*names):
+        return [SimpleNamespace(nodeid=f"tests/gpu/test_a.py::test_{name}") for name in names]
+
+    table = report.table({"passed": reports("it_packs[a]", "it_packs[b]"), "failed": reports("it_packs[c]", "it_pins")})
+    assert table.endswith("| it packs | 2 passed, 1 failed |\n| it pins | 1 failed |") and "torch " in table
