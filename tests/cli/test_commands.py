@@ -82,6 +82,6 @@ def test_the_version(capsys):
 
 
 def test_doctor_gives_a_fix_for_a_version_and_a_missing_compiler(monkeypatch):
-    assert '"trl<2,>=1.17"' in doctor.check_versions({"trl": "0.9.0", "torch": "2.13.0+cpu"}).fix
+    assert '"trl<2,>=1.14"' in doctor.check_versions({"trl": "0.9.0", "torch": "2.13.0+cpu"}).fix
     monkeypatch.setenv("PATH", "")
     assert "Install g++ and ninja" in doctor.check_compiler(has_deepspeed=True).fix

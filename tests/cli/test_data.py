@@ -134,7 +134,7 @@ def test_plan_and_doctor_use_the_data_parallel_size(model, tmp_path, capsys):
     assert not doctor.check_batches(config, tmp_path, 6).ok
     assert "so 21 rows" in doctor.check_batches({"global_batch_size": 21}, tmp_path, 2).detail
     assert (
-        doctor.check_versions({"trl": "1.17.1", "ray": "2.59.0"}).detail == "tested: trl 1.17.1; untested: ray 2.59.0"
+        doctor.check_versions({"trl": "1.20.0", "ray": "2.59.0"}).detail == "tested: trl 1.20.0; untested: ray 2.59.0"
     )
 
 

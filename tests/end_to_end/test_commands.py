@@ -29,7 +29,8 @@ def test_train_takes_the_steps_that_plan_said_and_resumes(cluster, settings, cap
     import ray
 
     address = ray.get_runtime_context().gcs_address
-    job = [CONFIGS / "ddp.yaml", *settings, "--address", address, "--eval_data", settings[1]]
+    (tmp_path / "eval.csv").write_text("Question,Answer\nwhy,because\nhow,like this\nwhen,now\n")
+    job = [CONFIGS / "ddp.yaml", *settings, "--address", address, "--eval_data", tmp_path / "eval.csv"]
     report = planned(capsys, *job)
     first = command("train", *job, cwd=tmp_path).stdout
     assert re.search(rf"all +{report['steps']} +600 +{report['trained_tokens']:,} ", first), first

@@ -223,8 +223,8 @@ def test_a_dead_loader_worker_is_missed_at_once_and_a_hung_one_is_ended(tmp_path
 def test_a_hung_loader_worker_ends_with_its_parent():
     code = """
 import os, re
-from raysplit.hf.data.workers import Workers
-Workers(lambda _: (print(os.getpid(), flush=True), re.match("(a+)+b", "a" * 99)), 2, "fork", 99, [0]).map([0])
+from raysplit.hf.data.workers import LoaderWorkers
+LoaderWorkers(lambda _: (print(os.getpid(), flush=True), re.match("(a+)+b", "a" * 99)), 2, "fork", 99, [0]).map([0])
 """
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()

@@ -13,7 +13,7 @@ from raysplit.plan.pack import Packing, Wrapping
 from raysplit.stream.batch.collate import Collator
 from raysplit.stream.batch.device import Placement
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.options import BatchOptions
+from raysplit.stream.options import BatchOptions, Options, SourceOptions
 from raysplit.stream.stream import Stream
 from tests.helpers.places import data_file
 from tests.helpers.planning import plan_epoch
@@ -25,8 +25,8 @@ class AsUnits(Collator):
 
 
 def pack_in_rounds(rounds, packing):
-    options = BatchOptions(batch_size=1, packing=packing)
-    stream = Stream(Inputs.of(rounds, options), options, AsUnits(), Placement())
+    options = Options(batches=BatchOptions(batch_size=1, packing=packing))
+    stream = Stream(Inputs.of(rounds, SourceOptions()), options, AsUnits(), Placement())
     packs = [each.table for each in stream]
     return Units(join.concat(packs), np.cumsum([0, *map(len, packs)])), stream.stats
 

@@ -155,10 +155,10 @@ def test_settings_that_make_no_sense_are_refused(wrong):
 
 @pytest.mark.parametrize("cause", ["Ray Data does not deliver", "this rank's own maps"])
 def test_a_long_wait_is_warned_of_once_with_its_cause(cause, monkeypatch, caplog):
-    monkeypatch.setattr(waiting, "WINDOW_S", 0.05)
+    monkeypatch.setattr(waiting, "WINDOW_S", 1.0)
 
     def slow(value, is_slow):
-        time.sleep(0.02 * is_slow)
+        time.sleep(0.001 * len(value["n"]) * is_slow)
         return value
 
     class Shard:

@@ -124,7 +124,7 @@ def test_max_tokens_is_capped_only_by_a_batch_size_that_was_given():
         ({"balance": "sorted"}, "balance must be one of"),
         ({"length_column": "size"}, "would have no effect"),
         ({"max_tokens": 50, "packing": Packing(8)}, "Use one of them"),
-        ({"balance": "window", "batch_size": None}, "cannot be packed, balanced"),
+        ({"balance": "window", "batch_size": None}, "cannot be packed or balanced"),
     ],
 )
 def test_what_cannot_be_balanced_stops_every_rank(arguments, words):
