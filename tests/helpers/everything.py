@@ -200,9 +200,8 @@ class Trained:
     updates: list  # each its epoch and its units, sorted
     forecasts: list
     tokens: int  # by the stats
-    dropped: (
-        list | None
-    )  # the tokens that `drop_last` left. None if an epoch ended on no batch, and so did not show them
+    # The tokens that `drop_last` left. None if an epoch ended on no batch, and so did not show them.
+    dropped: list | None
 
     def documents(self):
         return [(epoch, sorted(row for unit in units for row in unit)) for epoch, units in self.updates]
@@ -222,6 +221,7 @@ def train(job, legs):
                 units = []
     # With drop_last, a resume that packs or mixes its rows anew may find too few for another step.
     assert not units and (set(lasts.values()) == {1} or (job.drop_last and not job.block_rows))
+    trained.dropped.sort()  # the ranks have added theirs in any order
     if set(lasts.values()) != {1}:
         trained.dropped = None
     return trained
