@@ -129,8 +129,9 @@ def _let_bars_close_while_in_use() -> None:
 
         return call
 
-    for name, method in list(vars(TqdmSubProgressBar).items()):
-        if inspect.isfunction(method) and not name.startswith("_"):
+    # These include the inherited `update` and `refresh`.
+    for name, method in inspect.getmembers(TqdmSubProgressBar, inspect.isfunction):
+        if not name.startswith("_"):
             setattr(TqdmSubProgressBar, name, forgiving(method))
 
 

@@ -31,6 +31,7 @@ FILE = "hf://datasets/town/tides/rows.jsonl"
 
 def as_ray_leaves_it(checkpoint, storage_path, output_dir):
     kept = shutil.copytree(checkpoint, storage_path / "run-1" / "checkpoint_1" / reporting.FOLDER)
+    (kept / "raysplit_files.json").unlink()
     manifest = {"version": 1, "step": 1, "output_dir": str(output_dir), "files": reporting.list_files(kept)}
     (kept / "raysplit_files.json").write_text(json.dumps(manifest))
     return kept
@@ -51,6 +52,7 @@ def test_rows_optimizer_state_and_credentials_are_pushed_only_with_checkpoints(r
     old = as_ray_leaves_it(out / "checkpoint-1", out / "ray", out)
     as_ray_leaves_it(out / "checkpoint-1", out / "my [store]", "another run")
     shutil.move(out / "checkpoint-1", out / ".raysplit-upload-old")
+    (out / "_raysplit_start.json").unlink()  # the releases that wrote such manifests had none
     assert _checkpoint_to_resume(job_of(config, "--resume")) == str(old)
     words = config, "--resume", old, "--max_steps", 2, "--hub_strategy", strategy, "--storage_path", "s3://me:secret@b"
     with hub.serving(tmp_path, "town/tides") as served:

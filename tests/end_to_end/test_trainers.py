@@ -69,7 +69,8 @@ def grouped_loop():
 
 
 def endless_job(kit):
-    args = sft_args(kit, packing=True, max_length=64, max_steps=3, per_device_train_batch_size=1)
+    unshuffled = {"train_sampling_strategy": "sequential"}  # a shuffle buffer would wait for more rows
+    args = sft_args(kit, packing=True, max_length=64, max_steps=3, per_device_train_batch_size=1, **unshuffled)
     trainer = trl.SFTTrainer(kit.path("llama"), args=args, train_dataset=shard("stalls"))
     return raysplit.prepare_trainer(trainer).train().global_step
 
