@@ -73,7 +73,8 @@ def with_plan(dataset: Any, operator: Any) -> Any:
 
 
 def set_plan(dataset: Any, operator: Any) -> None:
-    dataset._logical_plan = with_plan(dataset, operator)._logical_plan
+    """Changes the data set in place. All of its state is built anew, since Ray may keep its plan in several fields."""
+    dataset.__setstate__(with_plan(dataset, operator).__getstate__())
 
 
 def own_copy(dataset: Any) -> Any:

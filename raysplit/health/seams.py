@@ -23,8 +23,8 @@ TESTED = {
     "torch": ("2.10.0", "2.13.0", "2.14.1"),
     "transformers": ("5.17.0", "5.27.1"),
     "trl": ("1.14.0", "1.20.0", "1.21.0"),
-    "accelerate": ("1.15.0", "1.16.0"),
-    "datasets": ("5.0.0", "5.2.0"),
+    "accelerate": ("1.12.0", "1.16.0"),
+    "datasets": ("4.7.0", "5.2.0"),
     "deepspeed": ("0.19.0", "0.20.3", "0.20.4"),
 }
 
@@ -74,7 +74,7 @@ _OF_EVERY_RUN = (
     Seam(f"{_OPERATORS}.read_operator:Read", uses="compute datasource"),
     Seam(f"{_OPERATORS}.map_operator:StreamingRepartition", uses="strict target_num_rows_per_block"),
     Seam("ray.data.context:DataContext", uses="_execution_idx"),
-    Seam("ray.data.dataset:Dataset", has="_from_parent", uses="_deep_copy _logical_plan"),
+    Seam("ray.data.dataset:Dataset", has="__setstate__ _from_parent", uses="_deep_copy _logical_plan"),
     Seam("ray.data.datasource.path_util", has="_resolve_paths_and_filesystem"),
     Seam("ray.data.datasource.file_based_datasource:FileBasedDatasource", uses="_shuffle"),
     Seam(f"{_SPLIT}:StreamSplitDataIterator", has="_on_iteration_end", uses="_coord_actor"),

@@ -48,7 +48,7 @@ PATCHES = (
     Patch("Ray's loggers", "addFilter", "cluster.compat", "two warnings say nothing of the run"),
     Patch("log handlers", "addFilter", "health.logs", "a message says its rank, or comes from one rank only"),
     # On a data set that a stream reads.
-    Patch("the data set", "_logical_plan", "cluster.compat", "its split drops no rows, and raysplit runs its steps"),
+    Patch("the data set", "__setstate__", "cluster.compat", "its split drops no rows, and raysplit runs its steps"),
     Patch("its read", "compute", "cluster.pipeline", "only four windows are shuffled at once"),
     Patch("its context", "_execution_idx", "cluster.compat", "a restarted job gets its own epoch's shuffle"),
     Patch("its last cut", "target_num_rows_per_block", "cluster.pipeline", "a block holds whole batches of a map"),

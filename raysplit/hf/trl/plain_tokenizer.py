@@ -7,11 +7,11 @@ import inspect
 from itertools import takewhile
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
-
 
 def for_ids_alone(tokenizer: Any) -> Any:
     """Returns the stand-in, or the tokenizer itself if its class may do anything of its own to a text."""
+    from transformers import PreTrainedTokenizerFast
+
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         return tokenizer
     subclasses = takewhile(lambda kind: kind is not PreTrainedTokenizerFast, type(tokenizer).__mro__)
