@@ -25,7 +25,7 @@ TESTED = {
     "trl": ("1.14.0", "1.20.0", "1.21.0"),
     "accelerate": ("1.12.0", "1.16.0"),
     "datasets": ("4.7.0", "5.2.0"),
-    "deepspeed": ("0.19.0", "0.20.3", "0.20.4"),
+    "deepspeed": ("0.19.1", "0.20.3", "0.20.4"),
 }
 
 
@@ -129,8 +129,10 @@ SEAMS: dict[str, tuple[Seam, ...]] = {
     "Ulysses": (
         Seam(_TRAINER, uses="deepspeed_ulysses_dl_adapter"),
         Seam("transformers.configuration_utils:PreTrainedConfig", has="_attn_implementation"),
+        Seam("accelerate.utils:DeepSpeedSequenceParallelConfig", has="sp_disable_in_eval"),
     ),
     "FSDP2": (
+        Seam(_TRAINER, uses="is_distributed_loading_by_transformers"),
         Seam("transformers.modeling_utils:PreTrainedModel", calls="gather_sharded_state_dict_for_save"),
         Seam("transformers.core_model_loading", has="revert_weight_conversion"),
     ),
@@ -169,7 +171,7 @@ def check_seams(features: Iterable[str] = (), imported_only: bool = False) -> No
         span = " to ".join(dict.fromkeys((tested[0], tested[-1])))
         if lost := [name for seam in needed if seam.library == library for name in _missing(seam)]:
             raise InputError(
-                f"{library} {version} has moved what raysplit relies on: {', '.join(lost)}. raysplit is tested with "
+                f"{library} {version} lacks what this run relies on: {', '.join(lost)}. raysplit is tested with "
                 f'{library} {span}. Run pip install "{library}=={tested[-1]}" on every node, or upgrade raysplit.'
             )
         if Version(version).release[:2] > Version(tested[-1]).release[:2]:

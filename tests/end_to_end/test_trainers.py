@@ -15,6 +15,7 @@ import trl
 import raysplit
 from tests.helpers import issue_42008, tiny, vision
 from tests.helpers.jobs import run_cases
+from tests.helpers.releases import skip_if_too_old_for
 from tests.helpers.set_up import check_set_up, in_order
 from tests.helpers.trainers import HELD_OUT, TEXTS, Kit, encode, outcome, sft
 from tests.helpers.watching import watch_gradients
@@ -158,6 +159,7 @@ def test_packed_zero3_trains_each_row_once_an_epoch(results):
 
 
 def test_fsdp2_equals_one_process(results, alone):
+    skip_if_too_old_for("fsdp")
     expected = outcome(sft(alone))
     for got, rows_held in results["sharded"]:
         assert tiny.distance(got["weights"], expected["weights"]) < 1e-5 and rows_held == 48 / 3

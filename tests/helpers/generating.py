@@ -1,5 +1,6 @@
 """GRPO, RLOO and distillation whose completions depend only on the prompt and on which copy of it they are."""
 
+import inspect
 import random
 
 import torch.distributed as dist
@@ -9,6 +10,9 @@ from tests.helpers import tiny
 
 PROMPTS = [{"prompt": text, "n": n, "goal": ["a", 3, {"x": 1.5}][n % 3]} for n, text in enumerate(tiny.texts(11, 3, 9))]
 COPIES = 3
+
+# How many more values GRPO's `_generate_single_turn` returns, which are None without vLLM.
+BESIDE_THE_TOKENS = inspect.getsource(trl.GRPOTrainer._generate_single_turn).rpartition("return ")[2].count(",")
 
 
 def seeded(kind):
@@ -20,7 +24,7 @@ def seeded(kind):
                 for n, ids in enumerate(prompt_ids)
             ]
             made = [[*rng.choices(range(68, 94), k=rng.randint(1, 5)), tiny.EOS] for rng in rngs]
-            return (made, None, None) if kind is trl.GRPOTrainer else made
+            return (made, *[None] * BESIDE_THE_TOKENS) if kind is trl.GRPOTrainer else made
 
     return Seeded
 

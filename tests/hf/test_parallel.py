@@ -15,6 +15,7 @@ from raysplit.hf.parallel.parallelism import Parallelism
 from tests.helpers import tiny
 from tests.helpers.jobs import logged
 from tests.helpers.places import SAMPLES
+from tests.helpers.releases import skip_if_too_old_for
 from tests.helpers.trainers import RECIPES, causal, outcome
 
 pytestmark = pytest.mark.cluster
@@ -63,6 +64,7 @@ def trained(kind, name, kit, settings):
     ],
 )
 def test_weights_and_losses_equal_one_process(ranks, kit, alone, kind, name, settings):
+    skip_if_too_old_for(kind)
     expected, by_rank = outcome(RECIPES[name](alone)), ranks(trained, kind, name, kit, settings, world=WORLDS[kind])
     for got in by_rank:
         assert tiny.distance(got["weights"], expected["weights"]) < 1e-5 < expected["moved"] / 100
@@ -90,6 +92,7 @@ def one_leg(kind, kit, batch_size, resume):
 
 @pytest.mark.parametrize("kind", ["fsdp", "autotp", "ulysses"])
 def test_a_resume_trains_the_rows_that_are_left(ranks, kit, kind):
+    skip_if_too_old_for(kind)
     world = 2 if kind == "fsdp" else 4
     first, second = (ranks(one_leg, kind, kit, 2, resume, world=world) for resume in (None, True))
     leaders = range(0, world, world // 2)
@@ -124,6 +127,7 @@ def refusals(kit):
 
 
 def test_what_cannot_work_is_refused_with_the_reason(ranks, kit):
+    skip_if_too_old_for("ulysses")
     (packing, balance, pairs, loss), warnings = ranks(refusals, kit, world=2)[0]
     assert "would attend to each other" in packing and "group_by_length" in balance and "whole sequences" in pairs
     assert "would ignore this trainer's compute_loss and label_smoothing_factor" in loss
@@ -152,6 +156,7 @@ def from_a_sample(kit, name):
 @pytest.mark.parametrize("name", ["raysplit_sharded_v1.pt", "raysplit_sharded_v2"])
 def test_each_version_of_a_sharded_checkpoint_opens(ranks, kit, name):
     """The second sample holds the values of the first, as two ranks saved them."""
+    skip_if_too_old_for("fsdp")
     saved = load_versioned(SAMPLES / "raysplit_sharded_v1.pt", VERSION)
     for weights, means in ranks(from_a_sample, kit, name):
         assert tiny.distance(weights, saved["model"]) == 0

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 
 from tests.helpers import generating, tiny
+from tests.helpers.releases import skip_if_too_old_for
 from tests.helpers.trainers import TEXTS, causal, encode
 
 pytestmark = pytest.mark.cluster
@@ -34,6 +35,7 @@ def with_new_rates(kit):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_new_rate_and_decay_give_the_weights_of_plain_torch(ranks, kit, way):
+    skip_if_too_old_for(way)
     model = hf.AutoModelForCausalLM.from_pretrained(kit.path("llama"))
     matrices, norms = ([each for each in model.parameters() if each.ndim == rank] for rank in (2, 1))
     optimizer = torch.optim.AdamW([{"params": matrices}, {"params": norms}], eps=1e-3, weight_decay=0)
@@ -58,6 +60,7 @@ def entropy_coefficients(kit):
 
 
 def test_what_a_trainer_adds_to_its_checkpoint_survives_under_fsdp2(ranks, kit):
+    skip_if_too_old_for("fsdp")
     unbroken, resumed = ranks(entropy_coefficients, kit, world=2)[0]
     assert resumed == pytest.approx(unbroken) and unbroken > 0.02
 

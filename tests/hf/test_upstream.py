@@ -37,7 +37,17 @@ OPTIONAL = {
 
 def test_every_seam_is_there_but_for_what_old_releases_are_known_to_lack():
     lacking = {"pre-emption notices": "ray 2.5", "each row's loss under SFT's default loss_type": "trl 1.14"}
+    lacking |= {"FSDP2": "transformers 5.17", "Ulysses": "accelerate 1.12"}
     assert all(release.startswith(lacking.get(name, "?")) for name, release in seams.lost_features().items())
+
+
+def test_a_sharded_model_is_refused_by_a_trainer_that_would_wrap_it_again(kit, monkeypatch):
+    monkeypatch.setitem(seams.SEAMS, "FSDP2", (seams.Seam("transformers.trainer:Trainer", uses="a_later_name"),))
+    model = transformers.AutoModelForCausalLM.from_pretrained(kit.path("llama"))
+    trainer = transformers.Trainer(model, kit.args(transformers.TrainingArguments))
+    model.config.distributed_config = {"fsdp_size": 2}
+    with pytest.raises(raysplit.RaysplitError, match="lacks what this run relies on: Trainer.a_later_name"):
+        raysplit.prepare_trainer(trainer)
 
 
 def test_a_name_of_one_feature_stops_only_that_feature(kit, monkeypatch):

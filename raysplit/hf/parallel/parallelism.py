@@ -62,9 +62,11 @@ class Parallelism:
 
 def keep_head_whole(trainer: Any) -> None:
     """TRL multiplies by the output layer's weight itself. If AutoTP split that, the loss would be silently wrong."""
-    trainer.accelerator.state.deepspeed_plugin.deepspeed_config["tensor_parallel"].setdefault(
-        "vocab_parallel_lm_head", False
-    )
+    from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
+
+    settings = trainer.accelerator.state.deepspeed_plugin.deepspeed_config["tensor_parallel"]
+    if "vocab_parallel_lm_head" in TPTrainingConfig.model_fields:  # a release without it cannot split the head so
+        settings.setdefault("vocab_parallel_lm_head", False)
     model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
     heads = {name for name, module in model.named_modules() if module is model.get_output_embeddings()}
     if model.tp_plan:

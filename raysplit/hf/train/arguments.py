@@ -5,6 +5,7 @@ import os
 from datetime import timedelta
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from accelerate.utils import DeepSpeedPlugin
 from transformers import TrainingArguments
@@ -70,6 +71,8 @@ def prepare_arguments(args: Arguments, global_batch_size: int | None = None) -> 
         )
     vars(args).pop("_setup_devices", None)
     check_network(args.device, STARTUP_TIMEOUT_S)  # reading the device sets up accelerate's state
+    if args.device.type == "cpu":  # accelerate says "cpu:0", which torch cannot load an optimizer's state to
+        vars(args)["_setup_devices"] = torch.device("cpu")
     if dist.is_initialized() and args.ddp_timeout != TrainingArguments.ddp_timeout:
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=args.ddp_timeout))  # Ray made the group before
     if config is not None:

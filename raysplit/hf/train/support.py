@@ -58,7 +58,7 @@ def features(trainer: Trainer, kind: Kind) -> list[str]:
         kind.prefix: kind.is_trls,
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "Ulysses": trainer.get_sp_size() > 1,
-        "FSDP2": is_sharded(trainer.model),
+        "FSDP2": getattr(getattr(trainer.model, "config", None), "distributed_config", None),
         **{name: getattr(trainer.args, name, None) for name in of_arguments},
     }
     is_used["packing"] = is_used["packing"] or getattr(trainer.args, "eval_packing", None)
