@@ -48,7 +48,7 @@ def _next_request(listener):
 
 
 def _stand_between(connection, child):
-    ended = os.pidfd_open(child)
+    ended = ctypes.CDLL(None).syscall(434, child, 0)  # pidfd_open, which conda's Python lacks
     while ended not in select.select([connection, ended], [], [])[0]:
         number = connection.recv(1)
         os.kill(child, number[0] if number else signal.SIGKILL)
