@@ -81,11 +81,13 @@ def real_rows(inputs: Row) -> tuple[Row, int]:
     """A step's real rows, and their number. If there is none, one filler stays, so that this rank can take part."""
     from trl.trainer import utils
 
+    # A TRL that has these joins the pictures of all rows in one tensor. One that lacks them keeps every value by row.
+    split = getattr(utils, "split_pixel_values_by_grid", dict)
+    unsplit = getattr(utils, "unsplit_pixel_values_by_grid", dict)
     real = inputs[IS_REAL].nonzero().flatten().tolist()
-    by_row = utils.split_pixel_values_by_grid({name: each for name, each in inputs.items() if name != IS_REAL})
-    return utils.unsplit_pixel_values_by_grid({name: _rows(each, real or [0]) for name, each in by_row.items()}), len(
-        real
-    )
+    by_row = split({name: each for name, each in inputs.items() if name != IS_REAL})
+    kept = {name: _rows(each, real or [0]) for name, each in by_row.items()}
+    return unsplit(kept), len(real)
 
 
 def _rows(values: Any, rows: list[int]) -> Any:
