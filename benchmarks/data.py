@@ -46,7 +46,7 @@ def token_rows(lengths):
 
 def pad(rows):
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True)
-    return {"input_ids": ids, "attention_mask": ids, "labels": ids.masked_fill(ids == 0, -100)}
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
 
 def integer_rows(rows, width=128, block_rows=5000):

@@ -221,9 +221,16 @@ def describe(shard: Any, world: int, timeout: float) -> ShardFacts:
 
 
 def rows_in_a_block(rows: int | None, size: int | None) -> int:
-    """The size of a repeatable data set's blocks: small enough for every rank to get some, though each has a cost."""
-    fitting = (8 << 20) * rows // size if rows and size else 256
-    return max(1, min(max(256, (rows or 0) // 1024), 2048, fitting))
+    """Returns the size of a repeatable data set's blocks, from its rows and its bytes.
+
+    Each block has a cost in Ray, so they are large. A small data set has smaller ones, for several ranks to get some.
+    """
+    if not rows or not size:
+        return 256
+    usual = 2048 if rows > 2 << 20 else 1024
+    for_eight_ranks = max(256, rows // 8)
+    fitting = (8 << 20) * rows // size
+    return max(1, min(usual, for_eight_ranks, fitting))
 
 
 class Pass:

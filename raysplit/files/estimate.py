@@ -1,5 +1,6 @@
 """Estimates how many rows some files have, and where in each file they lie, without parsing them all."""
 
+import bisect
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
@@ -27,7 +28,10 @@ class RowCurve(NamedTuple):
     is_counted: bool = False  # the last number is exact
 
     def before(self, offset: float) -> float:
-        return float(np.interp(offset, self.offsets, self.rows))
+        """It is called for every piece of a file, and `np.interp` would copy the whole curve each time."""
+        after = bisect.bisect_right(self.offsets, offset)
+        near = slice(max(0, after - 1), after + 1)
+        return float(np.interp(offset, self.offsets[near], self.rows[near]))
 
     @property
     def total(self) -> float:

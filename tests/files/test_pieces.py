@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import raysplit
 from raysplit.files.delimited import Dialect
+from raysplit.files.estimate import RowCurve
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
 from tests.helpers.collating import collated
@@ -134,3 +135,10 @@ def test_one_large_file_is_read_by_many_tasks_and_its_rows_are_estimated(tmp_pat
         files = opened(tmp_path / name)
         assert (len(files.tasks(0)), files.is_counted, files.rows) == (3, is_counted, pytest.approx(40_000, rel=0.01))
         assert column(files, "text") == text.to_pylist()
+
+
+@given(st.lists(st.integers(0, 50), min_size=1, max_size=9), st.integers(-5, 500))
+def test_the_rows_before_an_offset_are_read_off_the_whole_curve(sizes, offset):
+    offsets = np.cumsum([0, *sizes]).tolist()
+    rows = [3 * number for number in range(len(offsets))]
+    assert RowCurve(offsets, rows).before(offset) == np.interp(offset, offsets, rows)
