@@ -57,7 +57,7 @@ def measure():
             name: raysplit.read_files(Path(folder, f"{size}.jsonl"), shuffle=True, seed=0, shuffle_window=window << 20)
             for name, (size, window) in CASES.items()
         }
-        sets[THROUGH_STEPS] = sets["60 MB in windows of 12"].filter(lambda row: row["n"] % 2).map(dict)
+        sets[THROUGH_STEPS] = sets["60 MB in windows of 12"].filter(lambda row: row["n"] % 2).map(lambda row: row)
         counts = {name: rows[size] for name, (size, _) in CASES.items()} | {THROUGH_STEPS: rows[60] // 2}
         results = on_workers(lambda: {name: race(name, count) for name, count in counts.items()}, 2, sets)[0]
     for name, times in results.items():
