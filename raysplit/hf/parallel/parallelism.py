@@ -39,7 +39,7 @@ class Parallelism:
 
     @staticmethod
     def of_trainer(trainer: Any) -> "Parallelism":
-        sharded = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+        sharded = distributed_config_of(trainer.model)
         if any((getattr(sharded, name, None) or 1) > 1 for name in ("tp_size", "pp_size", "ep_size")):
             raise InputError(
                 f"transformers' own tensor, pipeline and expert parallelism are untested on a stream. {_INSTEAD}"
@@ -58,6 +58,11 @@ class Parallelism:
     def leader(self, rank: int, training: bool) -> int:
         """Ulysses does not slice sequences in evaluation, so there each rank has its own batch."""
         return rank - rank % (self.group_size if training else self.tensor)
+
+
+def distributed_config_of(model: Any) -> Any:
+    """Returns the `distributed_config` that the model was loaded with, or None."""
+    return getattr(getattr(model, "config", None), "distributed_config", None)
 
 
 def keep_head_whole(trainer: Any) -> None:

@@ -11,7 +11,7 @@ from raysplit.health.logs import current_rank, logger
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.finishing import for_the_trainer
 from raysplit.hf.data.opening import is_streamed
-from raysplit.hf.parallel.parallelism import Parallelism
+from raysplit.hf.parallel.parallelism import Parallelism, distributed_config_of
 from raysplit.hf.train import overrides
 from raysplit.hf.train.arguments import check_batch_sizes, check_output_dir
 from raysplit.hf.train.settings import warnings
@@ -58,7 +58,7 @@ def features(trainer: Trainer, kind: Kind) -> list[str]:
         kind.prefix: kind.is_trls,
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "Ulysses": trainer.get_sp_size() > 1,
-        "FSDP2": getattr(getattr(trainer.model, "config", None), "distributed_config", None),
+        "FSDP2": distributed_config_of(trainer.model),  # `is_sharded` is False on the releases that cannot train it
         **{name: getattr(trainer.args, name, None) for name in of_arguments},
     }
     is_used["packing"] = is_used["packing"] or getattr(trainer.args, "eval_packing", None)
