@@ -47,6 +47,8 @@ PATCHES = (
     Patch("Ray's TqdmSubProgressBar", "update, refresh", "cluster.compat", "Ray closes bars that ranks still update"),
     Patch("Ray's loggers", "addFilter", "cluster.compat", "two warnings say nothing of the run"),
     Patch("log handlers", "addFilter", "health.logs", "a message says its rank, or comes from one rank only"),
+    # On the arguments.
+    Patch("the arguments", "_setup_devices", "hf.train.arguments", "torch loads a state to cpu, and not to cpu:0"),
     # On a data set that a stream reads.
     Patch("the data set", "__setstate__", "cluster.compat", "its split drops no rows, and raysplit runs its steps"),
     Patch("its read", "compute", "cluster.pipeline", "only four windows are shuffled at once"),
