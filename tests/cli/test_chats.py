@@ -221,6 +221,17 @@ def test_a_row_that_would_be_trained_as_something_else_is_named(models, tmp_path
         streamed(models, tmp_path, tables, **settings)
 
 
+@pytest.mark.parametrize("form", ["ShareGPT", "a system column"])
+def test_a_system_prompt_that_the_template_leaves_out_stops_the_run(models, tmp_path, flags, capsys, form):
+    template = tmp_path / "no_system.jinja"
+    template.write_text(tiny.CHAT_TEMPLATE.replace("in messages", "in messages if message.role != 'system'"))
+    row, _ = FORMS[form]
+    assert main(["plan", *flags(row, chat_template_path=str(template), max_bad_rows=5)]) == 1
+    assert "leaves out the text of the 'system' turns" in capsys.readouterr().err
+    with pytest.raises(raysplit.RaysplitError, match="leaves out the text of the 'system' turns"):
+        streamed(models, tmp_path, [pa.Table.from_pylist([row])], chat_template_path=str(template))
+
+
 def test_a_label_beside_a_chat_is_refused_until_it_is_dropped_and_beside_text_gets_a_warning(flags, capsys, caplog):
     assert main(["plan", *flags(PLAIN | {"label": False})]) == 1
     assert "--drop_columns label" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -66,6 +67,11 @@ class Resume:
     @property
     def is_unasked(self) -> bool:
         return self.source == _OF_AN_EARLIER_FIT
+
+    @property
+    def ends_its_run(self) -> bool:
+        """Whether it was saved after the last update that its run was to make."""
+        return self.step >= json.loads((self.original / TRAINER_STATE_NAME).read_bytes())["max_steps"]
 
 
 class _Found(NamedTuple):

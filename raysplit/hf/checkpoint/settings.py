@@ -61,19 +61,25 @@ def compare(stored: Mapping[str, Any], given: Mapping[str, Any], not_given: Cont
         kept.append(f"global_batch {given['global_batch']}, now on {width} data-parallel ranks")
     if split := given["split"]:
         kept.append(f"eval_fraction {split['fraction']:g}")
-    changed = [name for name in _TOLD_OF if name in stored and name in given and stored[name] != given[name]]
-    applied = [f"{name} {stored[name]} -> {given[name]}" for name in changed]
+    still_excluded = _excluded(stored) & _excluded(given)
+    if still_excluded:
+        kept.append(f"{len(still_excluded):,} lines of exclude")
+    applied = differences(stored, given)
+    said = [f"{how}: {', '.join(own)}." for how, own in (("Kept", kept), ("Applied", applied)) if own]
+    return " ".join([*said, TAKING_BACK] if still_excluded else said)
 
+
+def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    """Returns a few words on each setting that is not what it was."""
+    changed = [name for name in _TOLD_OF if name in stored and name in given and stored[name] != given[name]]
+    found = [f"{name} {stored[name]} -> {given[name]}" for name in changed]
     before = _excluded(stored)
     now = _excluded(given)
-    if before & now:
-        kept.append(f"{len(before & now):,} lines of exclude")
     if now - before:
-        applied.append(f"{len(now - before):,} new lines of exclude")
+        found.append(f"{len(now - before):,} new lines of exclude")
     if before - now:
-        applied.append(f"{len(before - now):,} lines of exclude taken back")
-    said = [f"{how}: {', '.join(own)}." for how, own in (("Kept", kept), ("Applied", applied)) if own]
-    return " ".join([*said, TAKING_BACK] if before & now else said)
+        found.append(f"{len(before - now):,} lines of exclude taken back")
+    return found
 
 
 def _excluded(settings: Mapping[str, Any]) -> set[tuple[Any, ...]]:

@@ -29,6 +29,8 @@ class Start:
         self._rates: rates.Rates = ()
 
         given = settings.settings_of(trainer, resume.kept if resume else {})
+        if resume and resume.is_unasked:
+            _check_is_the_same_run(resume, given)
         self._changes = settings.compare(self._stored, given, self._context.not_given) if resume else ""
         self.has_new_schedule = settings.has_new_schedule(self._stored, given)
         self.has_new_rates = False
@@ -127,3 +129,17 @@ class Start:
         said = f"Resuming from step {resume.step}, {resume.source}. {self._changes.strip()}".strip()
         if self._rank == 0:
             (logger.warning if self._changes or resume.is_unasked else logger.info)("%s", said)
+
+
+def _check_is_the_same_run(resume: Resume, given: settings.Settings) -> None:
+    """A job that is submitted again under its name goes on. Raises if it looks like a new run under an old name."""
+    if changed := settings.differences(resume.manifest.settings, given):
+        sign = f"had other settings ({', '.join(changed)})"
+    elif resume.ends_its_run:
+        sign = f"has finished, at step {resume.step}"
+    else:
+        return
+    raise InputError(
+        f"This RunConfig name belongs to an earlier run, which {sign}. For a new run, choose another name. "
+        "To go on with that one, call train(resume_from_checkpoint=True)."
+    )

@@ -21,7 +21,7 @@ _MARKED = "__raysplit_marked"  # of a chat with marks: for each token, whether t
 _NO_ANSWERS = ("system", "developer", "user", *chats.TOOL_ROLES)  # roles
 _CHECKS_OF_A_SHAPE = 4  # a template treats chats of one shape alike, and rendering each again would cost too much
 _PROBE = 24  # letters and digits
-_TEMPLATE_FIX = "Use a template that has a place for it (chat_template_path), or take such rows out."
+_TEMPLATE_FIX = "Use a template that has a place for it (chat_template_path), or take that out of the rows."
 
 
 def is_given(value: Any) -> bool:
@@ -218,7 +218,7 @@ def _check_rendering(chat: list[Row], render: Callable[[list[Row]], str]) -> Non
     if by_role and not any(by_role.values()):
         raise JobError(f"The chat template's rendering holds none of this chat's text. {_TEMPLATE_FIX}")
     for role, is_shown in by_role.items():
-        if not is_shown and role not in ("system", "developer"):  # the accounting warns of those
+        if not is_shown:
             raise JobError(f"The chat template leaves out the text of the {role!r} turns. {_TEMPLATE_FIX}")
     if called := chats.functions_called(chat):
         try:
