@@ -93,10 +93,12 @@ def _mixed(backlog: Backlog, rules: Rules) -> tuple[np.ndarray, bool, int]:
         for own, reading, goal in zip(backlog.waiting, backlog.reading, backlog.goals, strict=True)
     ]
     is_awaited = any(to_goal[source] != 0 for source in np.flatnonzero(mixing.come_later(backlog.counter)))
-    # An epoch must end on a batch that is known to be its last, also when new weights leave it nothing to do.
+    # An epoch must end on a batch that is known to be its last, also when new weights or a resume leave it nothing
+    # to do. If an update has been begun, the rest of that will do.
     fewest = 0
-    if backlog.has_steps and not (backlog.begun or backlog.ended):
-        fewest = rules.shape.kept_back - len(backlog.queue.items) - len(backlog.carry.items)
+    if backlog.has_steps and not backlog.ended:
+        needed = backlog.begun or rules.shape.kept_back
+        fewest = needed - len(backlog.queue.items) - len(backlog.carry.items)
     order, ends, short = mix.choose(
         [mix.Waiting(mixing.amounts(backlog.waiting[source]), to_goal[source]) for source in live],
         backlog.served[live],

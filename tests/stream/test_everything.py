@@ -1,10 +1,12 @@
 """All features at once. `make soak` has many more of these draws."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 
+from raysplit import Packing
 from tests.helpers import everything, revisions, traces, values
 from tests.helpers.places import SAMPLES
 
@@ -14,6 +16,25 @@ from tests.helpers.places import SAMPLES
 @given(**everything.CYCLES)
 def test_every_promise_holds_on_any_ranks_and_through_stops(**cycle):
     everything.check(**cycle)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("packing", [None, Packing(48)], ids=["rows", "packs"])
+def test_a_mix_that_is_resumed_inside_an_epochs_last_update_finishes_that_update(packing, width):
+    """The first step uses up the source of one row. Rows that come in any order leave no stored plan to go on with."""
+    job = everything.Job(
+        sizes=(250, 1, 101),
+        block_rows=None,
+        transform="filter",
+        buffer=5,
+        shuffled=True,
+        packing=packing,
+        is_trainer=False,
+    )
+    ranks = everything.Ranks(width, update_steps=2)
+    first, _, state = everything.run_leg(job, replace(ranks, steps=1), None)
+    rest, _, _ = everything.run_leg(job, ranks, state)
+    assert [(step.index, step.is_last) for epoch, step, *_ in first + rest if epoch == 0] == [(0, False), (1, True)]
 
 
 @pytest.mark.slow
