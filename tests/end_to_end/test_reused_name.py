@@ -6,9 +6,12 @@ from pathlib import Path
 import fsspec.implementations.local
 import pyarrow.fs
 import pytest
+import ray.train
 
+import raysplit
 from tests.helpers.jobs import run_cases
-from tests.hf.test_runs import train
+from tests.helpers.records import write_lines
+from tests.helpers.tagged import tagged_rows, train_tagged
 
 pytestmark = pytest.mark.ray
 
@@ -38,20 +41,29 @@ class Store(pyarrow.fs.FSSpecHandler):
 
 
 def updates_made(output, resume=None, **settings):
-    return sorted(train(output, resume and output / resume, per_device_train_batch_size=2, **settings).tags)
+    data = raysplit.as_dataset(ray.train.get_dataset_shard("train"))
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    trained = train_tagged(data, output, resume and output / resume, global_batch_size=4, **saving, **settings)
+    return sorted(trained.tags)
 
 
 @pytest.fixture(scope="module")
 def jobs(cluster, tmp_path_factory):
     root = tmp_path_factory.mktemp("reused")
+    path = write_lines(root / "rows.jsonl", tagged_rows(range(40)))
     results = {}
     for name, settings in SUBMISSIONS.items():
         folder = root / name
         folder.mkdir()
-        store = pyarrow.fs.PyFileSystem(Store(folder / "reads"))
-        run = {"name": "reused", "storage_path": str(root / "store"), "storage_filesystem": store}
         results[name] = run_cases(
-            {"run": partial(updates_made, root / "out", **settings)}, folder, 2, seconds=200, **run
+            {"run": partial(updates_made, root / "out", **settings)},
+            folder,
+            workers=2,
+            datasets={"train": raysplit.read_files(path)},
+            seconds=200,
+            name="reused",
+            storage_path=str(root / "store"),
+            storage_filesystem=pyarrow.fs.PyFileSystem(Store(folder / "reads")),
         )
     return results
 
