@@ -17,6 +17,7 @@ import torch.distributed as dist
 import transformers as hf
 import trl
 from ray.cluster_utils import Cluster
+from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
 
 import raysplit
 from raysplit.cluster.local import daemon_home
@@ -90,7 +91,10 @@ def resize_when_asked(folder, has_ended):
         has_ended.wait()
         nodes.remove_node(node, allow_graceful=True)
 
-    thread = threading.Thread(target=follow, args=[add(2)])
+    node = add(2)
+    # Ray Train sizes a job by a list of nodes that is renewed every 20 s, and could start without this one.
+    ray.get(get_or_create_autoscaling_coordinator()._tick.remote(), timeout=60)
+    thread = threading.Thread(target=follow, args=[node])
     thread.start()
     return thread
 
