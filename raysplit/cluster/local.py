@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from raysplit.cluster import compat
+from raysplit.cluster import compat, reading
 from raysplit.errors import InputError
 
 # Ray's client library reads the token once in a process, so every cluster of this process shares one.
@@ -51,6 +51,7 @@ def local_cluster(**ray_init_arguments: Any) -> Iterator[Any]:
                 context = ray.init("local", runtime_env=runtime_env, **{**defaults, **ray_init_arguments})
             yield context
         finally:
+            reading.end_reads()
             ray.shutdown()
 
 

@@ -1,7 +1,5 @@
 """What a stream needs to know of its shard."""
 
-import contextlib
-import copy
 import itertools
 import sys
 import weakref
@@ -231,35 +229,3 @@ def rows_in_a_block(rows: int | None, size: int | None) -> int:
     for_eight_ranks = max(256, rows // 8)
     fitting = (8 << 20) * rows // size
     return max(1, min(usual, for_eight_ranks, fitting))
-
-
-class Pass:
-    """One read of a shard, block by block."""
-
-    def __init__(self, shard: Any) -> None:
-        # A split keeps its epoch in a field, which a read that ends late would clear for the read after it.
-        self._shard = copy.copy(shard) if compat.is_split(shard) else shard
-
-    def tables(self) -> Iterator[pa.Table]:
-        if is_ray(self._shard):
-            yield from self._rays_tables()
-            return
-        for table in self._shard:
-            if not isinstance(table, pa.Table):
-                raise InputError(f"The shard gave a {type(table).__name__}. Give it pyarrow tables.")
-            yield table
-
-    def _rays_tables(self) -> Iterator[pa.Table]:
-        compat.never_start_ray_unasked()
-        tables = iter(self._shard.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
-        try:
-            for table in tables:  # noqa: UP028 (`yield from` would close it, and let its error out)
-                yield table
-        finally:
-            with contextlib.suppress(Exception):  # its cluster may have gone, and then there is nothing left to end
-                tables.close()
-
-    def leave(self) -> None:
-        """Safe while another thread is waiting in `tables`."""
-        if compat.is_split(self._shard):
-            compat.end_split(self._shard)

@@ -225,3 +225,21 @@ with raysplit.local_cluster():
 """
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
     assert ended.returncode == 0 and "Exception ignored" not in ended.stderr, ended.stderr
+
+
+@pytest.mark.ray
+def test_a_stream_whose_cluster_stops_while_it_waits_for_a_block_is_quiet_and_never_seems_to_have_ended():
+    code = """
+import time, pytest, ray.data, raysplit
+def slow(batch):
+    time.sleep(0 if batch["id"][0] < 200 else 1)
+    return batch
+with raysplit.local_cluster():
+    rows = ray.data.range(9900, override_num_blocks=99).map_batches(slow, batch_size=None)
+    batches = iter(raysplit.iter_torch_batches(rows.streaming_split(1)[0], batch_size=50))
+    next(batches)
+with pytest.raises(raysplit.RaysplitError, match="Ray has stopped"):
+    list(batches)
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    assert ended.returncode == 0 and "ActorDiedError" not in ended.stderr, ended.stderr

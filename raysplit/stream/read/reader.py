@@ -12,7 +12,7 @@ from raysplit.arrow import columns, join
 from raysplit.arrow.canonical import canonical, row_bytes
 from raysplit.background import BackgroundThread
 from raysplit.cluster import compat
-from raysplit.cluster.shard import Pass
+from raysplit.cluster.reading import Pass
 from raysplit.errors import RaysplitError
 from raysplit.files import parcels
 
