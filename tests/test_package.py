@@ -81,7 +81,7 @@ def changes(tree):
 
 def changes_to_other_libraries(sources):
     trees = {module: ast.parse(source) for module, source in sources.items()}
-    own = {*own_fields(trees.values()), *PLAIN_VALUES, "raysplit", "raysplit_slice", "_eval_loader"}
+    own = {*own_fields(trees.values()), *PLAIN_VALUES, "raysplit", "raysplit_slice", "raysplit_surplus", "_eval_loader"}
     return {(module, name) for module, tree in trees.items() for name in changes(tree) if name not in own}
 
 

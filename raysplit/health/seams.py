@@ -50,8 +50,9 @@ _OF_EVERY_RUN = (
         _TRAINER,
         calls="""
             _finalize_training _get_num_items_in_batch _init_training_state _load_best_model _load_from_checkpoint
-            _load_optimizer_and_scheduler _prepare_for_training _save_checkpoint _save_optimizer_and_scheduler
-            _save _save_rng_state _track_num_input_tokens get_batch_samples set_initial_training_values
+            _load_optimizer_and_scheduler _prepare_for_training _prepare_input _save _save_checkpoint
+            _save_optimizer_and_scheduler _save_rng_state _track_num_input_tokens get_batch_samples
+            set_initial_training_values
         """,
         has="""
             _get_collator_with_removed_columns _get_dataloader _get_eval_sampler _get_output_dir _get_train_sampler
@@ -62,7 +63,7 @@ _OF_EVERY_RUN = (
     Seam(f"{_TRAINER}.training_step", uses="current_gradient_accumulation_steps"),
     Seam("transformers.training_args:TrainingArguments", has="_setup_devices"),
     Seam("accelerate.accelerator:Accelerator", calls="prepare_data_loader"),
-    Seam("accelerate.state:GradientState", has="_add_dataloader _remove_dataloader"),
+    Seam("accelerate.state:GradientState", has="_add_dataloader _remove_dataloader _set_sync_gradients"),
     Seam("accelerate.state:PartialState", has="_shared_state"),
     Seam("datasets.iterable_dataset:IterableDataset", has="_resolve_features"),
     Seam("datasets.iterable_dataset", has="ExamplesIterable"),
@@ -142,6 +143,13 @@ SEAMS: dict[str, tuple[Seam, ...]] = {
     ),
     "enable_jit_checkpoint": (
         Seam("transformers.trainer_jit_checkpoint:CheckpointManager", has="setup_signal_handler"),
+    ),
+    "fold": (
+        Seam("transformers.configuration_utils:PreTrainedConfig", has="_attn_implementation"),
+        Seam("transformers.modeling_utils:PreTrainedModel", has="_supports_attention_backend _supports_sdpa"),
+        Seam("torch.nn:Module", has="_compiled_call_impl", uses="_forward_hooks _forward_pre_hooks"),
+        Seam("torch:Tensor", has="_version"),
+        Seam("torch.utils._pytree", has="tree_leaves tree_map_only"),
     ),
     # No trainer asks for the rest. Without its name the first three fail at once, and the others are left out.
     "ddp_timeout": (Seam("torch.distributed.distributed_c10d", has="_set_pg_timeout"),),

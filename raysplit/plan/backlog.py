@@ -62,6 +62,7 @@ class Backlog:
     grouped: int = 0  # how many at the front of the queue have been grouped by length
     begun: int = 0  # how many at the front are the rest of an update
     counted: int = 0  # more bundles, of which only the number is known
+    widest: int = 0  # the most that a row has taken up so far, padded. It decides only how updates are cut into steps
     ended: bool = False  # these and the queue are all that is left of the epoch
 
     def with_arrivals(self, source: int, items: np.ndarray, reading: int) -> Backlog:
@@ -122,6 +123,7 @@ class Backlog:
             tallied_bundles=self.tallied_bundles + bundles,
             grouped=max(0, self.grouped - bundles),
             has_steps=True,
+            widest=int(items["padded"].max(initial=self.widest)),
         )
 
 

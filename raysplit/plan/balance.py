@@ -1,4 +1,4 @@
-"""Cutting one update into batches so that the ranks pad and wait less.
+"""Cutting one update into batches so that the ranks pad and wait less, or take fewer steps.
 
 Every rank works out the same batches from the same numbers, so the arithmetic is all exact.
 """
@@ -126,3 +126,84 @@ def deal_like_with_like(units: np.ndarray, costs: np.ndarray, sizes: np.ndarray,
             chosen = chosen[np.argsort(turns, kind="stable")]
         steps.append([chosen[start:stop] for start, stop in pairwise(offsets_of(step).tolist())])
     return steps
+
+
+def deal_by_tokens(
+    tokens: np.ndarray, padded: np.ndarray, world: int, room: int, padded_room: int
+) -> list[StepBatches]:
+    """One update's rows in as few steps as fit, with about as many tokens on each rank.
+
+    No batch has over `room` tokens, or over `padded_room` once its rows are padded to its longest. Each row must fit.
+    """
+    rows = np.argsort(-tokens, kind="stable")
+
+    def in_steps(count: int) -> list[_Step]:
+        """The first `count` - 1 steps take only their share, and any others all that fits."""
+        steps: list[_Step] = []
+        left = rows
+        while len(left):
+            steps_to_go = count - len(steps)
+            share = -(-int(tokens[left].sum()) // (steps_to_go * world)) if steps_to_go > 1 else room
+            step = _Step(tokens, padded, world, padded_room)
+            left = step.take(left, until=share, most=room)
+            level = int(step.loads.max())
+            left = step.take(left, until=level, most=level)
+            steps.append(step)
+        return steps
+
+    # Full steps are the fewest, but may leave the last one hardly a row for each rank.
+    full = in_steps(1)
+    even = in_steps(len(full)) if len(full) > 1 else full
+    best = min(even, full, key=lambda steps: (len(steps), sum(int(step.loads.max()) for step in steps)))
+    return [step.batches() for step in best]
+
+
+class _Step:
+    """The batches of one step, while they are filled."""
+
+    def __init__(self, tokens: np.ndarray, padded: np.ndarray, world: int, padded_room: int) -> None:
+        self._tokens = tokens
+        self._padded = padded
+        self._padded_room = padded_room
+        self.loads = np.zeros(world, np.int64)
+        self._counts = np.zeros(world, np.int64)
+        self._widths = np.zeros(world, np.int64)
+        self._rows: list[np.ndarray] = []
+        self._batches: list[np.ndarray] = []  # of those rows
+
+    def take(self, rows: np.ndarray, until: int, most: int) -> np.ndarray:
+        """Again and again, gives the emptiest batch the longest row that leaves it at `most` tokens or fewer.
+
+        A batch that has `until` tokens takes no more. `rows` run from the longest down, and those left are returned.
+        """
+        negated = -self._tokens[rows]  # which ascend, to be searched
+        open_batches = np.flatnonzero(self.loads < until)
+        while len(rows) and len(open_batches):
+            # All open batches choose at once, as far as that gives what turns would.
+            batches = open_batches[np.argsort(self.loads[open_batches], kind="stable")]
+            loads = self.loads[batches]
+            turns = np.arange(len(batches))
+            wanted = np.maximum.accumulate(np.searchsorted(negated, loads - most) - turns) + turns
+            chosen = rows[wanted.clip(max=len(rows) - 1)]
+            widths = np.maximum(self._widths[batches], self._padded[chosen])
+            fits = (wanted < len(rows)) & (widths * (self._counts[batches] + 1) <= self._padded_room)
+            after = np.where(fits, loads + self._tokens[chosen], until)
+            has_turn = loads <= np.minimum.accumulate(after)
+
+            takes = has_turn & fits
+            self._add(batches[takes], chosen[takes], widths[takes])
+            open_batches = batches[~has_turn | (after < until)]
+            rows = np.delete(rows, wanted[takes])
+            negated = np.delete(negated, wanted[takes])
+        return rows
+
+    def _add(self, batches: np.ndarray, rows: np.ndarray, widths: np.ndarray) -> None:
+        self.loads[batches] += self._tokens[rows]
+        self._counts[batches] += 1
+        self._widths[batches] = widths
+        self._rows.append(rows)
+        self._batches.append(batches)
+
+    def batches(self) -> StepBatches:
+        rows = np.concatenate(self._rows)[np.argsort(np.concatenate(self._batches), kind="stable")]
+        return [rows[start:stop] for start, stop in pairwise(offsets_of(self._counts).tolist())]

@@ -15,6 +15,16 @@ from raysplit.plan.updates import Updates, UpdateShape
 
 
 @dataclass(frozen=True, kw_only=True)
+class StepRoom:
+    """What a rank may compute in one step, where an update is cut into as few steps as fit."""
+
+    max_tokens: int | None = None  # by default, the batch size times the longest row so far
+    is_folded: bool = True  # a batch costs the sum of its rows, and not its padded shape
+    padded_factor: int = 1  # that shape may be so many times as large
+    longest: int | None = None  # that a row can be, padded
+
+
+@dataclass(frozen=True, kw_only=True)
 class Batching:
     """How the ranks share an update."""
 
@@ -26,6 +36,11 @@ class Batching:
     by_cost: bool = False  # each step gets bundles of like cost
     resizes: bool = False  # and batches of rows differ in size, to pad less
     padding_free: bool = False  # the collator joins a batch's rows, so their costs add up
+    room: StepRoom | None = None  # with it, the batch size and the steps only say how many bundles an update has
+
+    @property
+    def deals_by_length(self) -> bool:
+        return self.by_cost or self.room is not None
 
     def shape(self, drop_last: bool, for_any_ranks: bool) -> UpdateShape:
         step = self.width * self.batch_size
@@ -77,18 +92,28 @@ def spread(total: int, steps: int, width: int, batch_size: int) -> np.ndarray:
 
 
 def deal(
-    updates: Updates, rules: Rules, batching: Batching, step: int, owners: np.ndarray | None = None, longest: int = 0
+    updates: Updates,
+    rules: Rules,
+    batching: Batching,
+    step: int,
+    owners: np.ndarray | None = None,
+    longest: int = 0,
+    widest: int = 0,
 ) -> Dealt:
     """The steps from `step` on. Rows stay where `owners` says they are, if they can; without it, only order counts.
 
-    `longest` is the longest row so far of an update that was begun before a resume.
+    `longest` is the longest row so far of an update that was begun before a resume. `widest` is the backlog's.
     """
+    if batching.room and not rules.packing:
+        return _in_fewest_steps(updates, rules, batching, batching.room, owners, widest)
     bundles = updates.bundles
     lengths = updates.bundles.items["length"]
     width = batching.width
     item_edges = bundles.bounds[updates.edges]
-    sizes, update_ends = _even_sizes(updates, rules, batching, step, longest)
-    step_edges = np.append(0, update_ends)
+    by_update = _even_sizes(updates, rules, batching, step, longest)
+    sizes = np.concatenate([np.zeros((0, width), np.int64), *by_update])
+    step_edges = offsets_of(list(map(len, by_update)))
+    update_ends = step_edges[1:]
     numbers = bundles.numbers()
     if batching.resizes and not batching.padding_free:
         steps = by_padded_cost(
@@ -109,11 +134,36 @@ def deal(
     return Dealt(assignment, np.arange(len(lengths)), assignment.sizes(len(sizes), width), update_ends)
 
 
-def _even_sizes(
-    updates: Updates, rules: Rules, batching: Batching, step: int, longest: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """[step, rank]: the bundles of each batch before any balancing. And the step after each update's last."""
+def _in_fewest_steps(
+    updates: Updates, rules: Rules, batching: Batching, room: StepRoom, owners: np.ndarray | None, widest: int
+) -> Dealt:
+    items = updates.bundles.items
+    tokens, padded = (np.maximum(1, items[name]) for name in ("computed", "padded"))
+    widest = min(widest, room.longest or widest)  # a resume may have lowered it
+    by_update = []
+    for start, stop in pairwise(updates.edges.tolist()):
+        rows = np.arange(start, stop)
+        widest = int(padded[rows].max(initial=widest))
+        most = room.max_tokens or batching.batch_size * widest
+        if room.is_folded:
+            steps = balance.deal_by_tokens(tokens[rows], padded[rows], batching.width, most, most * room.padded_factor)
+            by_update.append([[start + batch for batch in step] for step in steps])
+        else:
+            batches = len(fill_batches(np.sort(padded[rows])[::-1], most, None)) - 1
+            count = batching.steps_for(batches, 0)
+            by_update.append(balance.deal_padded(rows, padded, count, batching.width, most, rules.cost))
+    update_ends = offsets_of(list(map(len, by_update)))
+    assignment = give_to_ranks([step for steps in by_update for step in steps], batching.width, owners)
+    return Dealt(assignment, np.arange(len(items)), assignment.sizes(update_ends[-1], batching.width), update_ends[1:])
+
+
+def _even_sizes(updates: Updates, rules: Rules, batching: Batching, step: int, longest: int) -> list[np.ndarray]:
+    """For each update, [step, rank]: the bundles of each batch before any balancing."""
     counts = np.diff(updates.edges)
+    if batching.room and batching.room.max_tokens and rules.packing:
+        in_a_batch = batching.room.max_tokens // rules.packing.max_length
+        steps_of_each = [batching.steps_for(-(-count // in_a_batch), 0) for count in counts.tolist()]
+        return [spread(count, steps, batching.width, 1) for count, steps in zip(counts, steps_of_each, strict=True)]
     whole = np.full((batching.update_steps, batching.width), batching.batch_size)
     by_update = [whole] * len(counts)
     for index in np.flatnonzero((counts != whole.size * batching.batch_size) | (np.arange(len(counts)) == 0)):
@@ -127,7 +177,7 @@ def _even_sizes(
         by_update[index] = spread(
             min(int(counts[index]), steps * whole[0].sum()), steps, *whole.shape[1:], batching.batch_size
         )
-    return np.concatenate([whole[:0], *by_update]), np.cumsum(list(map(len, by_update)), dtype=np.int64)
+    return by_update
 
 
 def by_padded_cost(

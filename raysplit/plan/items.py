@@ -29,6 +29,9 @@ ITEM = np.dtype(
         ("total", np.int64),  # the length of the row
         ("cut", np.int64),  # tokens that the row has lost to truncation
         ("flags", np.int64),
+        # Only where steps are cut to fit. They are measured again at a resume, and not stored.
+        ("computed", np.int64),  # the tokens that the layers compute for the row
+        ("padded", np.int64),  # its part of a padded batch, if it is the longest. A pair has two lines
     ]
 )
 UNTRACED = 1  # a transform made it of unknown rows. Those are in the ledger, so a state must hold its content

@@ -15,7 +15,7 @@ from raysplit.stream.inputs import Inputs
 from raysplit.stream.options import Options, SourceOptions
 from raysplit.stream.resume.settings import fixed_settings
 
-_OF_BATCHES = ("batch_size", "drop_last", "steps_multiple_of", "balance", "max_tokens", "cost_model")
+_OF_BATCHES = ("batch_size", "drop_last", "steps_multiple_of", "balance", "max_tokens", "step_room", "cost_model")
 
 
 class Agreed(NamedTuple):

@@ -47,6 +47,9 @@ class CountRound(NamedTuple):
             counter=backlog.counter + self.schedule.updates_in(steps) * self.rules.counts_per_update,
             begun=int(self.schedule.is_in_mid_update(steps)),
             has_steps=True,
+            widest=int(
+                self.schedule.items["padded"][self.schedule.assignment.step < steps].max(initial=backlog.widest)
+            ),
         )
 
     def _tally(self, backlog: Backlog, trained: int) -> np.ndarray:
@@ -73,7 +76,7 @@ class CountPlanning:
 
     def wanted(self, backlog: Backlog, short: Sequence[int]) -> Wanted:
         rows = self._source.round_rows
-        if self._batching.by_cost:
+        if self._batching.deals_by_length:
             fewest = self._source.setup.options.batches.update_rows
             rows = max(fewest, min(rows, _BALANCED_AT_ONCE // self._groups.world))
         return Wanted({self._source: rows}, ROUND_BYTES)
@@ -93,8 +96,8 @@ class CountPlanning:
         if not len(plan.sizes) and not plan.is_last:
             return Attempt(backlog, None)
         schedule = self._own_schedule(plan, meeting.rank, step)
-        if self._batching.by_cost and schedule.steps:
-            schedule = self._balanced(schedule, meeting, step)
+        if self._batching.deals_by_length and schedule.steps:
+            schedule = self._balanced(schedule, meeting, step, backlog.widest)
         held = int((ranks.pool_units + plan.opens).sum())
         return Attempt(backlog, CountRound(schedule, self._rules, held, self._prepared_to(backlog)))
 
@@ -129,7 +132,7 @@ class CountPlanning:
         ends = np.unique([*range(first_end, steps, update_steps), steps])
         return ends[ends > 0]
 
-    def _balanced(self, own: Schedule, meeting: Meeting, step: int) -> Schedule:
+    def _balanced(self, own: Schedule, meeting: Meeting, step: int, widest: int) -> Schedule:
         """Collective. Returns the same updates, with each one's rows dealt anew by their lengths."""
         mine = joined([own.items])
         mine["shuffled_place"] = own.assignment.step  # rows are taken in the order of their steps
@@ -137,7 +140,7 @@ class CountPlanning:
         items = items.take(np.argsort(items["shuffled_place"], kind="stable"))
         edges = np.searchsorted(items["shuffled_place"], np.append(0, own.update_ends))
         owners = self._groups.dp_rank_of[items["slot"] % meeting.world]
-        dealt = deal(Updates(Bundles.singly(items), edges), self._rules, self._batching, step, owners)
+        dealt = deal(Updates(Bundles.singly(items), edges), self._rules, self._batching, step, owners, widest=widest)
         return Schedule.of_dealt(items, dealt, own.is_last, own.dropped)
 
     def worth_storing(self, backlog: Backlog) -> None:

@@ -114,7 +114,7 @@ class _ByItems(ABC):
         items = updates.bundles.items
         longest = self._longest_before
         self._longest_before = 0
-        dealt = deal(updates, self._rules, self._batching, step, self._owners(items), longest)
+        dealt = deal(updates, self._rules, self._batching, step, self._owners(items), longest, backlog.widest)
         schedule = Schedule.of_dealt(items, dealt, updates.is_last, updates.dropped.items)
         self._read_ahead.note_round(len(items))
         return Attempt(backlog, ItemRound(updates, schedule, self._rules, longest))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError
 from raysplit.plan.backlog import Rules
 from raysplit.plan.balance import CostModel
-from raysplit.plan.deal import Batching
+from raysplit.plan.deal import Batching, StepRoom
 from raysplit.plan.mix import Mixing
 from raysplit.plan.pack import Packing
 from raysplit.stream.read.skipping import SkipRules
@@ -21,6 +21,21 @@ from raysplit.stream.read.transform import Transform
 
 Balance = Literal["update", "window"]
 Lengths = Callable[[pa.Table], np.ndarray]  # gives one number for each row
+
+
+class Footprints(NamedTuple):
+    """What each of some rows takes up in a step. The names are those of an item's fields."""
+
+    computed: np.ndarray
+    padded: np.ndarray
+
+
+class FittedSteps(NamedTuple):
+    """What a trainer's stream needs to cut each update into as few steps as fit."""
+
+    room: StepRoom
+    footprints: Callable[[pa.Table], Footprints] | None = None  # packs need none
+
 
 _ROUND_ROWS = 8192
 _ROUND_ROWS_TRANSFORMED = 1024  # fewer, because a checkpoint may have to hold what a transform has made of them
@@ -45,6 +60,7 @@ class BatchOptions:
     steps_multiple_of: int = 1  # a torch loop's steps in an update
     accumulation: int | None = None  # a trainer's steps in an update
     global_batch: int | None = None  # the rows or packs of an update, where `batch_size` is only a ceiling
+    step_room: StepRoom | None = None  # a trainer's. It changes no update, unlike `max_tokens`
     # For trainers that generate: all ranks share each batch of prompts, and train on it for so many updates.
     updates_at_once: int = 0
     is_mixed: bool = False  # the rows come from several sources
@@ -112,6 +128,7 @@ class BatchOptions:
             by_cost=bool(self.balance or deals_packs),
             resizes=self.balance == "update" and not self.packing,
             padding_free=self.padding_free,
+            room=self.step_room,
         )
 
     def rules(self, mixing: Mixing, width: int, for_any_ranks: bool, seed: int = 0) -> Rules:
@@ -170,6 +187,7 @@ class Options:
     batches: BatchOptions = BatchOptions()
     lengths: Lengths = token_counts  # that rows are balanced by, if they are not packed
     tokens: Lengths = token_counts  # of a row as it is trained, for the stats and the record
+    footprints: Callable[[pa.Table], Footprints] | None = None  # for `step_room`
     prefetch_batches: int = 1
     resumable: bool = True
     timeout: float = DEFAULT_TIMEOUT_S

@@ -46,7 +46,7 @@ class Scheduler:
         if steps_left := -start.step % batching.multiple:  # of an update that a torch loop had begun
             self._backlog = replace(self._backlog, begun=steps_left * batching.width * batching.batch_size)
         self._is_repeatable = all(each.order.block_rows for each in sources)
-        self._planning = self._choose_planning(batching, groups, plan.longest if plan else 0)
+        self._planning = self._choose_planning(batching, groups, plan.longest if plan and plan.begun else 0)
         self._plan_to_take_up = plan if start.step else None
         self._has_stored_rows = any(at.untraced for at in stored)
         self._round: Round | None = None
@@ -196,7 +196,7 @@ class Scheduler:
             )
         plan = stored_plan.without_bundles(backlog, self._signature)
         if (kept := self._planning.worth_storing(backlog)) is not None:
-            longest = self._round.longest_in_update(steps) if self._round and backlog.begun else 0
+            longest = self._round.longest_in_update(steps) if self._round and backlog.begun else plan.longest
             plan = stored_plan.with_bundles(plan, kept, longest)
         return Position(counter=backlog.counter, by=self.rules.mixing.by, sources=sources, plan=plan)
 

@@ -25,7 +25,7 @@ from raysplit.stream.batch.step import Step
 from raysplit.stream.batch.waiting import WaitWatch
 from raysplit.stream.inputs import Inputs
 from raysplit.stream.opening import Opening
-from raysplit.stream.options import BatchOptions, Options, SourceOptions
+from raysplit.stream.options import BatchOptions, FittedSteps, Options, SourceOptions
 from raysplit.stream.read.findings import Findings
 from raysplit.stream.read.skipping import StoredExclusions
 from raysplit.stream.resume import settings, state
@@ -221,6 +221,15 @@ class Stream:
     def join_group(self, leader: int) -> None:
         """From the next epoch on, this rank gets the batches of `leader`."""
         self.options = replace(self.options, leader=leader)
+
+    def fit_steps(self, fitted: FittedSteps) -> None:
+        """From the next epoch on, each update is cut into as few steps as fit."""
+        batches = replace(self.batches, step_room=fitted.room)
+        self.options = replace(self.options, batches=batches, footprints=fitted.footprints)
+
+    def keep_on_the_host(self) -> None:
+        """The trainer sends each batch to its device itself, once it has laid it out."""
+        self._placement = Placement(pin_memory=self._placement.pin_memory)
 
     def keep_left_out(self) -> None:
         """From now on, it keeps a note on every row that is left out, until `take_left_out` is called."""

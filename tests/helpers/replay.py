@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+import torch
 
 from tests.helpers.trainers import RECIPES, outcome
 
@@ -29,27 +30,31 @@ def key(row):
 def recorded(name, kit):
     """The outcome on one rank, with the documents that its collator was given at each step."""
     trainer = RECIPES[name](replace(kit, settings={**SETTINGS, **kit.settings}))
-    collate, steps = trainer.data_collator, []
+    collate, steps, updates = trainer.data_collator, [], []
 
     def noting(rows):
         if trainer.is_in_train:
             steps.append([key(each) for row in rows for each in documents(row)])
         return collate(rows)
 
+    def note_the_update(*_):
+        if torch.is_grad_enabled():
+            updates.append((int(trainer.state.epoch or 0), trainer.state.global_step))
+
     trainer.data_collator = noting
+    trainer.model.register_forward_pre_hook(note_the_update)
     result = outcome(trainer)
-    probes = 2 if "packed" in name else 0  # of the check that packed documents stay apart
-    return {**result, "steps": steps[probes:], "accumulation": trainer.args.gradient_accumulation_steps}
+    return {**result, "steps": steps[-len(updates) :], "updates_of_steps": updates}  # trials come before those
 
 
 def updates_of(by_rank):
     """For each epoch, the documents of each update. A filler repeats one that has been seen."""
-    steps, accumulation = list(zip(*(each["steps"] for each in by_rank), strict=True)), by_rank[0]["accumulation"]
-    for epoch in np.array_split(np.arange(len(steps)), EPOCHS):
+    steps = list(zip(by_rank[0]["updates_of_steps"], *(each["steps"] for each in by_rank), strict=True))
+    for epoch in range(EPOCHS):
         first_seen = {}
-        for place, step in enumerate(epoch):
-            for document in sum(steps[step], []):
-                first_seen.setdefault(document, place // accumulation)
+        for (of_epoch, update), *batches in steps:
+            for document in sum(batches, []) * (of_epoch == epoch):
+                first_seen.setdefault(document, update)
         yield [[each for each, at in first_seen.items() if at == update] for update in sorted({*first_seen.values()})]
 
 

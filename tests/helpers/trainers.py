@@ -26,13 +26,15 @@ class Kit:
     settings: dict = field(default_factory=dict)
     texts: Sequence[str] = tuple(TEXTS)
     loading: dict = field(default_factory=dict)  # for from_pretrained
+    fold: bool = True
+    max_tokens: int | None = None
 
     def args(self, kind, **settings):
         sizes = (1, 3, 1) if self.streamed else (7, 1, 11)
         names = "per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size"
         settings = {"num_train_epochs": 2, **dict(zip(names, sizes, strict=True)), **settings, **self.settings}
         args = tiny.arguments(kind, self.output, **settings)
-        return raysplit.prepare_arguments(args) if self.streamed else args
+        return raysplit.prepare_arguments(args, max_tokens=self.max_tokens) if self.streamed else args
 
     def data(self, rows, **keywords):
         if not self.streamed:
@@ -47,7 +49,7 @@ class Kit:
         return str(self.models / name)
 
     def ready(self, trainer, **keywords):
-        return raysplit.prepare_trainer(trainer, timeout=60, **keywords) if self.streamed else trainer
+        return raysplit.prepare_trainer(trainer, fold=self.fold, timeout=60, **keywords) if self.streamed else trainer
 
 
 def encode(text):

@@ -107,7 +107,7 @@ def balanced_and_not(name, kit):
 )
 def test_batch_rebalance_gives_the_weights_of_the_unbalanced_run(kept_ranks, kit, engine, name):
     many = [text * (1 if number % 4 else 4) for number, text in enumerate(tiny.texts(31, shortest=6, longest=20))]
-    by_rank = kept_ranks(balanced_and_not, name, replace(kit, settings=ENGINES[engine], texts=many))
+    by_rank = kept_ranks(balanced_and_not, name, replace(kit, settings=ENGINES[engine], texts=many, fold=False))
     plain, balanced = by_rank[0]
     assert tiny.distance(balanced["weights"], plain["weights"]) < 1e-5 < plain["moved"] / 100
     assert max(len(step) for _, each in by_rank for step in each["steps"]) > 2
@@ -148,7 +148,7 @@ def test_a_run_in_which_no_token_has_loss_stops_on_every_rank(kept_ranks, kit):
 
 
 def test_logs_count_real_rows_and_hold_the_streams_stats(kept_ranks, kit):
-    final = kept_ranks(streamed, "causal", kit)[1]["train"]
+    final = kept_ranks(streamed, "causal", replace(kit, fold=False))[1]["train"]
     assert final["train_samples_per_second"] == pytest.approx(14 / final["train_runtime"], rel=1e-2)
     assert (final["stream/rows"], final["stream/filler"]) == (14, 4)
     assert final["stream/tokens"] == 2 * sum(map(len, TEXTS))

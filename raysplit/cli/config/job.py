@@ -259,6 +259,8 @@ class Job(Settings):
         )
         if self.global_batch_size and self.most_workers:
             self._fit_global_batch(args, self.most_workers)
+        if self.max_tokens:
+            global_batch.ask_for_max_tokens(args, self.max_tokens)
         return args
 
     def _fit_global_batch(self, args: Any, workers: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import inspect
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from raysplit.errors import InputError
 from raysplit.health.logs import logger
 
 _OF_LORA = ("lora_", "use_rslora", "use_dora")
+_OF_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "indexed_attention"}
 _OF_4_BITS = ("bnb_", "use_bnb_")
 
 
@@ -78,6 +80,17 @@ class Model:
 
         with self.errors():
             return AutoConfig.from_pretrained(self.base, **self._finding())
+
+    def takes_packs(self) -> bool:
+        """False if the config shows that the model cannot keep packed documents apart, or needs more kernels to."""
+        try:
+            config = self.config().get_text_config()
+        except InputError:
+            return True  # that is said later, in its turn
+        if set(getattr(config, "layer_types", None) or ()) - _OF_ATTENTION:
+            return False
+        kind = causal_class(config)
+        return kind is None or "position_ids" in inspect.signature(kind.forward).parameters
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -158,6 +171,13 @@ class Model:
             raise
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise InputError(f"The model {self.name} cannot be loaded. Check its name or folder. {error}") from error
+
+
+def causal_class(config: Any) -> Any:
+    """Returns transformers' own language model for this config, or None."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 
 def saved_vocabulary(adapter: str) -> int:

@@ -5,7 +5,7 @@ import contextlib
 import difflib
 import json
 import sys
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,6 @@ from raysplit.errors import InputError
 from raysplit.hf.trl.trainers import BY_METHOD, REFUSED, refusal
 from raysplit.safe_text import without_secrets
 from raysplit.zero.config import read_config
-
-_NOT_ROW_MEANS = ("aot", "aot_unpaired", "sft")  # DPO losses that depend on how rows fall into batches
-
 
 # Names that published configs have, and what transformers and TRL call those settings today.
 _RENAMED = {
@@ -55,7 +52,7 @@ def read_job(flags: argparse.Namespace) -> Job:
         if not own.get(key):
             raise InputError(f"No {key} was given. Pass --{key}, or put `{key}:` in the config.")
     own |= {name: listed(own[name]) for name in ("drop_columns", "reward_funcs") if name in own}
-    return Job(**own, training=with_defaults(training, method), loading=loading, typed=tuple(training))
+    return with_defaults(Job(**own, training=training, loading=loading, typed=tuple(training)))
 
 
 def _method(given: Any) -> str:
@@ -66,14 +63,16 @@ def _method(given: Any) -> str:
     return method
 
 
-def with_defaults(given: dict[str, Any], method: str) -> dict[str, Any]:
-    kind = BY_METHOD[method]
-    slices = (given.get("parallelism_config") or {}).get("sp_size", 1) > 1  # Ulysses can neither pack nor rebalance
-    training = {"output_dir": "raysplit-output", **({"packing": not slices} if method == "sft" else {}), **given}
-    by_batch = method == "dpo" and any(each in _NOT_ROW_MEANS for each in listed(training.get("loss_type")))
-    if not (training.get("packing") or slices or by_batch or kind.generates or kind.keeps_batches):
+def with_defaults(job: Job) -> Job:
+    """Returns the job with the command's own choices, for the settings that it does not have."""
+    kind = job.kind
+    training = {"output_dir": "raysplit-output", **job.training}
+    slices = (training.get("parallelism_config") or {}).get("sp_size", 1) > 1  # Ulysses can neither pack nor rebalance
+    if job.method == "sft" and "packing" not in training:
+        training["packing"] = not slices and job.loader.takes_packs()
+    if not (training.get("packing") or slices or kind.generates or kind.compares_rows(training.get("loss_type"))):
         training.setdefault("train_sampling_strategy", "batch_rebalance")
-    return training
+    return replace(job, training=training)
 
 
 def _trls_settings(

@@ -126,6 +126,8 @@ class Settings:
         "a number, or a range such as 2-4 that follows the cluster (default: one for each GPU, or 2 on CPUs)",
     )
     global_batch_size: int | None = _setting(_whole(1), "rows or packs in an update, on any number of workers")
+    max_tokens: int | None = _setting(_whole(1), "the most tokens that a worker computes in one step")
+    fold: bool = _setting(_SWITCH, "computes no padding, and a prefix that rows share only once", True)
     address: str | None = _setting(_TEXT, "a running Ray cluster; without it, one starts on this machine")
     resume: bool | str | None = _setting(
         ValueKind({"nargs": "?", "const": True}), "from this checkpoint, or the latest in output_dir"

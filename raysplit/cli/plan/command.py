@@ -21,6 +21,7 @@ from raysplit.cli.config.reading import read_job
 from raysplit.cli.data.corpus import Corpus
 from raysplit.cli.plan import view
 from raysplit.cli.plan.epoch import Rehearsal
+from raysplit.cli.plan.folding import why_not_folded
 from raysplit.cli.plan.measure import Measured, measure
 from raysplit.cli.plan.showing import first_rows
 from raysplit.cli.plan.weightless import weightless_trainer
@@ -28,6 +29,7 @@ from raysplit.errors import InputError
 from raysplit.health.logs import logger
 from raysplit.hf.data.finishing import for_the_trainer
 from raysplit.hf.data.opening import TRAINING, open_stream
+from raysplit.hf.data.steps import RowFootprints, fitted_steps
 from raysplit.hf.parallel.ulysses import check_ulysses
 from raysplit.hf.train.run import NO_LOSS_FIX
 from raysplit.hf.trl.accounting import Cut
@@ -162,6 +164,8 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
         "fill": stats.fill,
         "filler_batches": stats.filler,
         "useful_share": useful_share,
+        "folded": rehearsal.is_folded,
+        "why_not_folded": why_not_folded(job),
         "sources": _sources(job, measured, stats, total_updates / updates),
         "eval_rows": {name: each.read for name, each in evaluated.items()},
         "deepspeed": deepspeed,
@@ -177,8 +181,14 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
 
 def rehearsal_of(job: Job, trainer: Any, corpora: dict[str, Corpus], world: int) -> Rehearsal:
     stream = open_stream(trainer, job.kind, trainer.train_dataset, TRAINING)
-    batches = replace(stream.batches, cost_model=CostModel(hidden_size(job.loader.config())))
+    config = job.loader.config()
+    is_folded = why_not_folded(job) is None
+    if fitted := fitted_steps(trainer, job.kind, stream, config, is_folded):
+        stream.fit_steps(fitted)
+    batches = replace(stream.batches, cost_model=CostModel(hidden_size(config)))
     options = replace(stream.options, batches=batches)
+    if not (fitted or batches.packing or job.kind.generates or job.kind.row == "labelled"):
+        options = replace(options, footprints=RowFootprints.of(trainer, is_folded))
     if job.parallelism.sequence > 1:
         check_ulysses(batches)
     cut = Cut.of(trainer.args, batches.packing)
@@ -187,7 +197,7 @@ def rehearsal_of(job: Job, trainer: Any, corpora: dict[str, Corpus], world: int)
         for name, part in for_the_trainer(trainer, job.kind, trainer.train_dataset).parts.items()
     }
     width = 1 if job.kind.generates else job.parallelism.data_parallel_size(world)
-    return Rehearsal(stream.sources, trainer.train_dataset.mix, corpora, measured, options, width)
+    return Rehearsal(stream.sources, trainer.train_dataset.mix, corpora, measured, options, width, is_folded)
 
 
 def _evaluated(job: Job, held_out: Mapping[str, Corpus], options: Options, cut: Cut) -> dict[str, Measured]:

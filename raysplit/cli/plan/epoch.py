@@ -7,7 +7,7 @@ import numpy as np
 
 from raysplit.arrow.tokens import token_counts
 from raysplit.cli.data.corpus import Corpus
-from raysplit.cli.plan.measure import Measured
+from raysplit.cli.plan.measure import Measured, measured_footprints
 from raysplit.plan import deal
 from raysplit.stream.batch.stats import SourceStats, Stats
 from raysplit.stream.inputs import Inputs, Part
@@ -31,6 +31,7 @@ class Rehearsal:
     measured: Mapping[str, Measured]
     options: Options
     width: int  # the data-parallel size
+    is_folded: bool
 
     def rounds(self, balance: Balance) -> Iterator[RehearsedRound]:
         """Gives the epoch's rounds. Under "update" the updates are also those of a run with no balancing."""
@@ -40,6 +41,8 @@ class Rehearsal:
         }
         batches = replace(self.options.batches, balance=balance)
         options = replace(self.options, batches=batches, lengths=token_counts, tokens=token_counts)
+        if options.footprints:
+            options = replace(options, footprints=measured_footprints)
         return rehearse(Inputs(parts, self.mix), options, self.width)
 
     def outcome(self) -> tuple[Stats, int, dict[str, float]]:
@@ -58,13 +61,17 @@ class Rehearsal:
         return stats, updates, {name: real / max(1, paid) for name, (real, paid) in work.items()}
 
     def _work(self, planned: RehearsedRound, is_balanced: bool) -> np.ndarray:
-        """Returns the real tokens or the packs' own cost, and what the ranks would compute or wait for."""
+        """Returns the tokens that need computing or the packs' own cost, and what the ranks compute or wait for."""
         batches = self.options.batches
-        lengths = planned.schedule.items["length"]
+        items = planned.schedule.items
         assignment = planned.schedule.assignment
-        if not is_balanced:
+        if not (is_balanced or batches.step_room):
             batching = replace(batches.batching(self.width), by_cost=False, resizes=False)
             assignment = deal.deal(planned.updates, planned.rules, batching, 0).items
-        adds_up = bool(batches.packing or batches.padding_free)
-        costs = batches.cost_model.of_documents(lengths) if adds_up else lengths
+        costs = items["length"]
+        if batches.packing:
+            costs = batches.cost_model.of_documents(costs)
+        elif self.is_folded and self.options.footprints:
+            costs = items["computed"]
+        adds_up = bool(batches.packing or batches.padding_free or self.is_folded)
         return np.array([costs.sum(), deal.paid(costs, assignment, self.width, not adds_up)])

@@ -23,7 +23,7 @@ from raysplit.record.exclusion import Line
 from raysplit.record.notes import BAD, EXCLUDED, Note
 from raysplit.record.remarks import Remarks
 from raysplit.stream.batch.stats import Stats
-from raysplit.stream.options import Options
+from raysplit.stream.options import Footprints, Options
 from raysplit.stream.read.transform import Made, Transform, products_of
 from raysplit.stream.resume.keys import RowKeys
 
@@ -54,7 +54,8 @@ class Measured(Transform):
         kept["cut"] = known["cut"]
         offsets = columns.offsets_of(known["length"])
         tokens = pa.LargeListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int8))
-        return Made(pa.table({"input_ids": tokens}), kept, items.compress(~is_one) if is_traced else items)
+        table = pa.table({"input_ids": tokens, **{name: known[name] for name in Footprints._fields}})
+        return Made(table, kept, items.compress(~is_one) if is_traced else items)
 
     def before_the_cut(self, row: Row) -> Row:
         lengths = [len(side.ids) for side in sides_of(row)]
@@ -67,6 +68,11 @@ class Measured(Transform):
             # A document's first token is never predicted.
             self.any_loss = self.any_loss or any(label != IGNORE_INDEX for label in side.labels[1:])
         return row
+
+
+def measured_footprints(table: pa.Table) -> Footprints:
+    """Returns those of the real rows, for the rows that `Measured` gives in their place."""
+    return Footprints(*(table[name].to_numpy() for name in Footprints._fields))
 
 
 def measure(corpus: Corpus, recipe: Recipe, options: Options, cut: Cut, exclude: Sequence[Line]) -> Measured:
@@ -86,6 +92,8 @@ def measure(corpus: Corpus, recipe: Recipe, options: Options, cut: Cut, exclude:
             table, made, _, notes = transform.apply(keyed.filter(is_in), items[is_in], found.stats, flush=True)
             if table.num_rows:
                 made["length"] = options.lengths(table)
+                if options.footprints:
+                    made["computed"], made["padded"] = options.footprints(table)
                 made["key"] = table[KEY].to_numpy().view(np.int64)
                 parts.append(made)
             found.kinds.update([*(note.kind for note in notes), *[EXCLUDED] * int((~is_in).sum())])

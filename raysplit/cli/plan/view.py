@@ -69,6 +69,10 @@ def show(report: dict[str, Any]) -> None:
     ]
     rows += [[f"rows to evaluate on ({name})", count] for name, count in report["eval_rows"].items()]
     tables.show([f"With raysplit on {report['workers']} workers", ""], rows)
+    if report["folded"]:
+        tables.say("The model is folded if it passes the probe. Prefixes that rows share then save more than is shown.")
+    else:
+        tables.say(f"The model is not folded: {report['why_not_folded']}.")
     if left_out := report["left_out"]:
         rows = [
             [printable(key), each["rows"], "yes" if each["prose"] else "no", each["place"]]

@@ -86,8 +86,8 @@ def stored_settings(job: Job) -> dict[str, Any] | None:
 def keeping(job: Job, stored: dict[str, Any]) -> Job:
     """Returns the job with each `stored` setting that it has not been given."""
     kept = _arguments_to_keep(job, stored)
-    training = with_defaults({name: job.training[name] for name in job.typed} | kept, job.method)
-    job = replace(job, training=training, kept=tuple(kept), kept_exclusions=stored.get("exclude", {}))
+    job = with_defaults(replace(job, training={name: job.training[name] for name in job.typed} | kept))
+    job = replace(job, kept=tuple(kept), kept_exclusions=stored.get("exclude", {}))
     if not job.global_batch_size and "gradient_accumulation_steps" not in job.typed:
         job = replace(job, global_batch_size=stored.get("global_batch_size"))
     return _with_split(job, stored.get("split"))

@@ -105,7 +105,7 @@ def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, d
     # On CPUs, bf16 is slower than fp32 unless the processor has instructions for it.
     precision = {} if use_gpu or "bf16" in job.training else {"bf16": False}
     config = job.config(**precision, **job.packing_for(corpora["train"].values()), disable_tqdm=True)
-    args = prepare_arguments(config, job.global_batch_size)
+    args = prepare_arguments(config, job.global_batch_size, job.max_tokens)
     timeout = job.collective_timeout_s
     args.model_init_kwargs = job.loader.init_kwargs(args.model_init_kwargs)
     trained, evaluated = (
@@ -120,7 +120,7 @@ def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, d
             train_dataset=job.mixed(trained),
             eval_dataset=evaluated.get("", evaluated or None),
         )
-    trainer = prepare_trainer(trainer, timeout=timeout)
+    trainer = prepare_trainer(trainer, fold=job.fold, timeout=timeout)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.raysplit.of_the_command = {"split": job.split and asdict(job.split), "chooses_packing": job.chooses_packing}
     trainer.raysplit.not_given = job.kept

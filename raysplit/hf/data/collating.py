@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from transformers import Trainer
+from transformers import DataCollatorWithFlattening, Trainer
 
 from raysplit.arrow import columns
 from raysplit.arrow.convert import Row
@@ -18,6 +18,7 @@ from raysplit.arrow.units import Units
 from raysplit.errors import InputError
 from raysplit.files.features import Decoder
 from raysplit.hf.data.dataset import StreamDataset
+from raysplit.hf.fold.trainer import Tokens
 from raysplit.hf.trl import pairs
 from raysplit.hf.trl.prompts import Generations, Slicer
 from raysplit.hf.trl.trainers import Kind
@@ -144,11 +145,21 @@ def model_inputs(trainer: Trainer, stream: Stream, batch: Any) -> Any:
     if not isinstance(batch, Mapping):
         return batch
     inputs = dict(batch) if isinstance(stream.collator, RowCollator) else _of_own_stream(trainer, stream, batch)
-    if stream.batches.packing:
-        inputs |= NO_CACHE
-        if not _takes_use_cache(trainer.accelerator.unwrap_model(trainer.model)):
-            del inputs["use_cache"]
+    return without_a_cache(trainer, inputs) if stream.batches.packing else inputs
+
+
+def without_a_cache(trainer: Trainer, batch: Mapping[str, Any]) -> dict[str, Any]:
+    inputs = {**batch, **NO_CACHE}
+    if not _takes_use_cache(trainer.accelerator.unwrap_model(trainer.model)):
+        del inputs["use_cache"]
     return inputs
+
+
+def joins_rows(trainer: Trainer) -> bool:
+    """Whether the collator lays a batch's rows end to end."""
+    collator = trainer.data_collator
+    is_set = getattr(trainer, "padding_free", False) or getattr(collator, "padding_free", False)
+    return is_set is True or isinstance(collator, DataCollatorWithFlattening)
 
 
 def _of_own_stream(trainer: Trainer, stream: Stream, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,15 +182,15 @@ def _takes_use_cache(model: Any) -> bool:
     return "use_cache" in inspect.signature(base.forward).parameters
 
 
-def batch_tokens(batch: Any, step: Step) -> tuple[int, int]:
-    """Returns the real tokens in a batch, and its tokens with the padding. Both are 0 if nothing tells them apart."""
+def batch_tokens(batch: Any, step: Step) -> Tokens:
+    """Counts a batch that is computed as it is. All are 0 if nothing tells its tokens from its padding."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not isinstance(ids, torch.Tensor):
-        return 0, 0
+        return Tokens()
     if step.is_filler or (step.tokens and len(ids) <= step.size):
-        return min(step.tokens, ids.numel()), ids.numel()
+        return Tokens(real=min(step.tokens, ids.numel()), computed=ids.numel())
     # The collator has tokenised the rows, or joined a pair.
     mask = batch.get("attention_mask")
     if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
-        return int(torch.count_nonzero(mask)), ids.numel()
-    return 0, 0
+        return Tokens(real=int(torch.count_nonzero(mask)), computed=ids.numel())
+    return Tokens()

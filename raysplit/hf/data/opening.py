@@ -11,12 +11,13 @@ from transformers import Trainer
 
 from raysplit.errors import InputError
 from raysplit.files.features import Decoder
-from raysplit.hf.data.collating import RowCollator, collate_function, takes_arrays
+from raysplit.hf.data.collating import RowCollator, collate_function, joins_rows, takes_arrays
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.finishing import for_the_trainer
 from raysplit.hf.data.lengths import STRATEGIES, RowLengths, cost_model
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.hf.data.source import BEFORE_THE_GROUP
+from raysplit.hf.data.steps import within_max_tokens
 from raysplit.hf.data.workers import LoaderWorkers
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.parallel.ulysses import check_ulysses
@@ -73,6 +74,8 @@ def open_stream(trainer: Trainer, kind: Kind, data: StreamDataset | Stream, purp
         leader=0 if kind.generates else groups.leader(comm.rank, purpose.is_training),
         is_evaluation=not purpose.is_training,
     )
+    if not purpose.is_training:
+        options = within_max_tokens(trainer, options)
     collator = _collator(trainer, kind, data, purpose)
     parts = {}
     for name, part in data.parts.items():
@@ -88,6 +91,7 @@ def _users_stream(args: Any, groups: Parallelism, stream: Stream, purpose: Purpo
         _check_sizes(args, stream.batches)
     elif stream.batches.is_mixed:
         stream = stream.for_evaluation(purpose.name)
+    stream.keep_on_the_host()
     if groups.group_size > 1:
         stream.join_group(groups.leader(args.process_index, purpose.is_training))
     if groups.sequence > 1:
@@ -117,7 +121,7 @@ def _batch_options(trainer: Trainer, kind: Kind, data: StreamDataset, purpose: P
         packing=data.recipe.packing,
         balance=_balance(trainer, kind, data, purpose),
         cost_model=cost_model(trainer),
-        padding_free=getattr(trainer, "padding_free", False),
+        padding_free=joins_rows(trainer),
     )
     if purpose.is_training:
         batches = replace(

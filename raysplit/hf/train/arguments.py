@@ -26,7 +26,9 @@ from raysplit.zero.config import batch_sizes, read_config
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 
 
-def prepare_arguments(args: Arguments, global_batch_size: int | None = None) -> Arguments:
+def prepare_arguments(
+    args: Arguments, global_batch_size: int | None = None, max_tokens: int | None = None
+) -> Arguments:
     """Fits `args` to this worker, in place, and returns them. Call it on every rank, before the model is loaded.
 
     Arguments remember the device and the world size of the process that built them, which may have been the driver.
@@ -37,10 +39,14 @@ def prepare_arguments(args: Arguments, global_batch_size: int | None = None) -> 
         args: `TrainingArguments`, or one of TRL's configs.
         global_batch_size: The rows or packs in each update, on any number of workers. It need not divide.
             `per_device_train_batch_size` is then a ceiling, and raysplit chooses the accumulation.
+        max_tokens: The most tokens that a rank computes in one step. It changes no update. By default it is the batch
+            size times the longest row so far.
     """
     if not isinstance(args, TrainingArguments):
         raise InputError(f"prepare_arguments takes TrainingArguments or a TRL config, not a {type(args).__name__}.")
     check_output_dir(args)
+    if max_tokens is not None:
+        global_batch.ask_for_max_tokens(args, max_tokens)
     config = read_config(args.deepspeed) if args.deepspeed else None
     if global_batch_size is not None or global_batch.held_batch(args):
         global_batch.ask_for(args, global_batch_size, Parallelism.of(config, args.parallelism_config), _world())

@@ -8,6 +8,7 @@ from transformers import Trainer
 
 from raysplit.dist.comm import Comm
 from raysplit.dist.meeting import Meeting
+from raysplit.hf.fold.trainer import Folder
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.trl.trainers import Kind
 from raysplit.zero.modules import ModuleWatch
@@ -34,6 +35,7 @@ class TrainerContext:
     loss_weight: LossWeight
     parallelism: Parallelism
     kind: Kind
+    folder: Folder
     batch: BatchWeight | None = None  # of the batch that the model is working on
     probed: bool = False  # packed documents are known to stay apart
     row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions

@@ -13,9 +13,9 @@ from raysplit.hf.data.collating import model_inputs
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.opening import PREDICTING, SCORING, is_streamed, open_stream
 from raysplit.hf.parallel.ulysses import check_right_padded
+from raysplit.hf.train import probe
 from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.loss import Weighting
-from raysplit.hf.train.probe import check_packing
 from raysplit.hf.train.support import can_weigh_batches
 from raysplit.stream.batch.step import Step
 from raysplit.stream.stream import Stream
@@ -103,7 +103,7 @@ class StreamLoader(EvalLoader):
         self._id_column = data.source.id_column if isinstance(data, StreamDataset) else data.first_source.id_column
 
     def _steps(self) -> Iterator[tuple[Any, Step]]:
-        check_packing(self._trainer, self.stream)
+        probe.check_stream(self._trainer, self.stream)
         for batch in self.stream:
             assert self.stream.step is not None
             yield batch, self.stream.step
@@ -139,6 +139,9 @@ class MemoryLoader(EvalLoader):
         return -(-len(self._loader) // self._parts)
 
     def _steps(self) -> Iterator[tuple[Any, Step]]:
+        args = self._trainer.args
+        packs = getattr(args, "packing", False) if getattr(args, "eval_packing", None) is None else args.eval_packing
+        probe.check_rows_in_memory(self._trainer, args.per_device_eval_batch_size, packs)
         self._scored = 0
         for batch, step in in_memory.steps_of(self._loader, self._part, self._parts, self._any_order):
             self._scored += 0 if self._is_copy else step.size

@@ -14,6 +14,7 @@ from raysplit.hf.train import as_given
 from raysplit.hf.trl.trainers import KINDS
 
 _NOTE = "_raysplit_sizes"  # of plain values, since the arguments are saved beside the model
+_MAX_TOKENS = "_raysplit_max_tokens"
 
 
 class Sizes(NamedTuple):
@@ -51,6 +52,16 @@ def held_batch(args: Any) -> int | None:
     """Returns the global batch that the arguments have been fitted to, if any."""
     note = _note(args)
     return note["total"] if note else None
+
+
+def ask_for_max_tokens(args: Any, max_tokens: Any) -> None:
+    if type(max_tokens) is not int or max_tokens < 1:
+        raise InputError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}.")
+    setattr(args, _MAX_TOKENS, max_tokens)
+
+
+def max_tokens_of(args: Any) -> int | None:
+    return getattr(args, _MAX_TOKENS, None)
 
 
 def sizes_for(total: int, width: int, ceiling: int, are_equal: bool) -> Sizes:

@@ -28,7 +28,7 @@ def noise_by_document(model: Any, position_ids: torch.Tensor) -> Iterator[None]:
         if not module.training:
             return output
         lengths = document_lengths(position_ids.to(output.device, non_blocking=True))
-        bounds = alpha * (lengths * output.shape[2]).rsqrt()
+        bounds = alpha * (lengths.view(output.shape[:2]) * output.shape[2]).rsqrt()  # a fold joins the lines
         return output + torch.empty_like(output).uniform_(-1, 1) * bounds[..., None].to(output.dtype)
 
     embeddings.neftune_noise_alpha = 0.0  # so that Trainer's own hook adds nothing

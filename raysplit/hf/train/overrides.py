@@ -1,19 +1,42 @@
-"""A trainer's own ways of loading data, whose place a stream takes."""
+"""What a user's subclass does in its own way: loading data, whose place a stream takes, and the loss."""
 
 from typing import Any
 
 from raysplit.errors import InputError
+from raysplit.hf.trl.trainers import Kind
 
 _KNOWN_LIBRARIES = ("raysplit", "transformers", "trl", "sentence_transformers")  # a stream does what theirs do
 _ANY_SET = ("_get_dataloader",)
+_FOR_THE_LOSS = ("compute_loss", "_compute_loss")
 FOR_TRAINING = ("get_train_dataloader", "_get_train_sampler", "get_batch_samples", *_ANY_SET)
 FOR_EVALUATION = ("get_eval_dataloader", "get_test_dataloader", "_get_eval_sampler", *_ANY_SET)
 
 
+def _is_of_a_library(thing: Any) -> bool:
+    return thing.__module__.partition(".")[0] in _KNOWN_LIBRARIES
+
+
+def _overrides(trainer: Any, methods: tuple[str, ...]) -> list[str]:
+    own = [kind for kind in type(trainer).__mro__ if not _is_of_a_library(kind)]
+    return [f"{kind.__name__}.{name}" for kind in own for name in methods if name in vars(kind)]
+
+
+def has_own_loss(trainer: Any, kind: Kind) -> bool:
+    """Whether code that raysplit does not know turns the model's states into the loss."""
+    model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    forward = type(model).forward
+    return bool(
+        _overrides(trainer, _FOR_THE_LOSS)
+        or vars(trainer).keys() & _FOR_THE_LOSS
+        or trainer.compute_loss_func is not None
+        or not kind.is_known
+        or not (_is_of_a_library(forward) or forward.__module__.startswith("transformers_modules."))
+    )
+
+
 def refuse_overrides(trainer: Any, methods: tuple[str, ...]) -> None:
     """Raises if a subclass defines one of these methods. Whatever it does to the rows would be left undone."""
-    own = [kind for kind in type(trainer).__mro__ if kind.__module__.partition(".")[0] not in _KNOWN_LIBRARIES]
-    if names := [f"{kind.__name__}.{name}" for kind in own for name in methods if name in vars(kind)]:
+    if names := _overrides(trainer, methods):
         raise InputError(
             f"{' and '.join(names)} would never be called, because a stream makes the batches itself. Remove it, and "
             "do its work in Ray Data, in a map, in the collator or with raysplit.mix. Or keep the rows in memory."

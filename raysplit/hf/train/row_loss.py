@@ -14,10 +14,10 @@ import torch.nn.functional as F
 
 from raysplit.arrow import columns
 from raysplit.arrow.tokens import IGNORE_INDEX
+from raysplit.hf.train.overrides import has_own_loss
 from raysplit.stream.batch.step import Span
 from raysplit.stream.options import BatchOptions
 
-_LIBRARIES = ("raysplit", "transformers", "transformers_modules", "trl")
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
 _VOCABULARY_PARTS = 32
@@ -72,20 +72,10 @@ def _model_with_a_known_loss(trainer: Any) -> Any:
     """Returns None unless the loss is the model's usual one."""
     args, kind = trainer.args, trainer.raysplit.kind
     model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
-    has_own_loss = (
-        any("compute_loss" in vars(each) and not _is_of_a_library(each) for each in type(trainer).__mro__)
-        or trainer.compute_loss_func is not None
-        or args.label_smoothing_factor
-        or getattr(args, "loss_type", None) == "dft"
-        or not _is_of_a_library(type(model).forward)
-    )
-    if has_own_loss or kind.row != "text":
+    is_changed = args.label_smoothing_factor or getattr(args, "loss_type", None) == "dft"
+    if has_own_loss(trainer, kind) or is_changed or kind.row != "text":
         return None
     return model if kind.mean_over == "labels" or type(model).__name__.endswith((*_CAUSAL, *_CLASSIFIERS)) else None
-
-
-def _is_of_a_library(thing: Any) -> bool:
-    return thing.__module__.partition(".")[0] in _LIBRARIES
 
 
 class _Targets(NamedTuple):

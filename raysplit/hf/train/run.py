@@ -1,5 +1,6 @@
 """One train() on a stream. It hands `Trainer` an update's batches at a time, and owns the stream meanwhile."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -12,10 +13,12 @@ from raysplit.errors import BadRowError, InputError
 from raysplit.health.logs import logger
 from raysplit.hf.checkpoint.resume import Resume
 from raysplit.hf.data.opening import TRAINING, data_seed, open_stream
+from raysplit.hf.data.steps import fitted_steps
+from raysplit.hf.fold.trainer import Tokens
+from raysplit.hf.train import probe
 from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.loss import Weighting
 from raysplit.hf.train.pace import Counting, Pace
-from raysplit.hf.train.probe import check_packing
 from raysplit.hf.train.progress import BatchGeometry, Progress, Update
 from raysplit.hf.train.recorder import Recorder
 from raysplit.hf.train.row_loss import RowLosses
@@ -59,6 +62,8 @@ class Run:
         self.can_be_saved = True  # the stream stands at the end of an update
         self.stopping: Literal["asked", "preempted"] | None = None  # at the end of this update, on every rank
         self._to_run: deque[tuple[BatchWeight, Step]] = deque()  # the update's batches that are left
+        self._unfolded_tokens: deque[Tokens] = deque()  # of those batches
+        self._tokens: list[Tokens] = []  # of the steps that the other ranks have not been told of
         self._has_had_loss = resume is not None
         self.stream.rewind()  # an earlier train() may have read from it
 
@@ -133,25 +138,38 @@ class Run:
             "stats": self.stats.total.state(),
         }
 
+    def fit_steps(self) -> None:
+        """Collective, once the models have been probed and before the first batch. Lets steps hold what fits."""
+        trainer, context = self._trainer, self._context
+        meeting = context.at("fitting the steps")
+        is_folded = all(meeting.gather_json(context.folder.folds_all_models))  # the ranks' devices may differ
+        with meeting.fail_together():
+            fitted = fitted_steps(trainer, context.kind, self.stream, getattr(trainer.model, "config", None), is_folded)
+        if fitted:
+            self.stream.fit_steps(fitted)
+
     def next_update(self, epoch: Iterator[Any], most: int) -> list[Any]:
         """Collective. Returns the batches of one update, which never reaches into the next epoch."""
-        check_packing(self._trainer, self.stream)
-        batches, steps = self._pull(epoch, most)
+        probe.check_stream(self._trainer, self.stream)
+        batches, steps = self._pull(epoch, None if self.stream.batches.step_room else most)
         if not batches:
             return []
         weighed = weigh(self._trainer, self.stream, batches, steps, self._label, self._meet)
         self._to_run = deque(zip(weighed.weights, steps, strict=True))
-        self.stats.add_tokens(weighed.tokens)
+        self._unfolded_tokens = deque(weighed.tokens)
         geometry = self.counting.geometry
         units = sum(step.total for step in steps)
+        counted_steps = len(steps)
         if self.stream.batches.max_tokens:  # the forecast counts batches
             geometry = replace(geometry, batch_size=1)
             units = len(steps) * geometry.world
-        self.pace.advance(geometry, Update(len(steps), units, self.epoch_is_over))
+        elif self.stream.batches.step_room:  # the progress goes by the steps that the batch size would have made
+            counted_steps = math.ceil(units / (geometry.world * geometry.batch_size))
+        self.pace.advance(geometry, Update(counted_steps, units, self.epoch_is_over))
         self._check_loss(weighed.total)
         return weighed.inputs
 
-    def _pull(self, epoch: Iterator[Any], most: int) -> tuple[list[Any], list[Step]]:
+    def _pull(self, epoch: Iterator[Any], most: int | None) -> tuple[list[Any], list[Step]]:
         """Collective. Returns the batches of what the stream takes for an update."""
         stream = self.stream
         batches = []
@@ -192,12 +210,22 @@ class Run:
             "stats": self.stats.own(self.stream.stats).state(),
             "stop": self._reason_to_stop(),
             "has_paused": self.recorder.has_paused,
+            "tokens": self._take_tokens(),
         }
         everyone = self._context.at(self._label).gather_json(mine)
         self.stats.take_in([each["stats"] for each in everyone])
+        self._add_tokens([each["tokens"] for each in everyone])
         self.stopping = next((each["stop"] for each in everyone if each["stop"]), None)
         self.record_is_due = everyone[0]["has_paused"]
         return [each["value"] for each in everyone]
+
+    def _take_tokens(self) -> list[Tokens]:
+        tokens = self._tokens
+        self._tokens = []
+        return tokens
+
+    def _add_tokens(self, by_rank: list[list[Tokens]]) -> None:
+        self.stats.add_tokens(by_rank[:: self._context.parallelism.group_size])
 
     def _reason_to_stop(self) -> str | None:
         if self._context.stop_asked:
@@ -219,6 +247,13 @@ class Run:
         assert step.span is not None
         return self._row_losses.watching(model, inputs, step.span)
 
+    def count_tokens(self) -> None:
+        """Notes what the layers have computed for the batch that has just run."""
+        as_it_was = self._unfolded_tokens.popleft() if self._unfolded_tokens else Tokens()
+        tokens = self._context.folder.take_counts() or as_it_was
+        is_filler = self.weight is not None and not self.weight.sizes[self._context.comm.rank]
+        self._tokens.append(Tokens(computed=tokens.computed) if is_filler else tokens)
+
     def end_batch(self, loss: Any, row_losses: Any = None) -> None:
         weight, step = self._to_run.popleft()
         assert step.span is not None
@@ -228,6 +263,7 @@ class Run:
 
     def before_a_log(self) -> None:
         """Collective."""
+        self._add_tokens(self._context.at("the tokens for a log").gather_json(self._take_tokens()))
         if self.stream.batches.is_mixed:
             self.source_losses.gather(self._context.at("the sources' losses"))
 

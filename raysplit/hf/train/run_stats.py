@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from raysplit.hf.fold.trainer import Tokens
 from raysplit.stream.batch import waiting
 from raysplit.stream.batch.stats import Stats
 
@@ -19,6 +20,7 @@ class RunStats:
         self._past_epochs = Stats()  # this rank's
         self._this_epoch = Stats()
         self._real_tokens = 0
+        self._shared_tokens = 0
         self._paid_tokens = 0  # that all ranks computed or waited for
         self._logged_at = time.monotonic()
         self._waited_by_then = waiting.causes(Stats())
@@ -39,11 +41,12 @@ class RunStats:
     def take_in(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
         self.by_rank = [Stats.of_state(each) for each in by_rank]
 
-    def add_tokens(self, counts: Sequence[Sequence[tuple[int, int]]]) -> None:
-        """`counts` has the real and the padded tokens of each batch of an update, by data-parallel rank."""
-        real, padded = np.array(counts).T  # each by step and rank
+    def add_tokens(self, counts: Sequence[Sequence[Tokens]]) -> None:
+        """`counts` has those of some steps, by data-parallel rank."""
+        real, shared, computed = np.array(counts, np.int64).reshape(len(counts), -1, len(Tokens._fields)).T
         self._real_tokens += int(real.sum())
-        self._paid_tokens += int(padded.max(axis=1).sum()) * len(counts)
+        self._shared_tokens += int(shared.sum())
+        self._paid_tokens += int(computed.max(axis=1).sum()) * len(counts)
 
     @property
     def total(self) -> Stats:
@@ -60,7 +63,8 @@ class RunStats:
             metrics[f"stream/{source}/tokens"] = own.tokens
             metrics[f"stream/{source}/passes"] = own.passes
         if self._real_tokens:
-            metrics["stream/useful"] = round(self._real_tokens / self._paid_tokens, 4)
+            metrics["stream/useful"] = round((self._real_tokens - self._shared_tokens) / self._paid_tokens, 4)
+            metrics["stream/shared"] = round(self._shared_tokens / self._real_tokens, 4)
         metrics["stream/waited_s"] = round(max(each.waited_s for each in self.by_rank), 3)
         return metrics
 

@@ -14,6 +14,7 @@ from raysplit.hf.data.opening import is_streamed
 from raysplit.hf.parallel.parallelism import Parallelism, distributed_config_of
 from raysplit.hf.train import overrides
 from raysplit.hf.train.arguments import check_batch_sizes, check_output_dir
+from raysplit.hf.train.global_batch import max_tokens_of
 from raysplit.hf.train.settings import warnings
 from raysplit.hf.trl.prompts import check_settings
 from raysplit.hf.trl.trainers import Kind, check_kind, is_sharded
@@ -48,14 +49,16 @@ def settings(trainer: Trainer) -> dict[str, Any]:
     stage = trainer.accelerator.state.deepspeed_plugin.zero_stage if trainer.is_deepspeed_enabled else None
     groups = trainer.get_tp_size() * trainer.get_sp_size()
     found["data-parallel size"] = f"{trainer.args.world_size / groups:g}"
+    found["max_tokens"] = max_tokens_of(trainer.args)
     return {**found, "ZeRO stage": stage, "world size (the arguments)": trainer.args.world_size}
 
 
-def features(trainer: Trainer, kind: Kind) -> list[str]:
+def features(trainer: Trainer, kind: Kind, fold: bool) -> list[str]:
     """Returns the features that this trainer uses, by their names in `health/seams.py`."""
     of_arguments = ("packing", "push_to_hub", "neftune_noise_alpha", "enable_jit_checkpoint")
     is_used = {
         kind.prefix: kind.is_trls,
+        "fold": fold,
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "Ulysses": trainer.get_sp_size() > 1,
         "FSDP2": distributed_config_of(trainer.model),  # `is_sharded` is False on the releases that cannot train it
@@ -88,6 +91,8 @@ def check_trainer(trainer: Trainer, kind: Kind) -> None:
         _check_data(trainer, kind, data)
     if has_streams(trainer):
         _check_kind(trainer, kind)
+    if max_tokens_of(trainer.args) and not isinstance(trainer.train_dataset, StreamDataset | None):
+        raise InputError("max_tokens cuts the steps of raysplit.as_dataset only. Train on that, or remove max_tokens.")
     if is_streamed(trainer.train_dataset):
         if kind.reads_columns_in_order:
             overrides.check_batch_sampler(trainer.args)

@@ -25,10 +25,11 @@ from raysplit.hf.checkpoint.sharded import Sharded
 from raysplit.hf.checkpoint.start import Start
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.opening import is_streamed
+from raysplit.hf.fold.trainer import Folder, Folding
 from raysplit.hf.parallel.parallelism import Parallelism, check_head_is_whole, keep_head_whole
 from raysplit.hf.parallel.ulysses import Slicing, fit_ulysses
 from raysplit.hf.patches import make_tokenizers_take_turns
-from raysplit.hf.train import global_batch, support
+from raysplit.hf.train import global_batch, probe, support
 from raysplit.hf.train.context import LossWeight, TrainerContext
 from raysplit.hf.train.evaluate import Evaluation
 from raysplit.hf.train.generating import Generating, GenerationRun
@@ -43,12 +44,19 @@ AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
 
 def prepare_trainer(
-    trainer: AnyTrainer, *, watchdog: bool = True, loss_weight: LossWeight = "auto", timeout: float = DEFAULT_TIMEOUT_S
+    trainer: AnyTrainer,
+    *,
+    fold: bool = True,
+    watchdog: bool = True,
+    loss_weight: LossWeight = "auto",
+    timeout: float = DEFAULT_TIMEOUT_S,
 ) -> AnyTrainer:
     """Replaces Ray's `prepare_trainer`. Call it on every rank. It changes `trainer` in place, and returns it.
 
     Args:
         trainer: A `Trainer`, `Seq2SeqTrainer` or one of TRL's that docs/trainer.md lists; or a subclass.
+        fold: Computes no padding, and a prefix that rows share only once. False leaves every batch as its collator
+            made it.
         watchdog: False turns the watchdog off. For other limits, train inside `with raysplit.watchdog(...)`.
         loss_weight: What the loss is a mean over: label "tokens" or "rows". By default it is tokens wherever a
             batch has whole-number labels.
@@ -58,16 +66,21 @@ def prepare_trainer(
         raise InputError(f"prepare_trainer takes a Trainer, not a {type(trainer).__name__}.")
     if loss_weight not in get_args(LossWeight):
         raise InputError(f"loss_weight must be one of {get_args(LossWeight)}, not {loss_weight!r}.")
+    if not isinstance(fold, bool):
+        raise InputError(f"fold must be True or False, not {fold!r}.")
     if isinstance(trainer, Prepared):
+        trainer.raysplit.folder = Folder(trainer, trainer.raysplit.kind, fold)
         trainer.raysplit.watchdog = watchdog
         trainer.raysplit.loss_weight = loss_weight
         return trainer
     kind = kind_of(type(trainer))
-    check_seams(support.features(trainer, kind), imported_only=True)
+    check_seams(support.features(trainer, kind, fold), imported_only=True)
     make_tokenizers_take_turns()
     if trainer.is_deepspeed_enabled:
         start_deepspeed(trainer.args.use_cpu)
-    preflight(support.settings(trainer), trainer.args.device, min(timeout, watchdogs.STARTUP_TIMEOUT_S))
+    preflight(
+        support.settings(trainer) | {"fold": fold}, trainer.args.device, min(timeout, watchdogs.STARTUP_TIMEOUT_S)
+    )
     comm = shared_comm(timeout)
     with comm.at("prepare_trainer", timeout).fail_together():
         support.check_trainer(trainer, kind)
@@ -81,7 +94,7 @@ def prepare_trainer(
     )
     prepared: Any = trainer
     prepared.__class__ = _subclass(prepared.__class__, needs)
-    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups, kind)
+    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups, kind, Folder(trainer, kind, fold))
     if groups.tensor > 1 and kind.is_trls:
         keep_head_whole(prepared)
     if needs.slicing:
@@ -106,6 +119,7 @@ def _subclass(own: type, needs: _Needs) -> type:
         Generating: needs.generating,
         Prepared: True,
         Training: needs.training,
+        Folding: True,
         own: own is not Trainer,
         Sharded: needs.sharding,  # behind the trainer's own class, which may add its state to a checkpoint
         Slicing: needs.slicing,
@@ -226,6 +240,13 @@ class Prepared(Evaluation, Pushing):
         if self.raysplit.parallelism.tensor > 1 and self.raysplit.kind.is_trls:
             check_head_is_whole(self)
         self.raysplit.start.begin()  # it also waits for the ranks that are still reading a copy of the checkpoint
+        self.raysplit.folder.decide()
+        if isinstance(self, Training):
+            self.raysplit.run.fit_steps()
+        else:
+            probe.check_rows_in_memory(
+                self, self.args.per_device_train_batch_size, getattr(self.args, "packing", False)
+            )
         return prepared
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -276,6 +297,7 @@ class Prepared(Evaluation, Pushing):
                 super()._save_checkpoint(model, trial)
             finally:
                 self.raysplit.in_checkpoint = False
+        self.raysplit.folder.note_checkpoint()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with self.raysplit.at("saving the optimizer").working():

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
@@ -28,6 +28,7 @@ _NO_BATCH: dict[str, Any] = {}
 class Training(Weighting):
     lr_scheduler: Any
     _tr_loss: torch.Tensor
+    raysplit_surplus: Sequence[Any] = ()  # the update's batches that `Trainer` has no room for
 
     @property
     def _run(self) -> Run:
@@ -66,15 +67,40 @@ class Training(Weighting):
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         if not (batches := self._run.next_update(epoch_iterator, num_batches)):
             self.control.should_epoch_stop = True  # a resume found nothing left in its epoch
+        # Trainer steps the optimizer after `num_batches` at the latest. Under max_tokens an update may have more.
+        self.raysplit_surplus = batches[:-num_batches]
+        batches = batches[-num_batches:]
         # Some releases step the optimizer only after a whole number of batches, so a short update is made up to it.
         return [_NO_BATCH] * (-len(batches) % num_batches) + batches, None
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         if inputs is _NO_BATCH:
             return torch.zeros((), device=self.args.device)
+        surplus = self.raysplit_surplus
+        self.raysplit_surplus = ()
+        losses = [self._surplus_step(model, each) for each in surplus]
+        return sum(losses, self._step(model, inputs))
+
+    def _surplus_step(self, model: Any, inputs: Any) -> torch.Tensor:
+        """A step that only adds to the gradients, and is counted as `Trainer` counts its own."""
+        gradients = self.accelerator.gradient_state
+        ends_the_update = gradients.sync_gradients
+        would_reduce = ends_the_update and not self.is_deepspeed_enabled
+        gradients._set_sync_gradients(False)
+        try:
+            with self.accelerator.no_sync(model) if would_reduce else nullcontext():
+                loss = self._step(model, inputs)
+        finally:
+            gradients._set_sync_gradients(ends_the_update)
+        self.current_flos += float(self.floating_point_ops(inputs))
+        self._track_num_input_tokens(inputs)
+        return loss
+
+    def _step(self, model: Any, inputs: Any) -> torch.Tensor:
         run = self._run
         with self.weighing(run.begin_batch()), self._noise(inputs), run.watching_rows(model, inputs) as row_losses:
             loss = super().training_step(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
+        run.count_tokens()
         run.end_batch(loss, *row_losses)
         return loss
 
@@ -98,6 +124,7 @@ class Training(Weighting):
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
         self._run.stream.close()
         self._run.write_record(wait=True)
+        self._run.before_a_log()
         # Each rank holds only its weighted part of the loss since the last log, so average over ranks.
         self._tr_loss = self.accelerator.gather(self._tr_loss).mean()
         with self.raysplit.comm.pulse.during("finishing", patient=True):

@@ -1,9 +1,10 @@
 """Working out each batch's part in its update's loss, from what all ranks' batches hold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from raysplit.hf.data.collating import batch_tokens, model_inputs
+from raysplit.hf.fold.trainer import Tokens
 from raysplit.hf.parallel.ulysses import sequence_slice
 from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.loss import Weighting
@@ -17,7 +18,7 @@ class Weighed(NamedTuple):
     inputs: list[Any]  # as the model takes them
     weights: list[BatchWeight]
     total: int  # the tokens or rows that the update's loss is a mean over
-    tokens: Sequence[Sequence[tuple[int, int]]]  # by data-parallel rank: the real and the padded ones of each batch
+    tokens: list[Tokens]  # of each batch, unless it is folded
 
 
 def weigh(
@@ -39,7 +40,7 @@ def weigh(
     # Under tensor parallelism a group's ranks all see the whole batch, and only the first counts it.
     is_copy = context.comm.rank % groups.tensor > 0
     sizes = [0 if is_copy else step.size for step in steps]
-    everyone = gather({"count": sum(counts), "sizes": sizes, "tokens": tokens})
+    everyone = gather({"count": sum(counts), "sizes": sizes})
     leaders = everyone[:: groups.group_size]
     total = sum(each["count"] for each in leaders)
     scale_of_one = len(leaders) / max(1, total)
@@ -47,7 +48,7 @@ def weigh(
     for number, (count, (_, share)) in enumerate(zip(counts, parts, strict=True)):
         by_rank = [each["sizes"][number] for each in everyone]
         weights.append(BatchWeight(count, by_rank, count * share * scale_of_one))
-    return Weighed([part for part, _ in parts], weights, total, [each["tokens"] for each in leaders])
+    return Weighed([part for part, _ in parts], weights, total, tokens)
 
 
 def _own_part(trainer: Weighting, batch: Any) -> tuple[Any, float]:

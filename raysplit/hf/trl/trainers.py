@@ -44,6 +44,12 @@ class Kind:
         by_its_type = self.prefix == "GRPO" and args.loss_type in ("dapo", "cispo", "vespo")
         return by_its_type or self.mean_over == "generated tokens"
 
+    def compares_rows(self, loss_type: Any) -> bool:
+        """Whether the loss depends on how an update's rows fall into batches. `loss_type` is one name or several."""
+        names = loss_type if isinstance(loss_type, list | tuple) else [loss_type]
+        by_its_type = self.prefix == "DPO" and any(each in ("aot", "aot_unpaired", "sft") for each in names)
+        return by_its_type or self.keeps_batches
+
 
 KINDS = (
     Kind("SFT", "sft", "text", "labels"),

@@ -9,21 +9,30 @@ from raysplit.errors import InputError
 from raysplit.plan.pack import Packing
 from raysplit.record.notes import DROPPED
 from raysplit.stream.batch.stats import Stats
-from raysplit.stream.options import BatchOptions, Lengths
+from raysplit.stream.options import Options
 from raysplit.stream.read.transform import Made
 
+_MAKE_ROOM = "Raise max_tokens, or truncate the rows: with a trainer's max_length, in a map or in `transform`."
 
-def measured(made: Made, batches: BatchOptions, lengths: Lengths, stats: Stats) -> Made:
+
+def measured(made: Made, options: Options, stats: Stats) -> Made:
     """Returns the rows with their lengths. Rows that are to be packed keep only their per-token columns."""
-    if not made.table.num_rows or not batches.needs_lengths:
+    batches = options.batches
+    if not made.table.num_rows:
         return made
     if batches.packing:
         return _as_documents(made, batches.packing, stats)
-    made.items["length"] = made.items["total"] = lengths(made.table)
-    if batches.max_tokens is None:
-        return made
-    fix = "Raise max_tokens, or truncate the rows in `transform`."
-    return made.without(_too_long(made.items["length"], batches.max_tokens, "max_tokens", fix))
+    items = made.items
+    if batches.needs_lengths:
+        items["length"] = items["total"] = options.lengths(made.table)
+    if options.footprints:
+        items["computed"], items["padded"] = options.footprints(made.table)
+    if batches.max_tokens:
+        return made.without(_too_long(items["length"], batches.max_tokens, "max_tokens", _MAKE_ROOM))
+    if batches.step_room and batches.step_room.max_tokens:
+        needed = np.maximum(items["computed"], -(-items["padded"] // batches.step_room.padded_factor))
+        return made.without(_too_long(needed, batches.step_room.max_tokens, "max_tokens", _MAKE_ROOM))
+    return made
 
 
 def _as_documents(made: Made, packing: Packing, stats: Stats) -> Made:

@@ -101,7 +101,7 @@ class RowPreparer:
         is_last = self._rows.exhausted and not (self._chunker.waiting or maybe_done or request.more_may_return)
         if is_last and self._transform:
             parts.append(self._tried(self._transform.apply(EMPTY, NO_ITEMS, stats, flush=True)))
-        made = measured(self._as_one(parts), self._options.batches, self._options.lengths, stats)
+        made = measured(self._as_one(parts), self._options, stats)
         stats.truncated += int(made.spent["cut"].sum())
 
         held_before = self._holding

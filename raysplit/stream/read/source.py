@@ -107,7 +107,7 @@ class Source:
         options = self.setup.options
         rows = without_excluded(Made(*state.split_off_items(stored)), self._excluded)
         self._stats.excluded += len(rows.spent)
-        rows = measured(rows, options.batches, options.lengths, Stats())
+        rows = measured(rows, options, Stats())
         return self.pool.add(rows.table, rows.items)
 
     @property

@@ -69,7 +69,7 @@ class StoredPlan:
     carried: int = 0  # how many of the bundles are the carry
     grouped: int = 0
     begun: int = 0
-    longest: int = 0  # the length of the longest row of an update that has begun
+    longest: int = 0  # the length of the longest row of an update that has begun. If none has, the backlog's `widest`
     ended: bool = False
 
 

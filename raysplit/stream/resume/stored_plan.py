@@ -19,7 +19,7 @@ from raysplit.stream.resume.position import Position, SourcePosition, StoredPlan
 def without_bundles(backlog: Backlog, signature: str) -> StoredPlan:
     """Returns a plan that keeps only the tally of what has been trained."""
     tally = state.store_tally(backlog.tally)
-    return StoredPlan(signature=signature, tally=tally, tallied_bundles=backlog.tallied_bundles)
+    return StoredPlan(signature=signature, tally=tally, tallied_bundles=backlog.tallied_bundles, longest=backlog.widest)
 
 
 def with_bundles(plan: StoredPlan, backlog: Backlog, longest: int) -> StoredPlan:
@@ -58,6 +58,7 @@ def first_backlog(start: Position, sources: Sequence[SourcePosition], rules: Rul
         counter=start.counter,
         epoch=start.epoch,
         has_steps=start.step > 0,
+        widest=plan.longest if plan and not plan.begun else 0,
     )
 
 
@@ -99,7 +100,10 @@ def taken_up(backlog: Backlog, rules: Rules, plan: StoredPlan, known_by: tuple[s
         slots = order.find_slots(candidates, bundles.items[own], known_by)
         if (slots < 0).any():
             return None
-        bundles.items["slot"][own] = slots
+        by_slot = np.argsort(candidates["slot"])
+        found = candidates.take(by_slot[np.searchsorted(candidates["slot"], slots, sorter=by_slot)])
+        for name in ("slot", "computed", "padded"):
+            bundles.items[name][own] = found[name]
         rest = order.without_pieces(candidates, bundles.items[own])
         tokens_taken_out = candidates["length"].sum() - rest["length"].sum()
         if tokens_taken_out != bundles.items["length"][own].sum():
