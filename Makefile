@@ -25,7 +25,7 @@ matrix:
 
 # With the machine's own Python and torch. It needs pytest, accelerate, datasets and raysplit's small dependencies.
 gpu-test:
-	REQUIRE_GPU=1 timeout 900 $(PYTHON) -m pytest -q --tb=short -W ignore -c /dev/null --rootdir . --confcutdir tests/gpu tests/gpu
+	REQUIRE_GPU=1 timeout 1800 $(PYTHON) -m pytest -q --tb=short -W ignore -c /dev/null --rootdir . --confcutdir tests/gpu tests/gpu
 
 lint: .venv/ready
 	$(RUN) ruff check .

@@ -10,7 +10,6 @@ from raysplit.cli import launch
 SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger", "values", "files", "uploads")
 SECTIONS += (
     "balance",
-    "training",
     "trainer_path",
     "mixing",
     "repeatable",

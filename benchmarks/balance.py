@@ -11,21 +11,25 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler
 from benchmarks.data import t0_lengths
 from benchmarks.harness import Figure, seconds
 from raysplit import Packing
+from raysplit.hf.fold import layout
 from raysplit.plan import deal
 from raysplit.plan.balance import CostModel
+from raysplit.plan.deal import StepRoom
 from tests.helpers.planning import plan_epoch
 
 SHARES = [(2, 8, 4, "update", 0.82), (8, 8, 1, "update", 0.70), (8, 4, 4, "update", 0.84), (8, 8, 1, "window", 0.94)]
+FOLDED_SHARES = [(2, 8, 4, 0.98), (8, 8, 1, 0.95), (8, 4, 4, 0.98)]
 MODEL = CostModel(2048)
 
 
 def useful(lengths, world, **settings):
     """Of all updates but the epoch's last, which may be short."""
     real = paid = 0
+    is_padded = not settings.keys() & {"packing", "step_room"}
     for updates, dealt in plan_epoch(lengths, world, cost_model=MODEL, drop_last=True, **settings):
         own = updates.bundles.items["length"]
         costs = MODEL.of(own) if "packing" in settings else own
-        real, paid = real + costs.sum(), paid + deal.paid(costs, dealt.items, world, "packing" not in settings)
+        real, paid = real + costs.sum(), paid + deal.paid(costs, dealt.items, world, is_padded)
     return real / paid
 
 
@@ -49,6 +53,45 @@ def planning_ms(lengths, world, **settings):
     return 1000 * statistics.median(once() for _ in range(5))
 
 
+def layout_ms(rows):
+    """For a batch of 16,000 tokens in so many rows, of which half begin alike."""
+    rng = np.random.default_rng(0)
+    lengths = 1 + rng.multinomial(16_000 - rows, rng.dirichlet([2] * rows))
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    tokens = rng.integers(0, 50_000, mask.shape)
+    tokens[::2, : lengths.mean().astype(int) // 2] = 7
+
+    def once():
+        found = layout.padded_rows(mask)
+        layout.lay_out(tokens.ravel(), layout.from_zero(found, mask.size), found, True, np.zeros(0, np.int64))
+
+    return 1000 * statistics.median(seconds(once) for _ in range(101))
+
+
+def folded_figures(lengths, rng):
+    for rows in (8, 100, 1000):
+        taken = layout_ms(rows)
+        yield Figure(f"the layout of 16,000 tokens in {rows} rows", f"{taken:.1f} ms", "under 2 ms", taken < 2)
+    untuned = rng.lognormal(5.8, 0.7, len(lengths)).astype(int).clip(1, 4096)
+    fused, with_logits = StepRoom(padded_factor=4), StepRoom()
+    for world, batch_size, accumulation, target in FOLDED_SHARES:
+        sizes = {"batch_size": batch_size, "accumulation": accumulation}
+        cases = (lengths, fused), (lengths, with_logits), (untuned, fused)
+        ours, plain, other = (useful(own, world, step_room=room, **sizes) for own, room in cases)
+        plan = list(plan_epoch(lengths, world, step_room=fused, **sizes))
+        steps = sum(len(dealt.sizes) for _, dealt in plan) / sum(updates.number for updates, _ in plan)
+        result = f"{ours:.1%} in {steps:.2f} steps (with logits {plain:.1%}, log-normal lengths {other:.1%})"
+        name = f"useful share, {world} x {batch_size} x {accumulation}, folded"
+        yield Figure(name, result, f"at least {target:.0%}", ours >= target)
+    for name, own, room in (
+        ("T0", lengths, fused),
+        ("T0, with logits", lengths, with_logits),
+        ("log-normal", untuned, fused),
+    ):
+        taken = planning_ms(rng.choice(own, 12 * 32 * 1024), 1024, step_room=room, batch_size=8, accumulation=4)
+        yield Figure(f"planning a folded update on 1,024 ranks, {name}", f"{taken:.1f} ms", "under 20 ms", taken < 20)
+
+
 def cost_model_errors():
     """One layer, forward and backward, on 8,192 tokens in documents of one length."""
     width, lengths = 256, np.array([128, 512, 2048, 4096, 8192])
@@ -67,6 +110,7 @@ def measure():
     rng = np.random.default_rng(0)
     whole = rng.permutation(t0_lengths())
     lengths = whole.clip(max=2048)
+    yield from folded_figures(lengths, np.random.default_rng(1))
     for world, batch_size, accumulation, way, target in SHARES:
         sizes = {"batch_size": batch_size, "accumulation": accumulation}
         plain, ours = (useful(lengths, world, balance=each, **sizes) for each in (None, way))

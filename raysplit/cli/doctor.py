@@ -23,6 +23,7 @@ from raysplit.cli.config.reading import read_yaml
 from raysplit.cli.config.settings import workers_range
 from raysplit.cluster import storage
 from raysplit.errors import InputError, RaysplitError, name_ranks
+from raysplit.health.kernels import check_hub_kernels
 from raysplit.health.seams import TESTED, check_seams, lost_features
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.train.global_batch import sizes_for
@@ -143,6 +144,7 @@ def _examine_worker(progress: Any, with_storage: bool) -> None:
         _check("seams", "the private names that every run relies on are there", check_seams),
         check_features(),
         check_compiler(has_deepspeed),
+        _check("kernels", "transformers needs none that it cannot get", lambda: check_hub_kernels(device.type)),
     ]
     if with_storage:
         checks.append(_check("storage", "every worker can read and write it", storage.check_run_storage))

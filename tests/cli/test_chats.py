@@ -16,6 +16,7 @@ from raysplit.cli.main import main
 from raysplit.health.logs import warn_once
 from tests.helpers import tiny
 from tests.helpers.commands import planned
+from tests.helpers.watching import watch_collator
 
 pytestmark = pytest.mark.slow  # each builds a trainer
 
@@ -85,11 +86,10 @@ def marked(row):
 
 
 def streamed(models, folder, tables, **settings):
-    trainer, seen = sft(models, folder, raysplit.as_dataset(tables), **settings), []
-    collate = trainer.data_collator
-    trainer.data_collator = lambda rows: seen.extend(rows) or collate(rows)
+    trainer = sft(models, folder, raysplit.as_dataset(tables), **settings)
+    batches = watch_collator(trainer)
     raysplit.prepare_trainer(trainer, watchdog=False).train()
-    return list(map(marked, seen))
+    return [marked(row) for rows in batches for row in rows]
 
 
 @pytest.fixture

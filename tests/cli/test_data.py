@@ -78,8 +78,9 @@ def test_plan_takes_pairs_and_every_flag_of_train_and_shows_what_balancing_gains
     report = planned(capsys, *model, "--data", "a.jsonl", "--method", method, "--show", 1, *flags)
     assert (report["rows"], report["tokens"]) == (400, sum(2 + len(text) + 1 for text in TEXTS))
     assert (report["steps"], report["strategy"], report["eval_rows"]) == (25, "batch_rebalance", {"eval": 400})
-    useful = report["useful_share"]
+    useful = planned(capsys, *model, "--data", "a.jsonl", "--method", method, "--fold", "false")["useful_share"]
     assert useful["unbalanced"] < useful["batch_rebalance"] < useful["group_by_length"] < 1
+    assert report["useful_share"]["unbalanced"] > useful["batch_rebalance"]
     assert report["shown"][1]["spans"][-1]["text"].endswith(TEXTS[0][::-2] + "<eos>")
 
 

@@ -18,7 +18,8 @@ def table(reports_by_outcome):
             check = report.nodeid.rpartition("::")[2].partition("[")[0].removeprefix("test_").replace("_", " ")
             counts[check][outcome] += 1
     devices = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
-    versions = [f"{name} {found.version}" for name in LIBRARIES for found in metadata.distributions(name=name)]
+    first_on_the_path = {name: next(iter(metadata.distributions(name=name)), None) for name in LIBRARIES}
+    versions = [f"{name} {found.version}" for name, found in first_on_the_path.items() if found]
     lines = [f"raysplit {raysplit.__version__} on {', '.join(devices) or 'no GPU'}", ", ".join(versions), ""]
     lines += ["| Check | Result |", "|---|---|"]
     for check, own in sorted(counts.items()):

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 import raysplit
-from tests.helpers import tiny
+from tests.helpers import architectures, tiny
 from tests.helpers.devices import DEVICE, HAS_GPU
 
 FLASH = {
@@ -82,3 +82,23 @@ def test_in_bf16_the_probe_passes_a_clean_model_and_refuses_bloom(folder, tmp_pa
     else:
         with pytest.raises(raysplit.RaysplitError, match="would attend to each other"):
             trainer.train()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "mistral"])  # all with grouped keys, and the last with a window
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_in_bf16_a_fold_gives_gradients_as_near_to_those_of_fp32_as_the_stock_ones(tmp_path, name, checkpointing):
+    def gradients(bf16, fold):
+        model = architectures.build(name, hidden_size=256, head_dim=64, initializer_range=0.05)
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        trainer = architectures.trainer_of(model, tmp_path, use_cpu=not HAS_GPU, bf16=bf16)
+        trainer = raysplit.prepare_trainer(trainer, fold=fold)
+        trainer.model = trainer.model_wrapped = trainer.accelerator.prepare_model(model)
+        with architectures.computed_tokens(model) as counts:
+            found = torch.cat([gradient for _, gradient in architectures.losses_and_gradients(trainer)])
+        assert (counts == [architectures.DISTINCT] * 2) == fold
+        return found
+
+    exact = gradients(False, False)
+    stock, folded = ((gradients(True, fold) - exact).norm() / exact.norm() for fold in (False, True))
+    assert 0 < folded < 1.3 * stock < 0.1

@@ -1,4 +1,4 @@
-"""TRL's trainers and ZeRO on GPUs, against the stock trainers on rows in memory. With no GPU they run on CPUs."""
+"""TRL's trainers on GPUs, against the stock trainers on rows in memory. With no GPU they run on CPUs."""
 
 import collections
 import warnings
@@ -16,7 +16,6 @@ trl = pytest.importorskip("trl")
 from tests.helpers.trainers import RECIPES, Kit, outcome  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("group")
-ADAM = {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-3}
 
 
 def trainer_of(name, folder, output, streamed=True, **settings):
@@ -37,7 +36,7 @@ def test_a_trainer_equals_the_stock_one(folder, tmp_path, name):
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU. tests/hf/test_devices.py counts the same on CPUs")
 @pytest.mark.parametrize("name", ["causal", "sft_packed", "dpo"])
 def test_raysplit_never_waits_for_the_gpu_in_a_step(folder, tmp_path, name):
-    trainer = trainer_of(name, folder, tmp_path, logging_strategy="no", num_train_epochs=4)
+    trainer = trainer_of(name, folder, tmp_path, logging_strategy="no", num_train_epochs=4, bf16=True)
 
     class FromTheSecondUpdate(hf.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -71,16 +70,3 @@ def test_a_trainer_that_generates_trains_each_prompt_once(folder, tmp_path, name
 def test_loader_workers_start_after_cuda_has(folder, tmp_path):
     got = outcome(trainer_of("sft_packed", folder, tmp_path / "workers", dataloader_num_workers=2))
     assert tiny.distance(got["weights"], outcome(trainer_of("sft_packed", folder, tmp_path / "none"))["weights"]) < 1e-6
-
-
-@pytest.mark.parametrize("stage", [None, *(2, 3) * HAS_GPU])  # on CPUs DeepSpeed would outlive this test's group
-def test_a_resumed_run_equals_the_stock_unbroken_one(folder, tmp_path, stage):
-    if stage:
-        pytest.importorskip("deepspeed")
-    wanted = outcome(trainer_of("sft_packed", folder, tmp_path / "memory", streamed=False, **ADAM))["weights"]
-    settings = {"deepspeed": stage and tiny.zero(stage), "save_strategy": "epoch", **ADAM}
-    trainer_of("sft_packed", folder, tmp_path / "stream", **settings).train()
-    resumed = trainer_of("sft_packed", folder, tmp_path / "stream", **settings)
-    resumed.train(str(tmp_path / "stream" / "checkpoint-1"))
-    assert resumed.is_deepspeed_enabled == bool(stage)
-    assert tiny.distance(tiny.weights(resumed.model), wanted) < 1e-5

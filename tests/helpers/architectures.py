@@ -59,14 +59,17 @@ def batches():
 @contextlib.contextmanager
 def computed_tokens(model):
     """Gives a list that gets the tokens of each call of the model's embeddings, outside probes."""
-    counts = []
+    counts, embeddings = [], model.get_input_embeddings()
+    forward = embeddings.forward
 
-    def note(module, arguments, output):
+    def counting(tokens):  # a hook would keep a user's own loss from being folded
         if torch.is_grad_enabled():
-            counts.append(arguments[0].numel())
+            counts.append(tokens.numel())
+        return forward(tokens)
 
-    with model.get_input_embeddings().register_forward_hook(note):
-        yield counts
+    embeddings.forward = counting
+    yield counts
+    del embeddings.forward
 
 
 def trainer_of(model, folder, **settings):
@@ -82,14 +85,12 @@ def losses_and_gradients(trainer):
         yield loss, torch.cat([each.grad.flatten() for each in trainer.model.parameters() if each.grad is not None])
 
 
-def is_folded_and_equal(model, folder, stock):
-    """Asserts that the prepared trainer gives `stock`. Returns whether it has folded."""
+def tokens_computed_for(stock, model, folder):
+    """Asserts that a prepared trainer gives the `stock` results. Returns what it computed of the first batch."""
     trainer = raysplit.prepare_trainer(trainer_of(model, folder))
     with computed_tokens(model) as counts:
         got = list(losses_and_gradients(trainer))
     for (loss, gradient), (wanted_loss, wanted) in zip(got, stock, strict=True):
         assert abs(loss - wanted_loss) < 1e-5 * wanted_loss, (loss, wanted_loss)
         assert (gradient - wanted).norm() < 1e-4 * wanted.norm(), ((gradient - wanted).norm(), wanted.norm())
-    is_folded = bool(trainer.raysplit.folder.decoders)
-    assert not is_folded or counts[0] == DISTINCT, counts
-    return is_folded
+    return counts[0] if counts else None

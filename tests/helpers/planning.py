@@ -12,6 +12,7 @@ from raysplit.stream.options import BatchOptions
 def items_of(lengths):
     items = np.zeros(len(lengths), ITEM)
     items["slot"], items["length"], items["total"] = np.arange(len(lengths)), lengths, lengths
+    items["computed"] = items["padded"] = lengths
     items["place"] = items["shuffled_place"] = (items["slot"] + 1) * ROW
     return items
 
@@ -29,7 +30,7 @@ def plan_epoch(lengths, width=1, at_once=4096, any_ranks=True, **settings):
             arrived = pack.cut_to_fit(arrived, options.packing) if options.packing else arrived
             backlog = backlog.with_arrivals(0, arrived, int(not len(items)))
             continue
-        yield updates, (dealt := deal.deal(updates, rules, batching, step))
+        yield updates, (dealt := deal.deal(updates, rules, batching, step, widest=backlog.widest))
         if updates.is_last:
             return
         step += len(dealt.sizes)

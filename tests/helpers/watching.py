@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import transformers as hf
+
 from tests.helpers import tiny
 
 
@@ -14,12 +16,15 @@ class Trained:
 
 def watch_gradients(trainer, on_batch=None):
     """Fills the list that it returns with an entry for each backward pass."""
-    found, tokenizer = [], tiny.tokenizer()
+    found, given, tokenizer = [], [], tiny.tokenizer()
 
-    def on_forward(module, arguments, output):
-        if not output.requires_grad:
+    def before_the_fold(module, arguments, keywords):
+        given[:] = [arguments[0] if arguments else keywords["input_ids"]]
+
+    def on_forward(module, arguments, outputs):
+        if not (output := outputs.last_hidden_state).requires_grad:
             return
-        ids, place = arguments[0].flatten(), (trainer.state.global_step + 1, int(trainer.state.epoch or 0))
+        ids, place = given[0].flatten(), (trainer.state.global_step + 1, int(trainer.state.epoch or 0))
 
         def on_backward(gradient):
             reached = gradient.abs().sum(-1).flatten() > 0
@@ -32,5 +37,20 @@ def watch_gradients(trainer, on_batch=None):
 
         output.register_hook(on_backward)
 
-    trainer.model.get_input_embeddings().register_forward_hook(on_forward)
+    decoder = next(each for each in trainer.model.modules() if hasattr(each, "embed_tokens"))
+    decoder.register_forward_pre_hook(before_the_fold, with_kwargs=True)
+    decoder.register_forward_hook(on_forward)
     return found
+
+
+def watch_collator(trainer):
+    """Fills the list that it returns with the rows of each batch, from the start of training on."""
+    collate, batches = trainer.data_collator, []
+
+    class PastTheTrial(hf.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            batches.clear()
+
+    trainer.data_collator = lambda rows: batches.append(rows) or collate(rows)
+    trainer.add_callback(PastTheTrial())
+    return batches

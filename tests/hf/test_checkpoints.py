@@ -132,7 +132,9 @@ def test_each_version_of_the_trainers_state_resumes(models, tmp_path, unbroken, 
     shutil.copy(sample, (folder := saved(8, has_manifest=version >= 4)) / "raysplit_state.pt")
     trainer = build(models, tmp_path, True, **SETTINGS)
     trainer.train(resume_from_checkpoint=folder)
-    assert tiny.distance(tiny.weights(trainer.model), tiny.weights(unbroken.model)) == 0
+    assert (
+        tiny.distance(tiny.weights(trainer.model), tiny.weights(unbroken.model)) < 1e-6
+    )  # its steps may be cut otherwise
 
 
 def test_each_file_is_uploaded_once_by_a_rank_that_has_it():

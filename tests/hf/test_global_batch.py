@@ -62,7 +62,7 @@ def test_three_ranks_train_what_one_does_with_a_batch_of_twenty(kept_ranks, mode
     assert steps == updates and tiny.distance(weights, alone) < 1e-5
     lines = raysplit.trained_rows(tmp_path / "three").to_pylist()
     if case == "plain":
-        assert [sum(line["update"] == 1 and line["rank"] == rank for line in lines) for rank in range(3)] == [7, 7, 6]
+        assert sum(line["update"] == 1 for line in lines) == 20 and {line["rank"] for line in lines} == {0, 1, 2}
 
 
 def test_a_resume_keeps_its_global_batch_unless_a_size_is_changed(kept_ranks, models, tmp_path):

@@ -16,6 +16,7 @@ from tests.helpers import replay, tiny
 from tests.helpers.collating import AnyRows, collated
 from tests.helpers.jobs import my_part
 from tests.helpers.trainers import chat
+from tests.helpers.watching import watch_collator
 
 pytestmark = pytest.mark.slow
 
@@ -32,15 +33,10 @@ def mixed_run(kit, settings, resume=None, weights=None):
     parts["chat"] = parts["chat"].rename_column("dialogue", "messages")
     data = raysplit.mix(parts, weights=weights or {"qa": 1, "chat": 1}, stop="all")
     trainer = kit.ready(trl.SFTTrainer(kit.path("llama"), args=args, train_dataset=data))
-    collate, seen = trainer.data_collator, []
-
-    def noting(rows):
-        documents = [each for row in rows for each in replay.documents(row)]
-        seen.append([(tuple(each["input_ids"]), tuple(each["labels"])) for each in documents])
-        return collate(rows)
-
-    trainer.data_collator = noting
+    batches = watch_collator(trainer)
     trainer.train(resume)
+    documents = [[each for row in rows for each in replay.documents(row)] for rows in batches]
+    seen = [[(tuple(each["input_ids"]), tuple(each["labels"])) for each in own] for own in documents]
     return seen[2 * args.packing :], trainer.state.log_history
 
 
@@ -74,6 +70,7 @@ def test_chats_and_completions_each_get_their_own_masks_and_the_schedule_ends_wi
 
 
 def test_a_trainer_resumes_a_mix_with_new_weights_and_stages_count_updates(kit, expected):
+    kit.fold = False  # so that each update has two batches
     saving = {
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,

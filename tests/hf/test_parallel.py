@@ -17,6 +17,7 @@ from tests.helpers.jobs import logged
 from tests.helpers.places import SAMPLES
 from tests.helpers.releases import skip_if_too_old_for
 from tests.helpers.trainers import RECIPES, causal, outcome
+from tests.helpers.watching import watch_collator
 
 pytestmark = pytest.mark.cluster
 
@@ -38,6 +39,7 @@ def under(kind, kit, **settings):
 
 
 def trained(kind, name, kit, settings):
+    kit = replace(kit, fold=name != "causal")  # folded, its update would be one step, with no filler
     trainer, widths = RECIPES[name](under(kind, kit, **settings)), []
     layer = trainer.model.model.layers[0]
     layer.mlp.register_forward_pre_hook(
@@ -83,11 +85,10 @@ ADAM = {"optim": "adamw_torch", "learning_rate": 1e-2, "gradient_accumulation_st
 def one_leg(kind, kit, batch_size, resume):
     saving = {"save_strategy": "steps", "save_steps": 2, "per_device_train_batch_size": batch_size}
     saving["train_sampling_strategy"] = "sequential"
-    trainer, seen = causal(replace(under(kind, kit, **ADAM, **saving), texts=tiny.texts(13))), []
-    collate = trainer.data_collator
-    trainer.data_collator = lambda rows: seen.append([tuple(row["input_ids"]) for row in rows]) or collate(rows)
+    trainer = causal(replace(under(kind, kit, **ADAM, **saving), texts=tiny.texts(13)))
+    batches = watch_collator(trainer)
     trainer.train(resume and str(kit.output / "checkpoint-2"))
-    return seen, tiny.weights(trainer.model)
+    return [[tuple(row["input_ids"]) for row in rows] for rows in batches], tiny.weights(trainer.model)
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "autotp", "ulysses"])

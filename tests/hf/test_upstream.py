@@ -24,10 +24,13 @@ from tests.helpers.trainers import classifier, sft
 
 SUFFIXES = {"_dataset", "_ids", "_loss", "_ray", "_raysplit_ledger", "_raysplit_rows", "_reward", "_strategy"}
 PYTHONS = {"_actions", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
-# A release of Ray that lacks this has no checkpointing of its own to refuse. The others are raysplit's own.
+# A release of Ray that lacks this has no checkpointing of its own to refuse, and one of TRL that lacks the second
+# cannot have it overridden. The others are raysplit's own.
 OPTIONAL = {
     "_checkpointer",
+    "_compute_loss",
     "_raysplit_earlier",
+    "_raysplit_max_tokens",
     "_raysplit_given",
     "_raysplit_sizes",
     "_raysplit_process",

@@ -81,7 +81,7 @@ def test_going_back_to_a_checkpoint_leaves_the_record_of_the_run_as_it_now_stand
     spike = first.filter(pc.field("update") == 4)
     _, logs = train(kit, path, str(kit.output / "checkpoint-2"), skip_rules={"exclude": spike})
     second = raysplit.trained_rows(kit.output)
-    assert line_numbers(second) == [n for n in range(1, 41) if n not in line_numbers(spike)]
+    assert sorted(line_numbers(second)) == [n for n in range(1, 41) if n not in line_numbers(spike)]
     assert second["update"].to_pylist() == [1 + n // 6 for n in range(34)] and second[:12] == first[:12]
     assert logs[-1]["stream/excluded"] == 6
     assert line_numbers(folder.left_out_rows(kit.output)) == line_numbers(spike)

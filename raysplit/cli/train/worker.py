@@ -23,6 +23,7 @@ from raysplit.cluster.manifest import START_NAME
 from raysplit.cluster.remote import reaching
 from raysplit.cluster.storage import CONFIG_NAME
 from raysplit.errors import InputError
+from raysplit.health.kernels import naming_hub_kernels
 from raysplit.health.watchdog import watchdog
 from raysplit.hf.checkpoint.settings import another_split
 from raysplit.hf.train.arguments import prepare_arguments
@@ -86,7 +87,7 @@ def train(
     # DeepSpeed calls these for every layer, and torch warns every time.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     timeout = job.collective_timeout_s
-    with watchdog(job.timeout_s, job.startup_timeout_s):
+    with watchdog(job.timeout_s, job.startup_timeout_s), naming_hub_kernels():
         if ray.train.get_context().get_world_rank() == 0:
             progress.say.remote("Reading the first rows, and loading the model.")
         trainer = build(job, corpora, shards.result(), use_gpu)

@@ -100,20 +100,21 @@ class FoldedDecoder:
 
     def _read_padding(self, batch: Batch) -> np.ndarray:
         """Returns the cells of padding that the head reads. With padding on the left, one predicts the first token."""
-        is_read = self._pooled(batch.tokens) if self._is_classifier else batch.is_scored
-        if batch.mask is None or is_read is None:
+        if batch.mask is None or batch.is_scored is None:
             return np.zeros(0, np.int64)
-        is_read_padding = is_read & ~batch.mask
+        is_read_padding = batch.is_scored & ~batch.mask
         follows_a_token = np.logical_or.accumulate(batch.mask, axis=1)
         if (is_read_padding & follows_a_token).any() or (is_read_padding.any() and not self.blinds_padding):
             raise NotFoldable("its loss is taken on padding too")
         return np.flatnonzero(is_read_padding)
 
-    def _pooled(self, tokens: np.ndarray) -> np.ndarray:
-        """A classifier reads each line's last token that is not its config's padding, whatever the mask says."""
-        columns = np.arange(tokens.shape[1])
-        last = (columns * (tokens != self.config.pad_token_id)).argmax(axis=1)
-        return columns == last[:, None]
+    def as_its_head_reads(self, batch: Batch) -> Batch:
+        """A classifier scores each line's last token that is not its config's padding, whatever the mask says."""
+        if not self._is_classifier:
+            return batch
+        columns = np.arange(batch.tokens.shape[1])
+        last = (columns * (batch.tokens != self.config.pad_token_id)).argmax(axis=1)
+        return batch._replace(is_scored=columns == last[:, None])
 
     @contextlib.contextmanager
     def folding(self, fold_of: Callable[[dict[str, Any]], Fold | None]) -> Iterator[None]:

@@ -54,7 +54,8 @@ def _with_its_weights(wrapped: Any, run: Callable[..., None]) -> None:
     """
     root = next((each for each in wrapped.modules() if isinstance(each, FSDPModule | FullyShardedDataParallel)), None)
     if root is None:
-        return run()
+        run()
+        return
     inner = root.module if isinstance(root, FullyShardedDataParallel) else root
     own = vars(inner).get("forward")
     inner.forward = run
@@ -64,6 +65,8 @@ def _with_its_weights(wrapped: Any, run: Callable[..., None]) -> None:
         del inner.forward
         if own is not None:
             inner.forward = own
+    if isinstance(root, FSDPModule):
+        root.reshard()  # it would keep those weights whole for a backward pass
 
 
 class _Probe:
@@ -132,16 +135,15 @@ class _Probe:
         return bool((one.float() - other.float()).norm() <= self._tolerance * other.float().norm())
 
     def _check_attention(self, batch: Batch) -> None:
-        """Runs the decoder as in training, and looks at what each layer asks of the kernel."""
+        """Looks at what each layer asks of the kernel: first as it is, and then as in training, with any dropout."""
         fold = self._fold(batch)
         fold.attend = self._listen
-        modes = {each: each.training for each in self._decoder.module.modules()}
-        self._decoder.module.train()
-        try:
-            self._outputs(batch, fold)
-        finally:
-            for each, is_training in modes.items():
-                each.training = is_training
+        self._outputs(batch, fold)
+        for each in self._decoder.attention_modules:
+            each.training = True
+        self._outputs(batch, fold)
+        for each in self._decoder.attention_modules:
+            each.training = False
         if self._objections:
             raise NotFoldable(self._objections[0])
         if not self._checked:

@@ -130,14 +130,14 @@ class Folder:
         has_noise = decoder.module.training and self._trainer.neftune_noise_alpha is not None
         try:
             check_inputs(inputs)
-            batch = batch_of(inputs, self._on_the_host, labelled)
+            batch = decoder.as_its_head_reads(batch_of(inputs, self._on_the_host, labelled))
             layout = decoder.layout_of(batch, share=not has_noise)
             if layout and self._own_loss and not self._own_loss.allows(batch, is_trained, step):
                 layout = None
         except NotFoldable as reason:
             self._tell(f"A batch is not folded: {reason}.")
             return None
-        if is_trained:
+        if is_trained and (layout or batch.mask is not None):  # otherwise only the stream knows what is padding
             self._counts.append(_tokens_of(batch, layout))
         if layout is None:
             return None

@@ -79,7 +79,7 @@ class Training(Weighting):
         surplus = self.raysplit_surplus
         self.raysplit_surplus = ()
         losses = [self._surplus_step(model, each) for each in surplus]
-        return sum(losses, self._step(model, inputs))
+        return sum(losses, self._weighed_step(model, inputs))
 
     def _surplus_step(self, model: Any, inputs: Any) -> torch.Tensor:
         """A step that only adds to the gradients, and is counted as `Trainer` counts its own."""
@@ -89,14 +89,14 @@ class Training(Weighting):
         gradients._set_sync_gradients(False)
         try:
             with self.accelerator.no_sync(model) if would_reduce else nullcontext():
-                loss = self._step(model, inputs)
+                loss = self._weighed_step(model, inputs)
         finally:
             gradients._set_sync_gradients(ends_the_update)
         self.current_flos += float(self.floating_point_ops(inputs))
         self._track_num_input_tokens(inputs)
         return loss
 
-    def _step(self, model: Any, inputs: Any) -> torch.Tensor:
+    def _weighed_step(self, model: Any, inputs: Any) -> torch.Tensor:
         run = self._run
         with self.weighing(run.begin_batch()), self._noise(inputs), run.watching_rows(model, inputs) as row_losses:
             loss = super().training_step(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
