@@ -28,6 +28,8 @@ def describe(kind: pa.DataType) -> str:
 
 def to_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
     """A Python value for each row."""
+    if canonical.is_pickled(column.type):
+        return list(map(_with_lists, column.to_pylist()))
     if not columns.holds(column.type, is_special):
         return column.to_pylist()
     array = columns.whole(column)
@@ -51,6 +53,13 @@ def to_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
         items = items if lists is array else [tuple(entry.values()) for entry in items]
         values = [items[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
     return [value if present else None for value, present in zip(values, columns.present_in(array), strict=True)]
+
+
+def _with_lists(value: Any) -> Any:
+    """Ray's numpy format turns a list of dicts, such as a chat, into an array of objects. This turns it back."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return list(map(_with_lists, value))
+    return {name: _with_lists(each) for name, each in value.items()} if type(value) is dict else value
 
 
 def to_rows(table: pa.Table) -> list[Row]:
@@ -116,13 +125,13 @@ def to_array(values: Any, as_lists: bool = False) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         if not canonical.is_pickled(values.type):
             return canonical.canonical_column(values)
-        values = values.to_pylist()
+        values = to_values(values)
     elif hasattr(values, "__array__"):
         # The copy is for a transform that fills the same buffer on every call.
         array = np.array(values if isinstance(values, np.ndarray) else np.asarray(values))
         if tensors.can_hold(array) and (array.ndim > 1 or array.dtype.kind not in "SU"):
             return _from_dense(array.astype(array.dtype.newbyteorder("="), copy=False), as_lists)
-        values = array.tolist()
+        values = _with_lists(array) if array.dtype == object else array.tolist()
     return _from_values(list(values), as_lists)
 
 

@@ -3,6 +3,7 @@
 `health/seams.py` lists them, and the tests on real Ray call each. Ray is imported only once a caller has used it.
 """
 
+import dataclasses
 import functools
 import inspect
 import logging
@@ -75,6 +76,12 @@ def with_plan(dataset: Any, operator: Any) -> Any:
 def set_plan(dataset: Any, operator: Any) -> None:
     """Changes the data set in place. All of its state is built anew, since Ray may keep its plan in several fields."""
     dataset.__setstate__(with_plan(dataset, operator).__getstate__())
+
+
+def taking_whole_bundles(dataset: Any, rows: int, batch_size: int) -> Any:
+    """Makes a data set's last step wait for blocks with so many `rows` in all, whatever its `batch_size` is."""
+    changes = {"min_rows_per_bundled_input": rows, "batch_size": batch_size}
+    return with_plan(dataset, dataclasses.replace(plan_of(dataset), **changes))
 
 
 def own_copy(dataset: Any) -> Any:

@@ -4,12 +4,15 @@ These functions run where the data set does: for a split, that is in Ray's actor
 """
 
 import dataclasses
+import inspect
+import secrets
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from raysplit.cluster import compat
-from raysplit.cluster.steps import RayStep, digest_of, is_random_sample, is_random_split, step_of
+from raysplit.cluster.digest import digest_of
+from raysplit.cluster.steps import RayStep, is_random_sample, is_random_split, step_of
 from raysplit.errors import InputError
 
 WINDOWS_AT_ONCE = 4  # read tasks that shuffle. Each takes a few times its window in memory
@@ -41,7 +44,9 @@ class SourceFacts(NamedTuple):
     is_seeded: bool
     signature: str | None
     rows_at: Any  # reads rows back by their places
-    in_parcels: Callable[[Any, Sequence[RayStep]], Any]  # runs steps on its blocks. See `files/parcels.py`
+    # See `files/steps.py`. The first takes the size of its blocks, and may lower it. The second runs steps on those.
+    rows_in_a_parcel: Callable[[Sequence[RayStep], int], int]
+    in_parcels: Callable[[Any, Sequence[RayStep], int], Any]
 
 
 class Followed(NamedTuple):
@@ -49,6 +54,7 @@ class Followed(NamedTuple):
 
     digest: str
     keeps_the_count: bool
+    takes_batches: bool
 
 
 class DatasetFacts(NamedTuple):
@@ -65,6 +71,8 @@ class DatasetFacts(NamedTuple):
     rows_at: Any
     followed: Followed | None
     obstacle: str | None  # the reader or the step that keeps it from having all that `read_files` gives
+    files: str | None  # their signature, whatever follows. It is new in each run if chance decides which rows come
+    is_tied: bool  # which rows come may depend on their order
     reads: int = 0  # so far. Ray's shuffles seed each read with this
 
 
@@ -94,6 +102,12 @@ def _rewrite(dataset: Any, is_split: bool) -> DatasetFacts:
             "streaming_train_test_split draws by a row's position, which a shuffle changes in every epoch. So test "
             'rows would be trained on. Give it split_type="hash" and a hash_column.'
         )
+    if dataset.context.max_errored_blocks:
+        raise InputError(
+            "With max_errored_blocks, one row that fails takes its whole block with it, and none is counted. Set it to "
+            "0, and catch the error in your function: flat_map may return no row. For rows that cannot be read, there "
+            "is max_bad_rows."
+        )
     if steps := _followed_steps(top):
         facts, top = _in_parcels(dataset, top, steps)
     else:
@@ -118,15 +132,21 @@ def _in_parcels(dataset: Any, top: Any, steps: list[RayStep]) -> tuple[DatasetFa
     *_, cut, source = _steps(top)
     own = _own_facts(source)
     assert own is not None
-    # A function gets no batch that is larger than a block.
-    block_rows = max(cut.target_num_rows_per_block, *(step.batch_size or 0 for step in steps))
+    digest = digest_of(steps)  # before any of them has run here
+    block_rows = own.rows_in_a_parcel(steps, cut.target_num_rows_per_block)
     cut = dataclasses.replace(cut, target_num_rows_per_block=block_rows)
+    has_state = any(step.is_a_class for step in steps)
+    takes_batches = any(step.kind == "map_batches" for step in steps)
     facts = _facts_of(dataset.name, cut)._replace(
-        followed=Followed(digest_of(steps), all(step.keeps_the_count for step in steps)),
+        followed=Followed(digest, all(step.keeps_the_count for step in steps), takes_batches),
         is_seeded=own.is_seeded and not any(step.is_unseeded for step in steps),
+        signature=None if has_state else own.signature,  # a class must see the trained rows again
+        can_be_shuffled=_can_be_shuffled(top),
+        files=own.signature and f"{own.signature} {[step.batch_size for step in steps if step.batch_size]}",
+        is_tied=has_state,
     )
     dataset.context.set_config(_WHOLE_ROWS, [own.id])
-    return facts, compat.plan_of(own.in_parcels(compat.with_plan(dataset, cut), steps))
+    return facts, compat.plan_of(own.in_parcels(compat.with_plan(dataset, cut), steps, block_rows))
 
 
 def _unseen_sources(operator: Any) -> list[str]:
@@ -146,7 +166,13 @@ def _facts_of(name: str | None, top: Any) -> DatasetFacts:
         estimate = None if own.is_counted else own.rows
     *cuts, source = _steps(top)
     files = _own_facts(source) if all(map(_block_rows, cuts)) else None
+    own_sources = list(filter(None, map(_own_facts, _steps(top))))
+    depends_on_the_order = any(type(each).__name__ == "Limit" or _sees_other_rows(each) for each in _steps(top))
+    is_drawn = any(map(_draws_rows_by_chance, _steps(top)))
+    signatures = [each.signature or "" for each in own_sources]
     return DatasetFacts(
+        files=secrets.token_hex(8) if is_drawn else " ".join(signatures) if signatures and all(signatures) else None,
+        is_tied=is_drawn or (depends_on_the_order and bool(own_sources)),
         name=name,
         rows=rows,
         estimate=estimate,
@@ -154,13 +180,38 @@ def _facts_of(name: str | None, top: Any) -> DatasetFacts:
         metadata=_metadata(top),
         block_rows=_block_rows(top),
         unsteady_steps=tuple(dict.fromkeys(filter(None, map(_unsteady_name, _steps(top))))),
-        is_seeded=all(own.is_seeded for own in map(_own_facts, _steps(top)) if own),
+        is_seeded=all(each.is_seeded for each in own_sources),
         signature=files.signature if files else None,
         can_be_shuffled=_can_be_shuffled(top),
         rows_at=None,
         followed=None,
         obstacle=None if files else _obstacle(top),
     )
+
+
+def _sees_other_rows(operator: Any) -> bool:
+    """Whether what the user's step makes of a row may depend on those before it, or beside it."""
+    function = getattr(operator, "fn", None)
+    is_users = not (is_random_sample(operator) or function is _unchanged)
+    return inspect.isclass(function) or (type(operator).__name__ == "MapBatches" and is_users)
+
+
+def _draws_rows_by_chance(operator: Any) -> bool:
+    if is_random_sample(operator):
+        return _has_no_seed(operator.fn_args[0])
+    return type(operator).__name__ == "Limit" and any(map(_shuffles_with_no_seed, _steps(operator)))
+
+
+def _shuffles_with_no_seed(operator: Any) -> bool:
+    if shuffle := compat.shuffle_of_files(operator):
+        return getattr(shuffle, "seed", None) is None
+    is_a_shuffle = type(operator).__name__ in ("RandomShuffle", "RandomizeBlocks")
+    return is_a_shuffle and _has_no_seed(getattr(operator, "seed_config", getattr(operator, "seed", None)))
+
+
+def _has_no_seed(seeding: Any) -> bool:
+    """Ray keeps a seed as a number, or inside its settings."""
+    return getattr(seeding, "seed", seeding) is None
 
 
 def _obstacle(top: Any) -> str | None:
@@ -230,7 +281,7 @@ def prepare_read(shard: Any, reads: int, block_rows: int | None, mark: int, seed
         steps = _steps(compat.plan_of(dataset))
         if seed is not None:
             object.__setattr__(steps[-1], "compute", ray.data.TaskPoolStrategy(size=WINDOWS_AT_ONCE))
-        if block_rows:
+        if block_rows:  # never below a map_batches, whose batches would change
             last_cut = next(each for each in steps if _block_rows(each))
             object.__setattr__(last_cut, "target_num_rows_per_block", block_rows)
 
@@ -268,14 +319,16 @@ def _by_footers(dataset: Any, is_split: bool) -> tuple[int, bool] | None:
     rows = files.count()  # from the footers
     if not changing:
         return rows, True
-    if any(type(each.compute).__name__ == "ActorPoolStrategy" for each in changing):
-        # A trial would wait for the resources that the read itself holds.
-        return (rows, False) if all(type(each).__name__ not in ("Filter", "FlatMap") for each in changing) else None
+    # A trial of a class would wait for the resources that the read itself holds. So it is taken to keep the count.
+    changing = [each for each in changing if type(each.compute).__name__ != "ActorPoolStrategy"]
     trial = compat.plan_of(files.limit(_TRIED_ROWS).materialize())
     for operator in reversed(changing):
         trial = dataclasses.replace(operator, input_dependencies=[trial])
-    made = compat.with_plan(files, trial).count()
-    return (round(rows * made / min(rows, _TRIED_ROWS)), False) if made else None
+    try:
+        made = compat.with_plan(files, trial).count()
+    except Exception:  # a later step needs what a class would have made. Any other error comes again in the read
+        made = 0
+    return (round(rows * made / min(rows, _TRIED_ROWS)) or rows), False
 
 
 def _steps(operator: Any) -> list[Any]:
@@ -305,7 +358,7 @@ def _can_be_shuffled(top: Any) -> bool:
     *later, source = _steps(top)
     own = _own_facts(source)
     are_row_wise = all(type(each).__name__ in _ROW_WISE and not is_random_split(each) for each in later)
-    return own is not None and not own.is_shuffled and are_row_wise
+    return own is not None and not own.is_shuffled and are_row_wise and not any(map(_sees_other_rows, later))
 
 
 def _metadata(operator: Any) -> dict[bytes, bytes]:

@@ -32,7 +32,7 @@ class Pass:
         self._is_cut_off = False
         if is_ray(shard):
             _on_ray.add(self)
-            _end_reads_at_exit()
+            _end_reads_before_ray_stops()
 
     def tables(self) -> Iterator[pa.Table]:
         if is_ray(self._shard):
@@ -55,10 +55,19 @@ class Pass:
 
     def _fetch(self, tables: Iterator[pa.Table]) -> pa.Table | None:
         with self._in_ray:
-            table = None if self._is_cut_off else next(tables, None)
+            table = None if self._is_cut_off else self._next(tables)
         if self._is_cut_off:  # Ray ends a split that was left as if its rows had run out
             raise RaysplitError(_CLUSTER_HAS_STOPPED)
         return table
+
+    def _next(self, tables: Iterator[pa.Table]) -> pa.Table | None:
+        try:
+            return next(tables, None)
+        except Exception:
+            self._is_cut_off |= not compat.is_ray_running()
+            if not self._is_cut_off:
+                raise
+        return None
 
     def leave(self) -> None:
         """Safe while another thread is waiting in `tables`."""
@@ -82,6 +91,15 @@ def end_reads() -> None:
 
 
 @functools.cache
-def _end_reads_at_exit() -> None:
-    """Ray has been imported by now, so this runs before its own handler."""
-    atexit.register(end_reads)
+def _end_reads_before_ray_stops() -> None:
+    import ray
+
+    atexit.register(end_reads)  # Ray has been imported before, so this runs before its own handler
+    stop = ray.shutdown
+
+    @functools.wraps(stop)
+    def shutdown(*arguments: Any, **keywords: Any) -> Any:
+        end_reads()
+        return stop(*arguments, **keywords)
+
+    ray.shutdown = shutdown

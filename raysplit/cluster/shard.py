@@ -54,11 +54,15 @@ class ShardFacts:
     rows_at: Any = field(default=None, compare=False)  # `FileSet.rows_at`, if its rows can be followed from files
     # A hash of Ray's steps, if its rows come in envelopes with their positions. `rows` then counts the envelopes.
     followed_steps: str = ""
+    has_fixed_blocks: bool = False  # a map_batches takes its batches from them
+    files: str | None = None  # their signature, also where a read cannot start from any row
+    is_tied: bool = False  # see `stream/resume/ray_steps.py`
     obstacle: str | None = None  # the reader or the step that keeps it from having all that `read_files` gives
 
     def shuffled_by(self, seed: int) -> "ShardFacts":
         """Returns the facts of the reads that are told to shuffle its files."""
-        return replace(self, shuffled=True, signature=self.signature and f"{self.signature} {seed}")
+        signature, files = (each and f"{each} {seed}" for each in (self.signature, self.files))
+        return replace(self, shuffled=True, signature=signature, files=files)
 
     @property
     def is_repeatable(self) -> bool:
@@ -195,11 +199,15 @@ def describe(shard: Any, world: int, timeout: float) -> ShardFacts:
     context = shard.get_context() if hasattr(shard, "get_context") else shard.context
     ordered = context.execution_options.preserve_order
     has_positions = ordered and context.get_config(REPEATABLE)
+    takes_batches = bool(found.followed and found.followed.takes_batches)
     if found.followed and not has_positions:  # its envelopes will be opened as they arrive, and so not be counted
         rows = found.rows if found.followed.keeps_the_count else None
-        found = found._replace(rows=rows, estimate=None, followed=None)
+        found = found._replace(rows=rows, estimate=None, followed=None, is_tied=found.is_tied or takes_batches)
     return ShardFacts(
         followed_steps=found.followed.digest if found.followed else "",
+        has_fixed_blocks=takes_batches,
+        files=found.files,
+        is_tied=found.is_tied,
         obstacle=found.obstacle,
         rows=found.rows,
         can_be_shuffled=found.can_be_shuffled,

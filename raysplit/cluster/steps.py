@@ -1,17 +1,12 @@
 """Ray Data's row-wise steps, as plain descriptions that are read off the operators of a data set's plan."""
 
-import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-
-from xxhash import xxh3_64_hexdigest
 
 from raysplit.cluster import compat
 
 _WITH_A_FUNCTION = {"Filter": "filter", "MapRows": "map", "FlatMap": "flat_map", "MapBatches": "map_batches"}
-_PLAIN = (str, bytes, int, float, type(None))
 
 
 class RayStep(NamedTuple):
@@ -33,6 +28,10 @@ class RayStep(NamedTuple):
     @property
     def keeps_the_count(self) -> bool:
         return self.kind in ("map", "project")
+
+    @property
+    def only_drops_rows(self) -> bool:
+        return self.kind in ("filter", "where", "sample")
 
     @property
     def is_unseeded(self) -> bool:
@@ -94,50 +93,3 @@ def _sample(operator: Any, resources: Mapping[str, Any]) -> RayStep | None:
 def _is_asynchronous(function: Any) -> bool:
     called = function.__call__ if inspect.isclass(function) else function
     return inspect.iscoroutinefunction(called) or inspect.isasyncgenfunction(called)
-
-
-def digest_of(steps: Sequence[RayStep]) -> str:
-    """Returns a hash that changes with the steps' code, and with the plain values that it uses."""
-    described = [
-        (each.kind, each.function, each.args, each.kwargs, each.constructor_args, each.constructor_kwargs)
-        for each in steps
-    ]
-    return xxh3_64_hexdigest(repr(list(_parts(described, set()))).encode())
-
-
-def _parts(thing: Any, seen: set[int]) -> Iterator[Any]:
-    """Gives the plain values that make up a function or a value. Any other object counts by its type alone."""
-    if isinstance(thing, _PLAIN):
-        yield thing
-    elif isinstance(thing, set | frozenset):
-        yield sorted(repr(each) for each in thing if isinstance(each, _PLAIN))
-    elif type(thing).__module__ == "ray.data.expressions":
-        yield repr(thing)
-    elif id(thing) not in seen:
-        seen.add(id(thing))
-        yield type(thing).__name__
-        for member in _members(thing):
-            yield from _parts(member, seen)
-
-
-def _members(thing: Any) -> Sequence[Any]:
-    if isinstance(thing, list | tuple):
-        return thing
-    if isinstance(thing, dict):
-        return [part for item in thing.items() for part in item]
-    if isinstance(thing, functools.partial):
-        return [thing.func, thing.args, thing.keywords]
-    if isinstance(thing, CodeType):
-        return [thing.co_code, thing.co_consts, thing.co_names]
-    if inspect.isclass(thing):
-        return [each for _, each in sorted(vars(thing).items()) if inspect.isfunction(each)]
-    if not inspect.isfunction(thing):
-        return []
-    used = inspect.getclosurevars(thing)
-    values = [each for _, each in sorted({**used.globals, **used.nonlocals}.items())]
-    of_libraries = [each for each in values if callable(each) and getattr(each, "__module__", None) != thing.__module__]
-    return [
-        thing.__code__,
-        thing.__defaults__,
-        *(each for each in values if not any(each is it for it in of_libraries)),
-    ]

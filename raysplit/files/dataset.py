@@ -1,6 +1,5 @@
 """`read_files`: users' files as a Ray data set."""
 
-import contextlib
 import os
 import secrets
 from collections.abc import Iterator, Sequence
@@ -16,8 +15,9 @@ from raysplit.arrow.canonical import canonical
 from raysplit.cluster import pipeline
 from raysplit.cluster.pipeline import WINDOWS_AT_ONCE, NextRead
 from raysplit.cluster.shard import REPEATABLE
+from raysplit.cluster.steps import RayStep
 from raysplit.errors import InputError
-from raysplit.files import steps, values
+from raysplit.files import parcels, steps, values
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import WINDOW, FileSet, Task
@@ -102,8 +102,16 @@ class _Files(ray.data.Datasource):
             is_seeded=is_seeded,
             signature=files.signature,
             rows_at=files.rows_at,
-            in_parcels=steps.in_parcels,
+            rows_in_a_parcel=self._rows_in_a_parcel,
+            in_parcels=self._in_parcels,
         )
+
+    def _rows_in_a_parcel(self, own: Sequence[RayStep], block_rows: int) -> int:
+        first = next(filter(len, self._files.from_the_start()))
+        return steps.rows_in_a_parcel(first, own, self._usual_types(), block_rows)
+
+    def _in_parcels(self, blocks: Any, own: Sequence[RayStep], block_rows: int) -> Any:
+        return steps.in_parcels(blocks, own, self._usual_types(), block_rows)
 
     def supports_predicate_pushdown(self) -> bool:
         return True  # Ray's own filter could not compare a column that has 2 beside 0.5
@@ -128,12 +136,10 @@ class _Files(ray.data.Datasource):
         return [ray.data.ReadTask(_named(task), unknown, per_task_row_limit=per_task_row_limit) for task in tasks]
 
     def _usual_types(self) -> values.Types:
-        """Returns the types that the first rows have. They are worked out only when Ray's own steps will need them."""
+        """Returns the types that the first rows have. They are worked out only when steps will need them."""
         if self._types is None:
-            self._types = {}
-            with contextlib.suppress(UnreadableRowError):  # the read will name it
-                first = next(filter(len, self._files.from_the_start()))
-                self._types = values.types_of(canonical(first))
+            first = canonical(next(filter(len, self._files.from_the_start())))
+            self._types = values.types_of(first.filter(~parcels.find_bad_rows(first)))  # the read will name those
         return self._types
 
 

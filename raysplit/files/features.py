@@ -10,6 +10,7 @@ import pyarrow as pa
 from raysplit.arrow import columns, convert
 from raysplit.arrow.convert import Row, is_special
 from raysplit.errors import InputError
+from raysplit.files import partitions
 from raysplit.files.rows import records_of
 from raysplit.health.logs import warn_once
 
@@ -34,7 +35,7 @@ class Decoder:
 
     def rows(self, table: pa.Table) -> list[Row]:
         records = records_of(table, self.numbers_as_text)
-        own = columns.visible(table)
+        own = columns.visible(partitions.added_to(table) if None in records else table)
         rows = convert.to_rows(own) if None in records else []
         if rows:
             for name in _MAY_BE_PADDED.intersection(own.column_names):

@@ -1,6 +1,14 @@
-"""Finding out which row of a batch each row that a function has returned was made of."""
+"""The one rule for which row of a batch each of a function's results was made of.
 
-from collections.abc import Callable
+1. If a column whose values differ in every row comes back with each value once, it says so.
+2. Otherwise such a column, or else an unchanged count, only suggests it. Some rows of each batch then go through the
+   function again, backwards and without their neighbours, and must give the same results. No sort, join or count does.
+3. If they do not, or if the function may not be called again, the results have no row.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,20 +17,56 @@ from raysplit.arrow import columns, fingerprint
 from raysplit.arrow.canonical import canonical
 from raysplit.files import values
 
-_FEWEST_TRIED = 4
-_ONE_IN = 64
+_ONE_IN = 32  # rows of a batch, that are tried
+_MOST_TRIED = 8
+
+Results = Callable[[np.ndarray], list[Any]]  # gives the results of the rows at these indices, in their order
 
 
-def made_of(given: pa.Table, made: pa.Table, call: Callable[[pa.Table], pa.Table]) -> np.ndarray | None:
-    """Returns an index in `given` for each row of `made`, or None if that cannot be told. `call` runs the function."""
+class Called(NamedTuple):
+    """One call of a function."""
+
+    given: pa.Table
+    made: pa.Table
+
+
+class Suggestion(NamedTuple):
+    rows: np.ndarray  # for each result of some calls, the index of a row among all that they were given
+    in_doubt: list[range]  # the batches of which that is not certain
+
+
+def rows_behind(calls: Sequence[Called], again: Callable[[pa.Table], pa.Table] | None) -> np.ndarray | None:
+    """Returns the row that each result of these calls was made of, or None. `again` calls the function."""
+    found = suggestion_of(calls)
+    is_certain = found and (not found.in_doubt or (again and _is_borne_out(calls, *found, again)))
+    return found.rows if found and is_certain else None
+
+
+def suggestion_of(calls: Sequence[Called]) -> Suggestion | None:
+    starts = columns.offsets_of([len(each.given) for each in calls]).tolist()
+    rows = []
+    in_doubt = []
+    for start, call in zip(starts, calls, strict=False):
+        suggested, is_certain = _suggested(call)
+        if suggested is None:
+            return None
+        rows.append(start + suggested)
+        if not is_certain:
+            in_doubt.append(range(start, start + len(call.given)))
+    return Suggestion(np.concatenate(rows), in_doubt)
+
+
+def _suggested(call: Called) -> tuple[np.ndarray | None, bool]:
+    """Returns the row that each result seems to come from, and whether that is certain."""
+    given, made = call
     if len(given) == 1 or not len(made):
-        return np.zeros(len(made), np.int64)
+        return np.zeros(len(made), np.int64), len(given) == 1
     by_columns = _by_shared_columns(canonical(given), canonical(values.in_columns(made)))
-    if by_columns:
-        return by_columns[0] if all(np.array_equal(each, by_columns[0]) for each in by_columns) else None
-    if len(made) == len(given) and _keeps_order(given, made, call):
-        return np.arange(len(made))
-    return None
+    if not by_columns:
+        return (np.arange(len(made)) if len(made) == len(given) else None), False
+    if not all(np.array_equal(each, by_columns[0]) for each in by_columns):
+        return None, False
+    return by_columns[0], np.array_equal(np.sort(by_columns[0]), np.arange(len(given)))
 
 
 def _by_shared_columns(given: pa.Table, made: pa.Table) -> list[np.ndarray]:
@@ -40,20 +84,44 @@ def _by_shared_columns(given: pa.Table, made: pa.Table) -> list[np.ndarray]:
     return found
 
 
-def _keeps_order(given: pa.Table, made: pa.Table, call: Callable[[pa.Table], pa.Table]) -> bool:
-    """Whether the function makes the same of some single rows as it did of them in their batch."""
-    count = max(_FEWEST_TRIED, len(given) // _ONE_IN)
-    try:
-        for index in np.unique(np.linspace(0, len(given) - 1, count).astype(int)).tolist():
-            if _as_text(call(given.slice(index, 1))) != _as_text(made.slice(index, 1)):
-                return False
-    except Exception:  # it cannot take a row by itself
-        return False
+def _is_borne_out(
+    calls: Sequence[Called], parents: np.ndarray, batches: list[range], again: Callable[[pa.Table], pa.Table]
+) -> bool:
+    given = pa.concat_tables([each.given for each in calls])
+    made = values.joined([each.made for each in calls])
+
+    def as_made(rows: np.ndarray) -> list[Any]:
+        indices = np.concatenate([np.flatnonzero(parents == row) for row in rows])
+        return values.in_rows(made.take(indices)) if len(indices) else []
+
+    return gives_the_same_backwards(batches, as_made, lambda rows: values.in_rows(again(given.take(rows))))
+
+
+def gives_the_same_backwards(batches: Sequence[range], as_made: Results, again: Results) -> bool:
+    """The trial. It takes each batch's first and last rows and a few between, and no call is larger than a batch."""
+    largest = max(map(len, batches))
+    count = min(largest, _MOST_TRIED, max(2, largest // _ONE_IN * 2))
+    tried = [np.unique(np.linspace(each.start, each.stop - 1, count).astype(int)) for each in batches]
+    at_once = largest // count
+    for start in range(0, len(tried), at_once):
+        rows = np.concatenate(tried[start : start + at_once])[::-1]
+        try:
+            found = again(rows)
+        except Exception:  # it cannot take these rows by themselves
+            return False
+        if not _are_equal(_plain(found), _plain(as_made(rows))):
+            return False
     return True
 
 
-def _as_text(rows: pa.Table) -> str:
-    def plain(value: object) -> object:
-        return value.tolist() if isinstance(value, np.ndarray) else value
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    if hasattr(value, "tolist"):
+        return value.tolist() if getattr(value, "dtype", None) != np.dtype(object) else _plain(list(value))
+    is_nested = isinstance(value, list | tuple) and not all(map(np.isscalar, itertools.islice(value, 1)))
+    return list(map(_plain, value)) if is_nested else value
 
-    return repr([{name: plain(value) for name, value in row.items()} for row in values.in_rows(rows)])
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return one == other or repr(one) == repr(other)  # NaN equals nothing

@@ -3,6 +3,9 @@
 Each row of the files becomes an *envelope*: its key and its place, with a list of the rows that the steps have made of
 it. A filter leaves that list empty, and the envelope goes on. So a stream sees the same rows, in the same blocks, as it
 would with no step at all. A block of envelopes travels as one value, a *parcel*, which Ray cannot cut or join.
+
+Ray fills a step's batches from several blocks if one has too few rows. So before such a step, a parcel is followed by
+nulls, which make its block as long as the rows in it. The step then gets the rows that it would get from Ray.
 """
 
 from typing import NamedTuple
@@ -14,11 +17,12 @@ from raysplit.arrow import columns, convert, fingerprint, join, objects
 from raysplit.arrow.canonical import canonical
 from raysplit.arrow.columns import AT, BLOCK_KEY, FILE, FILE_KEY, MARK, PRODUCTS, RECORD, SHARE
 from raysplit.arrow.units import from_bytes, to_bytes
-from raysplit.files import values
+from raysplit.files import partitions, values
 from raysplit.files.rows import UnreadableRowError, expanded, records_of
 from raysplit.files.spelling import keys_by_value
 
 _PARCEL = "__raysplit_parcel"
+NONE = pa.table({_PARCEL: pa.array([], pa.large_binary())})
 
 
 class Contents(NamedTuple):
@@ -33,53 +37,65 @@ class Contents(NamedTuple):
         """By envelope: whether its rows are known to have been made of its own row of the files."""
         return self.envelopes[BLOCK_KEY].to_numpy() == 0
 
-    def with_rows(self, rows: pa.Table, made_of: np.ndarray | None) -> "Contents":
-        """Returns it after a step. For each of the step's rows, `made_of` has the one that it came from, if known."""
-        if made_of is None:
-            return self._unfollowed(rows)
+    def with_rows(self, rows: pa.Table, made_of: np.ndarray) -> "Contents":
+        """Returns it after a step. For each of the step's rows, `made_of` has the one that it came from."""
         parents = self.parents[made_of]
         if (np.diff(parents) >= 0).all():
             return Contents(self.envelopes, rows, parents)
         order = np.argsort(parents, kind="stable")
         return Contents(self.envelopes, rows.take(order), parents[order])
 
-    def _unfollowed(self, rows: pa.Table) -> "Contents":
-        """The rows are spread over the envelopes, which lose their places and are known only as a whole block."""
+    def with_rows_of_all(self, rows: pa.Table, may_span_blocks: bool) -> "Contents":
+        """The rows are spread over the envelopes, which lose their places and are known only as a whole.
+
+        One block may be trained without the next. So rows that span blocks are also known by their values.
+        """
         envelopes = self.envelopes
         is_sound = ~_are_bad(envelopes)
         sound = np.flatnonzero(is_sound)
         parents = sound[np.arange(len(rows)) * len(sound) // max(1, len(rows))]
-        if not self.is_followed.all():
+        if not (self.is_followed.all() or may_span_blocks):
             return Contents(envelopes, rows, parents)
         keys = envelopes[FILE_KEY].to_numpy()
-        block_key = fingerprint.mix(keys + np.arange(len(keys), dtype=np.uint64)).sum(keepdims=True) | np.uint64(1)
+        known = np.append(keys, keys_by_value(canonical(rows))) if may_span_blocks and len(rows) else keys
+        block_key = fingerprint.mix(known + np.arange(len(known), dtype=np.uint64)).sum(keepdims=True) | np.uint64(1)
         changed = {
             FILE_KEY: pa.array(np.where(is_sound, fingerprint.mix(keys + block_key), keys)),
             BLOCK_KEY: pa.array(np.where(is_sound, block_key, np.uint64(0))),
-            FILE: columns.spread(columns.whole(envelopes[FILE].filter(~is_sound)), ~is_sound),
         }
         for name, column in changed.items():
             envelopes = envelopes.set_column(envelopes.column_names.index(name), name, column)
-        return Contents(envelopes, rows, parents)
+        return Contents(envelopes, rows, parents).without_places()
+
+    def without_places(self) -> "Contents":
+        """Only bad rows keep theirs."""
+        is_bad = _are_bad(self.envelopes)
+        files = columns.spread(columns.whole(self.envelopes[FILE].filter(is_bad)), is_bad)
+        return self._replace(envelopes=self.envelopes.set_column(self.envelopes.column_names.index(FILE), FILE, files))
 
 
-def sealed(block: pa.Table) -> pa.Table:
+def sealed(block: pa.Table, is_as_long_as_its_rows: bool = False) -> pa.Table:
     """Returns a block from `read_files` as a parcel. A bad row's envelope is empty, and carries that row's text."""
     block = canonical(block)
     if not len(block):
-        return pa.table({_PARCEL: pa.array([], pa.large_binary())})
-    is_bad = _find_bad_rows(block)
+        return NONE
+    is_bad = find_bad_rows(block)
     envelopes = block.select([name for name in (FILE, AT, MARK, SHARE) if name in block.column_names])
     envelopes = envelopes.append_column(FILE_KEY, pa.array(keys_by_value(columns.without_places(block))))
     envelopes = envelopes.append_column(BLOCK_KEY, pa.array(np.zeros(len(block), np.uint64)))
     if is_bad.any():
         envelopes = envelopes.append_column(RECORD, columns.spread(columns.whole(block[RECORD].filter(is_bad)), is_bad))
         block = block.filter(~is_bad)
-    rows = columns.without_places(block if RECORD in block.column_names else expanded(block))
-    return packed(Contents(envelopes, rows, np.flatnonzero(~is_bad)))
+    if RECORD not in block.column_names:
+        rows = columns.without_places(expanded(block))
+    elif partitions.are_in(block):  # those are known by the places, which stay with the envelopes
+        rows = values.table_of_rows(values.in_rows(block))
+    else:
+        rows = columns.without_places(block)
+    return packed(Contents(envelopes, rows, np.flatnonzero(~is_bad)), is_as_long_as_its_rows)
 
 
-def _find_bad_rows(block: pa.Table) -> np.ndarray:
+def find_bad_rows(block: pa.Table) -> np.ndarray:
     def is_bad(rows: pa.Table) -> list[bool]:
         try:
             records_of(rows)
@@ -97,13 +113,29 @@ def _are_bad(envelopes: pa.Table) -> np.ndarray:
     return columns.present_in(columns.whole(envelopes[RECORD]))
 
 
-def packed(contents: Contents) -> pa.Table:
+def packed(contents: Contents, is_as_long_as_its_rows: bool) -> pa.Table:
     """Returns the parcel."""
     envelopes, rows, parents = contents
     offsets = np.searchsorted(parents, np.arange(len(envelopes) + 1))
     structs = columns.whole(rows.to_struct_array()) if len(rows) and rows.num_columns else pa.nulls(0)
     products = pa.LargeListArray.from_arrays(offsets if len(structs) else 0 * offsets, structs)
-    return pa.table({_PARCEL: pa.array([to_bytes(envelopes.append_column(PRODUCTS, products))], pa.large_binary())})
+    nulls = [None] * (len(rows) - 1 if is_as_long_as_its_rows else 0)
+    return _of_values([to_bytes(envelopes.append_column(PRODUCTS, products)), *nulls])
+
+
+def _of_values(parcels: list[bytes | None]) -> pa.Table:
+    return pa.table({_PARCEL: pa.array(parcels, pa.large_binary())})
+
+
+def one_for_each_block(parcel: pa.Table, block_rows: int) -> pa.Table:
+    """Cuts a parcel that was made of several. Only the first keeps its marks, so a read never starts among them."""
+    envelopes = envelopes_in(parcel)
+    blocks = [
+        envelopes.take(np.arange(len(envelopes))[at : at + block_rows]) for at in range(0, len(envelopes), block_rows)
+    ]
+    return _of_values(
+        [to_bytes(columns.without(each, [MARK]) if number else each) for number, each in enumerate(blocks)]
+    )
 
 
 def is_parcel(block: pa.Table) -> bool:
@@ -111,7 +143,7 @@ def is_parcel(block: pa.Table) -> bool:
 
 
 def envelopes_in(parcels: pa.Table) -> pa.Table:
-    return join.concat([from_bytes(parcel.as_buffer()) for parcel in parcels[_PARCEL]])
+    return join.concat([from_bytes(parcel.as_buffer()) for parcel in parcels[_PARCEL].drop_null()])
 
 
 def are_envelopes(table: pa.Table) -> bool:

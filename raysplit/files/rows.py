@@ -17,6 +17,7 @@ from raysplit.arrow import columns, convert, objects
 from raysplit.arrow.columns import AT, FILE, RECORD
 from raysplit.arrow.convert import Row
 from raysplit.errors import InputError, RaysplitError
+from raysplit.files import partitions
 from raysplit.files.find import File, find_files
 from raysplit.files.limits import MAX_NESTING, TOO_DEEP, is_too_deep
 from raysplit.safe_text import printable
@@ -111,7 +112,8 @@ def _parsed(text: str, blobs: list[bytes], place: Place | None, numbers_as_text:
         raise UnreadableRowError(place, 'is not an object. Write each row as {"text": "..."}.')
     if text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(list(row.values())):
         raise UnreadableRowError(place, TOO_DEEP)
-    return row
+    of_folders = partitions.of_file(place.file) if place else None
+    return row | {key: value for key, value in of_folders.items() if key not in row} if of_folders else row
 
 
 def is_turn(value: Any) -> bool:
@@ -132,6 +134,7 @@ def expanded(table: pa.Table, only: str | None = None) -> pa.Table:
     """The table with its rows' own columns, or the `only` one, beside the hidden ones."""
     if FILE not in table.column_names:
         return table
+    table = table if RECORD in table.column_names else partitions.added_to(table)
     found: dict[str, Any] = {}
     for field in table.schema:
         if only in (None, field.name) and columns.holds(field.type, lambda kind: isinstance(kind, pa.JsonType)):

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raysplit.arrow import canonical, columns, convert, json_values, objects, tensors
+from raysplit.arrow import canonical, columns, convert, join, json_values, objects, tensors
 from raysplit.arrow.columns import RECORD
 from raysplit.arrow.convert import Row
 from raysplit.cluster import compat
 from raysplit.files.rows import expanded, records_of
 
-Types = Mapping[str, pa.DataType]
+Types = Mapping[str, pa.DataType | None]  # None for a column whose type does not show
 
 
 def in_columns(table: pa.Table, usual: Types | None = None) -> pa.Table:
@@ -28,21 +28,21 @@ def in_columns(table: pa.Table, usual: Types | None = None) -> pa.Table:
     return pa.table(arrays, metadata=table.schema.metadata)
 
 
-def in_rows(table: pa.Table) -> list[Row]:
-    """Returns the rows as dicts. As in Ray, a key that only some rows have is None in the others."""
+def in_rows(table: pa.Table, usual: Iterable[str] = ()) -> list[Row]:
+    """Returns the rows as dicts. As in Ray, a key that only some rows have, or a `usual` one, is None in the others."""
     if RECORD not in table.column_names:
         return in_columns(table).to_pylist()
     rows = _records(table)
-    absent = dict.fromkeys(columns.names_of_all(rows))
+    absent = dict.fromkeys([*columns.names_of_all(rows), *usual])
     return [row if len(row) == len(absent) else absent | row for row in rows]
 
 
 def types_of(sample: pa.Table) -> Types:
-    """Returns the types of those columns of some rows from JSON or CSV that show theirs."""
+    """Returns the types of the columns of some rows from JSON or CSV."""
     if RECORD not in sample.column_names:
         return {}
     schema = in_columns(sample).schema
-    return {field.name: field.type for field in schema if not columns.holds(field.type, pa.types.is_null)}
+    return {field.name: None if columns.holds(field.type, pa.types.is_null) else field.type for field in schema}
 
 
 def _records(table: pa.Table) -> list[Row]:
@@ -134,6 +134,14 @@ def table_of_batch(batch: Any) -> pa.Table:
         return table
     exact = {name: list(own[name]) if name in changed else convert.to_values(table[name]) for name in own}
     return _as_records([dict(zip(exact, values, strict=True)) for values in zip(*exact.values(), strict=True)])
+
+
+def joined(tables: Sequence[pa.Table]) -> pa.Table:
+    """Joins what a function has made. A plain join would turn the 2 of one table into the 2.0 of another."""
+    tables = [table for table in tables if len(table)]
+    if all(table.schema == tables[0].schema for table in tables):
+        return join.concat(tables)
+    return table_of_rows([row for table in tables for row in in_rows(table)])
 
 
 def _columns_of(batch: Any) -> Mapping[str, Any]:

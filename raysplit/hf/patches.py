@@ -6,6 +6,7 @@ Each of those is made when its library is imported, so this module imports nothi
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -36,11 +37,13 @@ PATCHES = (
     Patch("CheckpointManager", "setup_signal_handler", "hf.patches", "Ray's training thread can set no handler"),
     Patch("Trainer", "__init__", "hf.patches", "takes a stream with no max_steps, and an FSDP2 model that saves"),
     Patch("Trainer", "train, evaluate, predict", "hf.patches", "refuse a stream until the trainer is prepared"),
+    Patch("Accelerator", "gather", "hf.patches", "takes a torch loop's uneven batches, and leaves out fillers"),
     Patch("TRL's trainers", "__new__", "hf.patches", "those that cannot run on a stream are refused before they hang"),
     Patch("TRL's trainers", "__init__, _prepare_dataset", "hf.patches", "see a stream's first row as they will get it"),
     Patch("TRL's trainers", "_prepare_dataset, completion_only_loss", "hf.patches", "prepare each source by itself"),
     Patch("TRL's configs", "dataloader_num_workers, save_only_model", "hf.patches", "are hidden from a constructor"),
     # For the whole process, once they are needed.
+    Patch("Ray", "shutdown", "cluster.reading", "first ends the reads that would run into a stopped cluster"),
     Patch("PreTrainedTokenizerBase", "__call__, encode", "hf.patches", "wait while a map runs on another thread"),
     Patch("AttentionInterface, AttentionMaskInterface", "register", "hf.fold.attention", "get one more name"),
     Patch("Ray", "enable_auto_connect", "cluster.compat", "a read's late clean-up must not start a new cluster"),
@@ -139,6 +142,21 @@ def _leave_signals_to_the_main_thread(module: Any) -> None:
             set_up(manager)
 
     module.CheckpointManager.setup_signal_handler = on_the_main_thread
+
+
+@wrapt.when_imported("accelerate.accelerator")
+def _gather_uneven_batches(module: Any) -> None:
+    """On values of two shapes, gloo would abort the worker, and NCCL would hang."""
+    gather = module.Accelerator.gather
+
+    @functools.wraps(gather)
+    def of_any_batch(accelerator: Any, tensor: Any) -> Any:
+        loops = sys.modules.get("raysplit.stream.batch.gather")
+        latest = loops and loops.Gathering.of_the_latest_loop()
+        as_it_was = functools.partial(gather, accelerator)
+        return latest.in_place_of(as_it_was, tensor) if latest else as_it_was(tensor)
+
+    module.Accelerator.gather = of_any_batch
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Stream state versions 1 to 3, as the values of today's.
+"""Stream state versions 1 to 4, as the values of today's.
 
 Up to version 3, some rows had other keys, which `row_keys.py` makes.
 
@@ -24,6 +24,7 @@ HEADERS = {
     2: ("version", "epoch", "step", "finished", "settings", "updates_before", "sources", "pools", "carries"),
     3: ("version", "epoch", "step", "finished", "settings", "counter", "by", "sources", "plan"),
 }
+OF_VERSION_4 = "of version 4: "  # before the hash of steps whose dropped rows are recorded as trained ones are
 _UNCHANGED = ("first_read", "id_column", "reading", "goal", "taken", "served", "weight")
 _SOURCE_DEFAULTS = {
     **dict.fromkeys(("id_column", "first_read", "rows", "kept_from")),
@@ -46,8 +47,10 @@ def upgraded(
     old: OldState, has_transform: bool, with_bytes: Callable[..., Any], read_table: Callable[[bytes], pa.Table]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the values and the settings as today's version has them, for a stream that `has_transform` or not."""
-    values = with_bytes(old.header, old.read) if old.version == 3 else _as_version_3(*old, read_table)
-    sources = [[name, _source_of_today(own)] for name, own in values["sources"]]
+    values = with_bytes(old.header, old.read) if old.version >= 3 else _as_version_3(*old, read_table)
+    if old.version == 4:
+        return values | {"sources": [[name, _as_version_5(own)] for name, own in values["sources"]]}, old.settings
+    sources = [[name, _as_version_5(_as_version_4(own))] for name, own in values["sources"]]
     # SFT's rows that came with their tokens had no transform, and now have one. Without one the ledger holds only
     # trained rows, so adding it is safe.
     transform = old.settings["transform"] or has_transform
@@ -55,7 +58,17 @@ def upgraded(
     return {"by": None, **values, "sources": sources}, settings
 
 
-def _source_of_today(old: dict[str, Any]) -> dict[str, Any]:
+def _as_version_5(source: dict[str, Any]) -> dict[str, Any]:
+    """A point to seek to now holds only under the steps that it was found under."""
+    steps = source["ray_steps"]
+    if steps not in ("", "not followed"):
+        for _, record in source["records"]:
+            record["jump"] = record["jump"] and [*record["jump"][:3], f"{record['jump'][3]} {steps}"]
+        steps = OF_VERSION_4 + steps
+    return source | {"ray_steps": steps, "files": None, "is_tied": False}
+
+
+def _as_version_4(old: dict[str, Any]) -> dict[str, Any]:
     source: dict[str, Any] = _SOURCE_DEFAULTS | old
     records = [[of_pass, _record_of_today(each, source["id_column"])] for of_pass, each in old["records"]]
     return {**source, "records": records, "key_kind": BY_TEXT if records else "", "ray_steps": "not followed"}

@@ -62,6 +62,7 @@ class Stream:
         self._placement = placement
         self._name = name
         self._comm = comm
+        self._is_a_loops = comm is None  # and not a trainer's
         self._findings = Findings(list(inputs.parts), options.is_evaluation)
         self._wait_watch = WaitWatch()
         self._ledger_parts: LedgerParts | None = None  # without them, a state holds every key
@@ -117,6 +118,15 @@ class Stream:
 
     def __bool__(self) -> bool:
         return True
+
+    def gather(self, values: Any) -> Any:
+        """Collective. All ranks' values for the batch just yielded, joined along the first dimension.
+
+        Fillers are left out. It takes a tensor, or a tuple or dict of them.
+        """
+        if self._epoch is None or self._epoch.step is None:
+            raise InputError("gather is for the batch just yielded, and there has been none. Call it in the loop.")
+        return self._epoch.gathering.gather(values)
 
     def close(self) -> None:
         """Stops reading. `state_dict()` still works afterwards."""
@@ -227,8 +237,9 @@ class Stream:
         batches = replace(self.batches, step_room=fitted.room)
         self.options = replace(self.options, batches=batches, footprints=fitted.footprints)
 
-    def keep_on_the_host(self) -> None:
-        """The trainer sends each batch to its device itself, once it has laid it out."""
+    def serve_a_trainer(self) -> None:
+        """It sends each batch to its device itself, once it has laid it out. And it gathers for itself."""
+        self._is_a_loops = False
         self._placement = Placement(pin_memory=self._placement.pin_memory)
 
     def keep_left_out(self) -> None:
@@ -302,7 +313,9 @@ class Stream:
             scheduler = self._open_scheduler(meeting, agreed)
             left_out = self._findings.left_out
             left_out.begin_epoch()
-            self._epoch = Epoch(scheduler, self.options, agreed.groups, self._position, meeting, left_out)
+            self._epoch = Epoch(
+                scheduler, self.options, agreed.groups, self._position, meeting, left_out, self._is_a_loops
+            )
             self._is_in_epoch = True
             yield from self._epoch.run(self.collator, self._placement, self._wait_watch)
         self._go_to_next_epoch()

@@ -21,7 +21,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = {"train": 41, "eval": 7}
 # What the examples on a page leave behind, on each rank.
 OUTCOMES = {
-    "migration": "packs.stats.rows, trainer.state.log_history[-1]['stream/rows']",
+    "migration": "packs.stats.rows, trainer.state.log_history[-1]['stream/rows'], errors",
     "trainer": "sorted(by_id), trainer.state.epoch",
     "resume": "seen",
     "balancing": "batches.stats.rows",
@@ -109,7 +109,8 @@ def outcomes(models, tmp_path_factory):
 
 @pytest.mark.ray
 def test_the_examples_in_the_docs_do_what_they_say(outcomes):
-    packed, trained = zip(*outcomes["migration"], strict=True)
+    packed, trained, errors = zip(*outcomes["migration"], strict=True)
+    assert sorted(errors[0]) == list(range(7)) and errors[0] == errors[1]
     assert (sum(packed), trained) == (41, (82, 82))
     assert outcomes["trainer"] == [(list(range(7)), 2)] * 2
     assert sorted(sum(outcomes["resume"], [])) == list(range(41))

@@ -1,8 +1,10 @@
 """Ray Data's own steps after `read_files`, on real Ray, with ranks as threads."""
 
 import json
+import random
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -11,9 +13,10 @@ import torch
 from ray.data.expressions import col
 
 import raysplit
-from raysplit.cluster import pipeline
+from raysplit.cluster import compat, pipeline
 from raysplit.cluster.shard import checked
 from raysplit.health.logs import warn_once
+from raysplit.hf.data.sizes import Size
 from tests.helpers import pipelines as own
 from tests.helpers.places import SAMPLES
 from tests.helpers.records import line_numbers, write_lines
@@ -155,7 +158,7 @@ STEPS = {
             own.Scaled, fn_constructor_args=[1], batch_size=512, compute=ray.data.ActorPoolStrategy(size=1)
         ),
         Counter(range(1, len(ROWS) + 1)),
-        True,
+        False,
     ),
 }
 
@@ -171,12 +174,159 @@ def test_every_row_comes_once_through_a_resume_and_has_its_own_place_or_none(pat
         assert first + rest == leg(step(shuffled(path)))[0]
 
 
-def test_a_changed_filter_repeats_nothing_and_is_told_of(path, caplog):
+def test_a_changed_filter_trains_the_rows_that_now_pass(path):
     first, _, _, state = leg(usual(path), stop=40)
-    rest = leg(shuffled(path).filter(lambda row: row["quality"] < 1).map_batches(own.tokenise), 1, state)[0]
-    trained = tokens(first + rest)
-    assert trained <= wanted(ROWS) and wanted(row for row in ROWS if row["quality"] == 0.5) <= trained
-    assert "steps on the data set have changed" in caplog.text
+    rest = leg(shuffled(path).filter(lambda row: row["quality"] < 2).map_batches(own.tokenise), 1, state)[0]
+    assert tokens(first + rest) == wanted(ROWS)
+
+
+def drawn(folder, names, reader="read_files", seed=0):
+    if reader == "read_parquet":
+        rows = ray.data.read_parquet(str(folder / "rows.parquet"))
+    else:
+        shuffle = {"shuffle": seed is not None, "seed": seed}
+        rows = raysplit.read_files(folder / ("rows.jsonl" if reader == "read_files" else reader), **shuffle)
+    for method, function, size in map(own.CATALOGUE.get, names):
+        more = {"batch_size": size, "zero_copy_batch": False} if method == "map_batches" else {}
+        more |= {"compute": ray.data.ActorPoolStrategy(size=1)} if isinstance(function, type) else {}
+        rows = getattr(rows, method)(function, **more)
+    return rows
+
+
+def rows_of(dataset, world=1, state=None, stop=None):
+    shards = [each["rows"] for each in raysplit.DataConfig().configure({"rows": dataset}, world, None, None)]
+
+    def body(stream):
+        if state:
+            stream.load_state_dict(state)
+        rows = Counter()
+        for batch in stream:
+            values = [dict(zip(batch, each, strict=True)) for each in zip(*batch.values(), strict=True)]
+            rows.update(map(own.plain, values[: stream.step.size]))
+            if stream.step.index + 1 == stop:
+                break
+        return rows, stream.state_dict()
+
+    rows, states = zip(*run(shards, body, batch_size=12 // world, collate_fn=dict, timeout=120), strict=True)
+    return sum(rows, Counter()), through_a_file(states[0])
+
+
+@pytest.fixture(scope="module")
+def catalogue(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("catalogue")
+    write_lines(folder / "rows.jsonl", own.catalogue_rows(1500))
+    pq.write_table(pa.Table.from_pylist(own.catalogue_rows(1500, False)), folder / "rows.parquet")
+    return folder
+
+
+def at_random(number):
+    rng = random.Random(number)
+    names = rng.choices([name for name in own.CATALOGUE if name != "raise"], k=rng.randint(1, 3))
+    draw = names, rng.choice(["read_files", "rows.parquet"]), rng.choice([None, 0])
+    return pytest.param(*draw, marks=pytest.mark.soak, id=f"draw {number}")
+
+
+@pytest.mark.parametrize(
+    ("names", "reader", "seed"),
+    [
+        (["few", "join"], "read_files", 0),
+        (["filter", "in place", "join many"], "rows.parquet", None),
+        (["few", "counting class", "picture"], "read_files", None),
+        (["state", "rare key"], "read_files", 0),
+        (["drop", "upper"], "read_parquet", None),
+        *map(at_random, range(60)),
+    ],
+)
+def test_a_stream_gives_the_rows_of_take_all_also_across_a_resume(catalogue, names, reader, seed):
+    expected = Counter(map(own.plain, drawn(catalogue, names, reader, seed).take_all()))
+    if not expected:
+        pytest.skip("these steps leave no rows")
+    first, state = rows_of(drawn(catalogue, names, reader, seed), 2, stop=max(1, expected.total() // 25))
+    assert first + rows_of(drawn(catalogue, names, reader, seed), 1, state)[0] == expected
+
+
+def test_what_ray_would_lose_or_draw_again_is_refused(catalogue):
+    with pytest.raises(Exception, match="ZeroDivisionError: row 301"):
+        list(raysplit.iter_torch_batches(drawn(catalogue, ["raise"])))
+    forgiving = drawn(catalogue, ["raise"])
+    forgiving.context.max_errored_blocks = -1
+    with pytest.raises(ValueError, match="one row that fails takes its whole block"):
+        list(raysplit.iter_torch_batches(forgiving))
+    path = catalogue / "rows.parquet"
+    for limited in (
+        lambda: raysplit.read_files(path, shuffle=True).limit(100),
+        lambda: ray.data.from_items(own.catalogue_rows(200, False)).random_shuffle().limit(100),
+    ):
+        stream = raysplit.iter_torch_batches(limited(), batch_size=10)
+        next(iter(stream))
+        resumed = raysplit.iter_torch_batches(limited(), batch_size=10)
+        resumed.load_state_dict(stream.state_dict())
+        with pytest.raises(ValueError, match="depend on their order.*no seed"):
+            list(resumed)
+
+
+def test_a_shuffle_that_was_not_asked_for_comes_after_a_step_that_sees_neighbours(catalogue):
+    def shuffled_rows(names):
+        stream = raysplit.iter_torch_batches(drawn(catalogue, names, seed=None), batch_size=100)
+        stream.shuffle(0)
+        return [text for batch in stream for text in batch["text"]]
+
+    passages = [row["text"] for row in drawn(catalogue, ["join"], seed=None).take_all()]
+    found = shuffled_rows(["join"])
+    assert found != passages and sorted(found) == sorted(passages)
+
+
+def test_a_second_stream_on_a_shard_gets_the_order_of_the_first(path):
+    (shard,) = shuffled(path).streaming_split(1)
+
+    def two_epochs():
+        stream = raysplit.iter_torch_batches(shard, batch_size=500)
+        return [[n for batch in stream for n in batch["n"].tolist()] for _ in range(2)]
+
+    first = two_epochs()
+    assert first[0] != first[1] and two_epochs() == first
+
+
+def test_a_key_that_few_rows_have_is_none_in_every_block(catalogue):
+    rows = raysplit.read_files(catalogue / "rows.jsonl").filter(lambda row: row["rare"] != "?")
+    rows = rows.select_columns(["n", "rare"]).with_column("rare", col("rare").fill_null("-"))
+    found = [each for batch in raysplit.iter_torch_batches(rows) for each in batch["rare"]]
+    assert found == ["-", "-", "*", *["-"] * 1497]
+
+
+def test_pictures_come_in_small_blocks_and_two_classes_are_told_apart(catalogue):
+    def load(row):
+        return {"picture": np.zeros((224, 224, 3), np.uint8)}
+
+    facts = pipeline.get_ready(checked(raysplit.read_files(catalogue / "rows.parquet").map(load)), 60)
+    assert 2 << 20 < facts.block_rows * 224 * 224 * 3 <= 8 << 20
+    two = checked(drawn(catalogue, ["state", "counting class", "counting class"]))
+    pipeline.get_ready(two, 60)
+    classes = [each.fn for each in pipeline._steps(compat.plan_of(two)) if isinstance(getattr(each, "fn", None), type)]
+    assert len({each.__qualname__ for each in classes}) == 3
+
+
+def test_a_chat_is_still_one_after_rays_numpy_format_and_a_mix_gets_its_rows(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+    pq.write_table(pa.Table.from_pylist([{"n": n, "messages": chat} for n in range(2000)]), tmp_path / "rows.parquet")
+    for read in (ray.data.read_parquet, raysplit.read_files):
+        rows = read(str(tmp_path / "rows.parquet")).map_batches(lambda batch: batch)
+        assert repr(raysplit.as_dataset(rows).head()["messages"]) == repr(chat)
+
+    class Same:
+        def __call__(self, batch):
+            return batch
+
+    rows = ray.data.read_parquet(str(tmp_path / "rows.parquet"))
+    pool = {"compute": ray.data.ActorPoolStrategy(size=1)}
+    parts = {
+        "a": rows.filter(own.is_rare),
+        "b": rows.filter(own.is_rare).map_batches(Same, **pool),
+        "c": rows.filter(expr=col("n") < 9),
+    }
+    shards = raysplit.DataConfig(repeatable=True).configure(parts, 1, None, None)[0]
+    stream = raysplit.iter_torch_batches(raysplit.mix(shards, weights=dict.fromkeys(parts, 1)))
+    assert Size(stream, footers=True).by_source[:2] == [200, 200] and Size(stream, footers=True).rows
 
 
 def test_a_seeded_sample_is_the_same_in_any_order(path):

@@ -10,7 +10,7 @@ from raysplit.arrow import objects
 from raysplit.arrow.columns import RECORD
 from raysplit.cli.data.layout import Layout
 from raysplit.errors import InputError, missing_column
-from raysplit.files import parquet
+from raysplit.files import parquet, partitions
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import File
 from raysplit.files.records import Records
@@ -47,6 +47,11 @@ def choose_layout(dialect: Dialect, tried: Sequence[Layout], file: File) -> tupl
 
 
 def _columns(file: File, dialect: Dialect) -> list[str]:
+    own = _own_columns(file, dialect)
+    return list(dict.fromkeys([*own, *partitions.of_file(file.name)])) if own else []
+
+
+def _own_columns(file: File, dialect: Dialect) -> list[str]:
     if file.is_columnar:
         return parquet.read_footer(file).schema.names
     records = Records(file, dialect)

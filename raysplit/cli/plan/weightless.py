@@ -51,7 +51,7 @@ def weightless_trainer(job: Job, corpora: dict[str, Corpus]) -> Any:
         except (ValueError, RuntimeError) as error:
             raise InputError(f"{job.kind.prefix}Trainer cannot use these rows with {job.model}: {error}") from error
     if trainer.args.max_steps <= 0 and "scheduler" not in (job.training.get("deepspeed") or {}):
-        check_schedule(trainer, rows_known=True, steps_known=False)
+        check_schedule(trainer, uncounted=None, steps_known=False)
     return trainer
 
 

@@ -91,7 +91,7 @@ def _users_stream(args: Any, groups: Parallelism, stream: Stream, purpose: Purpo
         _check_sizes(args, stream.batches)
     elif stream.batches.is_mixed:
         stream = stream.for_evaluation(purpose.name)
-    stream.keep_on_the_host()
+    stream.serve_a_trainer()
     if groups.group_size > 1:
         stream.join_group(groups.leader(args.process_index, purpose.is_training))
     if groups.sequence > 1:

@@ -51,6 +51,14 @@ class Size:
         self.rows = _rows_of_a_mix(stream.mixing, self.by_source) if is_mixed else self.by_source[0]
         self.is_counted = not is_mixed and self._sources[""].is_counted
 
+    @property
+    def uncounted(self) -> str | None:
+        """Names the data whose rows keep the epoch's from being known."""
+        if self.rows is not None:
+            return None
+        name = next(name for name, each in self._sources.items() if not each.rows)
+        return f"the source {name!r}" if name else "the training set"
+
     def errors(self) -> Iterator[Misjudged]:
         """Gives each source whose size has turned out wrong, and that does not correct it by itself."""
         for (name, size), read in zip(self._sources.items(), self._stream.rows_read(), strict=True):

@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raysplit.arrow import objects
 from raysplit.arrow.convert import Row
 from raysplit.errors import JobError
+from raysplit.files.following import gives_the_same_backwards
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.trl.accounting import Accountant, sides_of
 from raysplit.plan.items import ITEM
 from raysplit.record.notes import Note
 from raysplit.record.origins import Origin
 from raysplit.stream.batch.stats import Stats
-from raysplit.stream.read.row_order import OrderCheck
 from raysplit.stream.read.transform import note_on, products_of
 
 _LACKING_ROWS = 8  # if so many lack a column that a call reads, and no row has had it, the job lacks it
@@ -53,7 +52,6 @@ class Tracer:
         tokenizing = recipe.find("tokenize_fn")
         tokenizer = tokenizing and tokenizing.keywords["fn_kwargs"]["processing_class"]
         self._accountant = Accountant(tokenizer, recipe.silenced, recipe.accounted, is_thorough)
-        self._order_checks = [OrderCheck() for _ in recipe.calls]
         self._has_passed: set[int] = set()  # the calls that have made a row
 
     def __call__(self, job: Work) -> tuple[Outcome, Stats]:
@@ -83,7 +81,7 @@ class Tracer:
         notes = [given[n].note(error) for n, error in failures.items()]
         good = [n for n in range(len(given)) if n not in failures]
         if call.method != "spread" and (parents is None or call.keywords.get("batched")):
-            among_good = self._parents(index, call, [given[n] for n in good], rows)
+            among_good = self._parents(call, [given[n] for n in good], rows)
             parents = among_good and [good[n] for n in among_good]
         if call.method in ("filter", "convert") and len(rows) < len(good):
             stats.dropped += len(good) - len(rows)
@@ -102,7 +100,7 @@ class Tracer:
         notes += [given[n].note(call.drops) for n in gone if n not in failures]
         return Outcome(made, [given[n] for n in gone], notes)
 
-    def _parents(self, index: int, call: Call, given: list[Traced], rows: list[Row]) -> list[int] | None:
+    def _parents(self, call: Call, given: list[Traced], rows: list[Row]) -> list[int] | None:
         """For each row that a batched call has made, the one that it came from. None if that cannot be told."""
         if call.method == "filter":  # it hands on the very values that it was given
             candidates = iter(enumerate(given))
@@ -113,11 +111,13 @@ class Tracer:
         if len(rows) != len(given):
             return None
 
-        def is_the_same_alone(n: int) -> bool:
-            alone = _singly(call).trace([given[n].row]).rows
-            return objects.from_values(alone).equals(objects.from_values([rows[n]]))
+        def again(tried: np.ndarray) -> list[Row]:
+            return call.trace([given[n].row for n in tried]).rows
 
-        return list(range(len(rows))) if self._order_checks[index].holds(len(rows), is_the_same_alone) else None
+        is_in_order = len(rows) < 2 or gives_the_same_backwards(
+            [range(len(rows))], lambda tried: [rows[n] for n in tried], again
+        )
+        return list(range(len(rows))) if is_in_order else None
 
 
 def _singly(call: Call) -> Call:

@@ -25,8 +25,11 @@ _BY_PROGRESS = {
 }
 
 
-def check_schedule(trainer: TrainerMixin, rows_known: bool, steps_known: bool) -> None:
-    """Asks for `max_steps` where a run without it could not do what its settings say."""
+def check_schedule(trainer: TrainerMixin, uncounted: str | None, steps_known: bool) -> None:
+    """Asks for `max_steps` where a run without it could not do what its settings say.
+
+    `uncounted` names the data whose number of rows is not known, if there is any.
+    """
     args = trainer.args
     if not steps_known and (reason := _needs_steps(trainer)):
         raise InputError(
@@ -40,9 +43,9 @@ def check_schedule(trainer: TrainerMixin, rows_known: bool, steps_known: bool) -
         needs.append(f'the "{_kind(args)}" learning-rate schedule')
     if deepspeed_needs_steps(trainer):
         needs.append('DeepSpeed\'s scheduler with "auto" steps')
-    if needs and not rows_known:
+    if needs and uncounted:
         raise InputError(
-            f"Ray's metadata does not say how many rows the training set has, and {' and '.join(needs)} cannot do "
+            f"Ray's metadata does not say how many rows {uncounted} has, and {' and '.join(needs)} cannot do "
             "without. Set max_steps, or pass as_dataset(shard, num_rows=...), where an estimate will do. "
             'The "constant" schedule needs neither.'
         )

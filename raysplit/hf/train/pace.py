@@ -38,7 +38,7 @@ class Pace:
         has_ray_steps = any(each.followed_steps for each in stream.facts)
         self._is_exact = self._size.is_counted and not (changes_the_count or has_ray_steps)
         if not self._has_max_steps:
-            learning_rate.check_schedule(trainer, self.rows is not None, self._is_exact)
+            learning_rate.check_schedule(trainer, self._size.uncounted, self._is_exact)
         self.sets_the_rate = learning_rate.follows_progress(trainer)
         self._deepspeed = None
         if not (self._has_max_steps or self._is_exact) and learning_rate.deepspeed_needs_steps(trainer):

@@ -35,7 +35,7 @@ NO_LOSS_FIX = (
 )
 _ONLY_A_BUFFER = (
     "Nothing shuffles the training set, so it gets a buffer, which mixes only rows that lie within some thousands of "
-    "each other. To shuffle all of it, read it with raysplit.read_files."
+    "each other. To shuffle all of it, read it with raysplit.read_files(..., shuffle=True, seed=0)."
 )
 _PATIENCE = 50  # updates without any loss, from the start, after which a run is stopped
 

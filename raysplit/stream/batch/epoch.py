@@ -19,6 +19,7 @@ from raysplit.record.origins import labels_of
 from raysplit.stream.batch.collate import Collator
 from raysplit.stream.batch.device import Placement
 from raysplit.stream.batch.epoch_stats import EpochStats
+from raysplit.stream.batch.gather import Gathering
 from raysplit.stream.batch.move import Delivery, move_units
 from raysplit.stream.batch.stats import Stats
 from raysplit.stream.batch.step import RoundLabels, Span, Step
@@ -39,6 +40,7 @@ class Epoch:
         start: Position,
         meeting: Meeting,
         left_out: LeftOutRows,
+        is_a_loops: bool,
     ) -> None:
         self.sources = scheduler.sources
         self.step: Step | None = None  # the batch just yielded
@@ -49,6 +51,7 @@ class Epoch:
         self._meeting = meeting
         self._pulse = meeting.comm.pulse
         self._stats = EpochStats(scheduler.sources, options, groups, meeting, left_out)
+        self.gathering = Gathering(meeting, self._stats.counts_batches, is_a_loops)
         self._next_step = start.step  # within the epoch
         self._schedule: Schedule | None = None  # of the round under way
         self._round_rows = EMPTY  # this rank's
@@ -106,10 +109,12 @@ class Epoch:
         own_sizes = schedule.sizes[:, self._groups.dp_rank_of[self._meeting.rank]]
         unit_bounds = columns.offsets_of(own_sizes)
         steps = self._steps(schedule, own_sizes, delivery.units.bounds)
+        are_even = (schedule.sizes == schedule.sizes[:, :1]).all(axis=1).tolist()
         for batch, (step, rows) in zip(maker.batches(delivery, unit_bounds.tolist()), steps, strict=True):
             if self._round_steps == 0 and self._options.prefetch_batches:
                 self._scheduler.prefetch()  # only now, or making the first batch would have to share the GIL with it
             self.step = step
+            self.gathering.note_step(step.size, are_even[self._round_steps])
             self._round_steps += 1
             self._next_step += 1
             self._stats.add_step(step, rows)

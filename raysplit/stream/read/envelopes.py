@@ -1,11 +1,13 @@
 """Taking the rows that Ray Data's steps have made out of their envelopes. `files/parcels.py` explains those."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow import columns
-from raysplit.arrow.columns import AT, BLOCK_KEY, FILE, KEY, RECORD
-from raysplit.errors import InputError, JobError, missing_column
+from raysplit.arrow.columns import AT, BLOCK_KEY, FILE, FILE_KEY, KEY, RECORD
+from raysplit.errors import JobError, missing_column
 from raysplit.files import parcels
 from raysplit.files.rows import expanded, records_of
 from raysplit.plan.items import ROW, joined
@@ -17,7 +19,7 @@ from raysplit.stream.read.transform import Made, as_untraced
 _TAKEN_OUT = (DROPPED, "A step in Ray Data took it out.")
 
 
-def opened(given: Made, id_column: str | None, stats: Stats) -> Made:
+def opened(given: Made, id_column: str | None, keys_of_empty: Callable[[np.ndarray], np.ndarray], stats: Stats) -> Made:
     """Returns the rows in these envelopes. A row that is alone in its envelope keeps the envelope's item."""
     if RECORD in given.table.column_names:
         _, given = given.sifted(records_of)
@@ -25,6 +27,7 @@ def opened(given: Made, id_column: str | None, stats: Stats) -> Made:
     counts = np.bincount(contents.parents, minlength=len(given.items))
     taken_out = np.flatnonzero((counts == 0) & contents.is_followed).tolist()
     stats.dropped += len(taken_out)
+    given.items["key"][taken_out] = keys_of_empty(contents.envelopes[FILE_KEY].to_numpy()[taken_out]).view(np.int64)
     left_behind = given._replace(table=contents.envelopes).without(dict.fromkeys(taken_out, _TAKEN_OUT))
     is_spent = (counts > 1) | ~contents.is_followed
     rows = _with_ids(parcels.placed_rows(contents, (KEY, FILE, AT)), id_column)
@@ -52,14 +55,10 @@ def _with_ids(rows: pa.Table, id_column: str | None) -> pa.Table:
     return origins.with_ids(rows, columns.whole(with_id[id_column]))
 
 
-def check_whole(pulled: pa.Table, left: pa.Table) -> None:
-    """Raises if a resume has passed over only part of a block whose rows cannot be followed."""
+def is_a_block_cut(pulled: pa.Table, left: pa.Table) -> bool:
+    """Whether a resume has passed over only part of a block whose rows have no places."""
     if len(left) in (0, len(pulled)) or not parcels.are_envelopes(pulled):
-        return
+        return False
     before, after = pulled[BLOCK_KEY].to_numpy(), left[BLOCK_KEY].to_numpy()
     kept_blocks = after[after != 0]
-    if np.isin(before, kept_blocks).sum() > len(kept_blocks):
-        raise InputError(
-            "A map_batches in Ray Data has changed since the checkpoint, and its rows cannot be matched to those that "
-            "were trained. Change it back, with its batch_size. Or start the epoch again with ignore_data_skip=True."
-        )
+    return bool(np.isin(before, kept_blocks).sum() > len(kept_blocks))

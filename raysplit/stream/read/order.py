@@ -56,12 +56,14 @@ class Order(Protocol):
 class ByPosition:
     """A row's place is its position, whatever the number of ranks and their timing."""
 
-    def __init__(self, block_rows: int, source: str, options: SourceOptions, rank: int, world: int) -> None:
+    def __init__(
+        self, block_rows: int, source: str, options: SourceOptions, rank: int, world: int, is_fixed: bool = False
+    ) -> None:
         self._transform = options.transform
         self._rank = rank
         self._world = world
         # A batch of the transform's must not span two ranks, so a block holds whole ones.
-        batch_rows = options.transform.batch_rows if options.transform else 0
+        batch_rows = options.transform.batch_rows if options.transform and not is_fixed else 0
         self.block_rows = batch_rows * max(1, block_rows // batch_rows) if batch_rows else block_rows
         self.shuffle = None
         if options.shuffle_buffer:
@@ -141,9 +143,9 @@ class ByArrival:
 
 
 def choose_order(
-    block_rows: int | None, source: str, own: SourceOptions, options: Options, rank: int, world: int
+    block_rows: int | None, source: str, own: SourceOptions, options: Options, rank: int, world: int, is_fixed: bool
 ) -> Order:
-    """Returns the order of a source. It has `block_rows` if its shard is repeatable."""
+    """Returns the order of a source. It has `block_rows` if its shard is repeatable, and that size may be fixed."""
     if block_rows and options.keeps_order:
-        return ByPosition(block_rows, source, own, rank, world)
+        return ByPosition(block_rows, source, own, rank, world, is_fixed)
     return ByArrival(source, own, options.batches.whole_blocks, rank, world)

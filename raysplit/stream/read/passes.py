@@ -47,7 +47,9 @@ class Passes:
         self._order = order
         self._ledger = ledger
         self._first_read = at.first_read
-        self._seek_points = SeekPoints(shard.facts.signature, at.records, is_in_a_mix=bool(name))
+        # Other steps may let rows through that lie before any point.
+        signature = shard.facts.signature and f"{shard.facts.signature} {shard.facts.followed_steps}".rstrip()
+        self._seek_points = SeekPoints(signature, at.records, is_in_a_mix=bool(name))
         self._progress = ResumeProgress(name, self._seek_points.files_have_changed)
         self._estimate = RowEstimate()
         self._turnout = TurnoutCheck(name, own.id_column)
@@ -138,7 +140,7 @@ class Passes:
 
     def _turnout_of(self, of_pass: int) -> Turnout:
         return Turnout(
-            recorded=self._ledger.earlier_rows(of_pass),
+            recorded=0 if self._ledger.ray_steps.misses_no_row else self._ledger.earlier_rows(of_pass),
             found=self._ledger.found(of_pass),
             read=self.pulled,
             rows=self.expected_rows,

@@ -121,7 +121,7 @@ class RowPreparer:
 
     def _without_done(self, table: pa.Table) -> pa.Table:
         left = self._ledger.without_done(table)
-        envelopes.check_whole(table, left)
+        self._ledger.ray_steps.check(table, False, envelopes.is_a_block_cut(table, left))
         return left
 
     def _sort_out(self, tables: list[pa.Table]) -> tuple[list[pa.Table], list[MaybeDone], bool]:
@@ -131,6 +131,7 @@ class RowPreparer:
         has_stranger = False
         for table in map(self._add_keys, tables):
             found = self._ledger.look_up(table)
+            self._ledger.ray_steps.check(table, found.has_stranger, False)
             has_stranger |= found.has_stranger
             if found.maybe_done is None:
                 fresh.append(table)
@@ -157,7 +158,8 @@ class RowPreparer:
     def _transformed(self, chunk: pa.Table, stats: Stats) -> Made:
         given = without_excluded(Made(chunk.drop_columns([PASS, POSITION]), _items_of(chunk)), self._excluded)
         if parcels.are_envelopes(chunk):
-            given = without_excluded(envelopes.opened(given, self._own.id_column, stats), self._excluded)
+            opened = envelopes.opened(given, self._own.id_column, self._ledger.ray_steps.taken_out, stats)
+            given = without_excluded(opened, self._excluded)
         if len(given.items) and not (self._transform and self._transform.takes_records):
             in_columns, given = given.sifted(expanded)
             given = given._replace(table=EMPTY if in_columns is None else in_columns)

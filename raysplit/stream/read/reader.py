@@ -153,9 +153,9 @@ class Reader(Cursor):
             block = parcels.envelopes_in(block)
         if block is not None and parcels.are_envelopes(block) and not self._keeps_envelopes:
             return join.concat([parcels.bad_rows(block), parcels.placed_rows(parcels.contents_of(block))])
-        if block is None or columns.MARK not in block.column_names:
-            return block
-        if len(block) and columns.AT in block.column_names:
+        if block is None:
+            return None
+        if len(block) and {columns.MARK, columns.AT} <= set(block.column_names):
             mark = block[columns.MARK][0].as_py()
             self.marked_blocks.append(MarkedBlock(self._rows, mark, block[columns.AT][0].as_py()))
         if len(block) and columns.SHARE in block.column_names:

@@ -100,7 +100,10 @@ class ShardInput:
         self._open_reader = None
         may_be_any_pass = self._has_moved and first_read is not None
         self._has_moved = False
-        if first_read is None:
+        if first_read is None and self.facts.is_seeded:  # an earlier stream on the shard must not change the order
+            first_read = 0
+            may_be_any_pass = True
+        elif first_read is None:
             first_read = self.facts.reads - of_pass
 
         if isinstance(self._shard, BlocksInTurn):

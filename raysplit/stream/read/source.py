@@ -41,8 +41,8 @@ from raysplit.stream.read.transform import Made
 from raysplit.stream.resume import state
 from raysplit.stream.resume.keys import RowKeys
 from raysplit.stream.resume.ledger_parts import LedgerParts
-from raysplit.stream.resume.position import NOT_FOLLOWED, Buffer, SourcePosition
-from raysplit.stream.resume.ray_steps import followed_steps
+from raysplit.stream.resume.position import Buffer, SourcePosition
+from raysplit.stream.resume.ray_steps import RaySteps
 from raysplit.stream.resume.source_ledger import SourceLedger
 
 _FIRST_ROWS = 8
@@ -72,12 +72,14 @@ class Source:
         name, number, shard, own, options, ledger_parts = setup
         self.setup = setup
         self.name = name
-        self._ray_steps = followed_steps(name, shard.facts, at, own.id_column, meeting.rank)
-        has_envelopes = self._ray_steps not in ("", NOT_FOLLOWED)
+        self._ray_steps = RaySteps(name, shard.facts, at, own.id_column, meeting.rank)
+        has_envelopes = self._ray_steps.has_envelopes
         shard.keep_envelopes(has_envelopes)
         # Once they are out of their envelopes, the rows no longer come in equal blocks.
         block_rows = None if shard.facts.followed_steps and not has_envelopes else shard.facts.block_rows
-        self.order = choose_order(block_rows, name, own, options, meeting.rank, meeting.world)
+        self.order = choose_order(
+            block_rows, name, own, options, meeting.rank, meeting.world, shard.facts.has_fixed_blocks
+        )
         self.pool = Pool(number, meeting.rank, meeting.world)
         self.frontier = Frontier(at.reading, 0)  # every row up to here is in some rank's pool, or is done
         self.reports: Reports | None = None  # the latest
@@ -85,7 +87,9 @@ class Source:
 
         keys = RowKeys(None if has_envelopes else own.id_column, at.key_kind, own.legacy_rows)
         tell = partial(_tell_of_lost_order, name, shard.facts, meeting.rank)
-        self._ledger = SourceLedger(keys, at.records, ledger_parts, self.order.block_rows is not None, tell)
+        self._ledger = SourceLedger(
+            keys, self._ray_steps, at.records, ledger_parts, self.order.block_rows is not None, tell
+        )
         self.passes = Passes(name, shard, own, options, self.order, self._ledger, at)
         self._excluded = keys.matcher(own.skip_rules.exclusion.lines_for(name), shard.facts.rows_at)
         self._findings = findings
@@ -220,7 +224,7 @@ class Source:
         has_matched = self._excluded.has_matched | (read.first > 0)
         self._findings.end_read(meeting, self.name, self.passes.pulled, has_matched)
         if self.setup.options.resumable and (missing := self._ledger.end_read(meeting, of_pass)):
-            self._stats.missing += missing
+            self._stats.missing += 0 if self._ray_steps.misses_no_row else missing
             self.lose_order()
         self.passes.end(meeting, of_pass)
         self._open = None
@@ -268,7 +272,9 @@ class Source:
 
     def outline(self) -> SourcePosition:
         """Returns the part of its position that the next epoch needs, which takes no message."""
-        return self.passes.added_to(SourcePosition(id_column=self.setup.own.id_column, ray_steps=self._ray_steps))
+        return self.passes.added_to(
+            SourcePosition(id_column=self.setup.own.id_column, ray_steps=self._ray_steps.digest)
+        )
 
     def position(self, meeting: Meeting) -> SourcePosition:
         """Collective. Returns which rows are done, and the content of those that cannot be read again."""
@@ -284,6 +290,8 @@ class Source:
             records=self.passes.records(meeting),
             bad=self._findings.bad_rows_by_pass(self.name),
             key_kind=self._ledger.keys.kind,
+            files=self.setup.shard.facts.files,
+            is_tied=self._ray_steps.is_tied(meeting),
         )
 
     def _untraced_rows(self) -> pa.Table:

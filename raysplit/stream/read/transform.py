@@ -14,13 +14,12 @@ import pyarrow as pa
 
 from raysplit.arrow import columns, convert
 from raysplit.arrow.columns import EMPTY
-from raysplit.arrow.fingerprint import fingerprints
 from raysplit.errors import InputError, JobError, missing_column
+from raysplit.files import following
 from raysplit.plan.items import ITEM, NO_ITEMS, ROW, UNTRACED, joined
 from raysplit.record.notes import BAD, DROPPED, EMPTY_TEXT, EXCLUDED, Note, reason_and_trace, sift
 from raysplit.record.origins import Origin, glimpse, origins_of
 from raysplit.stream.batch.stats import Stats
-from raysplit.stream.read.row_order import OrderCheck, order_by_a_shared_column
 from raysplit.turns import users_code
 
 T = TypeVar("T")
@@ -126,7 +125,6 @@ class ColumnTransform(Transform):
         if not callable(function):
             raise InputError(f"transform must be callable, not {function!r}.")
         self._function = function
-        self._order_check = OrderCheck()
         self._has_changed_the_count = False
 
     def start(self, held: pa.Table, of_pass: int, begun: Container[int]) -> Transform:
@@ -148,16 +146,14 @@ class ColumnTransform(Transform):
         """Returns the rows of `given` in the order of those that were made of them. None if that cannot be told."""
         if set(given.column_names).isdisjoint(columns.ORIGIN):
             return None
-        if (order := order_by_a_shared_column(given, made)) is not None:
-            return columns.select(given, order)
-        if self._has_changed_the_count:  # it may carry rows over from call to call, and so must get no extra ones
-            return None
 
-        def is_the_same_alone(index: int) -> bool:
-            alone = convert.to_table(self._called(given.slice(index, 1)))
-            return np.array_equal(fingerprints(alone), fingerprints(made.slice(index, 1)))
+        def again(rows: pa.Table) -> pa.Table:
+            return convert.to_table(self._called(rows))
 
-        return given if self._order_check.holds(len(given), is_the_same_alone) else None
+        # One that has changed the count may carry rows over from call to call, and so must get no extra ones.
+        call = following.Called(columns.visible(given), made)
+        order = following.rows_behind([call], None if self._has_changed_the_count else again)
+        return None if order is None else columns.select(given, order)
 
     def _called(self, rows: pa.Table) -> Any:
         given = convert.to_columns(columns.visible(rows))

@@ -11,7 +11,9 @@ INTERVAL_S = 15.0
 class ResumeProgress:
     def __init__(self, source: str, files_have_changed: bool) -> None:
         self._source = name_source(source)
-        self._why = "its files have changed" if files_have_changed else "only rows from read_files can be skipped"
+        self._why = (
+            "its files or steps have changed" if files_have_changed else "only rows from read_files can be skipped"
+        )
         self._last_told: float | None = None
 
     def note(self, passed: int, total: int) -> None:

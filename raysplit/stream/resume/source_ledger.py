@@ -20,6 +20,7 @@ from raysplit.stream.resume.ledger import IdLedger, Ledger
 from raysplit.stream.resume.ledger_parts import LedgerParts
 from raysplit.stream.resume.pass_ledger import PassLedger, Share
 from raysplit.stream.resume.position import PassRecord
+from raysplit.stream.resume.ray_steps import RaySteps
 
 _NOT_AS_BEFORE = "does not come in the order that it had before the resume"
 
@@ -35,6 +36,7 @@ class SourceLedger:
     def __init__(
         self,
         keys: RowKeys,
+        ray_steps: RaySteps,
         records: Mapping[int, PassRecord],
         parts: LedgerParts | None,
         has_positions: bool,
@@ -46,6 +48,7 @@ class SourceLedger:
                 f"This state is a trainer's, and most of it lies in its checkpoint's {ledger_parts.FOLDER}."
             )
         self.keys = keys
+        self.ray_steps = ray_steps
         self._parts = parts
         self._has_positions = has_positions
         self._tell_of_lost_order = tell_of_lost_order
@@ -124,7 +127,10 @@ class SourceLedger:
 
         def keys_for(of_pass: PassLedger, rows: np.ndarray, stored: Ledger) -> np.ndarray:
             has_positions = of_pass.done.positions is not None
-            keys[rows] = self.keys.as_recorded(table, stored, of_pass.key_kind, has_positions)[rows]
+            if self.ray_steps.has_envelopes:
+                keys[rows] = self.ray_steps.as_recorded(table, stored)[rows]
+            else:
+                keys[rows] = self.keys.as_recorded(table, stored, of_pass.key_kind, has_positions)[rows]
             return keys[rows]
 
         has_stranger = False

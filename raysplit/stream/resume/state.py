@@ -24,7 +24,7 @@ from raysplit.plan.items import ITEM
 from raysplit.plan.pack import Packing, Wrapping
 from raysplit.stream.resume.position import Buffer, PassRecord, Position, SeekPoint, SourcePosition, StoredPlan
 
-VERSION = 4
+VERSION = 5
 
 Values = dict[str, Any]
 
@@ -54,6 +54,8 @@ _SOURCE = {
     "id_column": "id_column",
     "key_kind": "key_kind",
     "ray_steps": "ray_steps",
+    "files": "files",
+    "is_tied": "is_tied",
     "first_read": "first_read",
     "rows": "rows",
     "bad": "bad",
