@@ -45,7 +45,7 @@ MEANT_TO_BE_SET = ("args", "self.args", "state", "self.state", "control", "self.
 # Of objects that raysplit has made itself: pictures, flags, bars, errors, log records and options.
 PLAIN_VALUES = """
     format info default type rest bar_format __cause__ args msg rank_marked preserve_order _devices generation_config
-    model_init_kwargs __name__
+    model_init_kwargs __name__ __qualname__
 """.split()  # noqa: SIM905
 
 

@@ -1,4 +1,4 @@
-"""A hash of Ray Data's steps, by which a resume tells that they are the same.
+"""A hash of the user's functions, by which a resume tells that they are the same.
 
 If it differs, the resume reads the files again and loses only time. So it errs on that side.
 """
@@ -26,7 +26,11 @@ def digest_of(steps: Sequence[RayStep]) -> str:
         (each.kind, each.function, each.args, each.kwargs, each.constructor_args, each.constructor_kwargs)
         for each in steps
     ]
-    return xxh3_64_hexdigest(repr(list(_parts(described, set()))).encode())
+    return digest_of_value(described)
+
+
+def digest_of_value(value: Any) -> str:
+    return xxh3_64_hexdigest(repr(list(_parts(value, set()))).encode())
 
 
 def _parts(thing: Any, seen: set[int]) -> Iterator[Any]:

@@ -103,8 +103,10 @@ def gives_the_same_backwards(batches: Sequence[range], as_made: Results, again: 
     count = min(largest, _MOST_TRIED, max(2, largest // _ONE_IN * 2))
     tried = [np.unique(np.linspace(each.start, each.stop - 1, count).astype(int)) for each in batches]
     at_once = largest // count
-    for start in range(0, len(tried), at_once):
-        rows = np.concatenate(tried[start : start + at_once])[::-1]
+    trials = [np.concatenate(tried[start : start + at_once])[::-1] for start in range(0, len(tried), at_once)]
+    if len(trials) == len(batches):  # a function that reverses its batch would pass each of these
+        trials.append(tried[0][:1])
+    for rows in trials:
         try:
             found = again(rows)
         except Exception:  # it cannot take these rows by themselves

@@ -219,6 +219,7 @@ class FileSet:
             shuffled=self.seed is not None,
             block_rows=self.block_rows,
             signature=self.signature,
+            files=self.signature,
             can_be_shuffled=self.seed is None,
             has_shares=not self.is_counted,
             rows_at=self.rows_at,

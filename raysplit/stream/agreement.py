@@ -20,7 +20,7 @@ _OF_BATCHES = ("batch_size", "drop_last", "steps_multiple_of", "balance", "max_t
 
 class Agreed(NamedTuple):
     groups: Groups  # of the ranks that get the same batches
-    sources: dict[str, SourceOptions]  # each with rank 0's shuffle
+    sources: dict[str, SourceOptions]  # each with rank 0's shuffle and filters
 
 
 def agree(meeting: Meeting, inputs: Inputs, options: Options, more: Mapping[str, Any]) -> Agreed:
@@ -38,6 +38,7 @@ def agree(meeting: Meeting, inputs: Inputs, options: Options, more: Mapping[str,
         "settings": {name: str(value) for name, value in settings.items()},
         "leader": meeting.rank if options.leader is None else options.leader,
         "shuffles": {name: _shuffle_of(each) for name, each in sources.items()},
+        "filters": {name: each.transform.filters if each.transform else "" for name, each in sources.items()},
     }
     everyone = meeting.gather_json(mine)
     fix = "Give every rank the same arguments, and load the same state on each."
@@ -46,7 +47,8 @@ def agree(meeting: Meeting, inputs: Inputs, options: Options, more: Mapping[str,
     if any(leaders[leader] != leader for leader in leaders):
         raise InputError("The ranks disagree on their groups. Give each the process group that it belongs to.")
     for name, (size, seed) in everyone[0]["shuffles"].items():
-        sources[name] = replace(sources[name], shuffle_buffer=size, shuffle_seed=seed)
+        filters = everyone[0]["filters"][name]  # a filter may hold values of its own rank
+        sources[name] = replace(sources[name], shuffle_buffer=size, shuffle_seed=seed, filters=filters)
     return Agreed(Groups(np.array(leaders)), sources)
 
 

@@ -158,6 +158,7 @@ class SourceOptions:
     # Does to rows what the collator will do, so that a bad one is found while it can still be passed over.
     trial: Callable[[pa.Table], object] | None = None
     expected_rows: int | None = None  # the user's estimate
+    filters: str = ""  # those of rank 0's transform, once the ranks have met
     legacy_rows: Callable[[pa.Table], pa.Table] | None = None  # is handed on to `legacy/row_keys.py`
 
     def __post_init__(self) -> None:

@@ -229,7 +229,7 @@ def test_a_function_that_takes_each_row_alone_is_called_little_more_than_ray_wou
         folder / "400.jsonl", [RayStep("map_batches", "noting", noting, {}, batch_size=16, batch_format="numpy")]
     )
     assert (
-        all(place for _, place in rows) and len(sizes) < 1.3 * 400 / 16 and sum(sizes) < 1.15 * 400 and max(sizes) == 16
+        all(place for _, place in rows) and len(sizes) < 1.35 * 400 / 16 and sum(sizes) < 1.15 * 400 and max(sizes) == 16
     )
 
 
@@ -257,3 +257,12 @@ def test_hives_folders_give_columns_and_are_no_part_of_a_rows_key(tmp_path, exte
         "topic": "birds",
         "year": "2021",
     }
+
+
+@pytest.mark.parametrize(("count", "size"), [(2, 2), (4, 4), (8, 2), (64, 16), (300, 300)])
+def test_rows_of_a_batch_that_was_reversed_get_no_place(count, size):
+    def reversing(batch):
+        return pa.table({"twice": [2 * n for n in batch["n"].to_pylist()[::-1]]})
+
+    batches = [pa.table({"n": range(start, start + size)}) for start in range(0, count, size)]
+    assert following.rows_behind([following.Called(each, reversing(each)) for each in batches], reversing) is None

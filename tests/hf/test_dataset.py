@@ -14,6 +14,7 @@ from PIL import Image
 
 import raysplit
 from tests.helpers.collating import collated
+from tests.helpers.records import file_shard, write_lines
 from tests.helpers.trainers import causal
 from tests.helpers.values import picture
 
@@ -177,3 +178,22 @@ def test_features_are_those_of_the_source_as_the_calls_leave_them():
     ):
         assert change(streamed(rows)).features == change(rows).features
     assert streamed(rows).map(dict).features is raysplit.as_dataset([pa.table({"n": [1]})]).features is None
+
+
+def test_a_changed_filter_trains_the_rows_that_now_pass_and_the_same_one_still_seeks(tmp_path, caplog):
+    path = write_lines(tmp_path / "rows.jsonl", [{"n": n} for n in range(3000)])
+    saving = {"per_device_train_batch_size": 100, "save_strategy": "steps", "save_steps": 4}
+
+    def trained(below, folder, resume=None, **keywords):
+        data = raysplit.as_dataset(file_shard(path, 0, 1), **keywords).filter(lambda row: row["n"] % 10 < below)
+        return [row["n"] for row in collated(data, tmp_path / folder, resume and tmp_path / resume, **saving)]
+
+    first = trained(3, "a")
+    assert trained(3, "same", "a/checkpoint-8") == first[800:] and "changed" not in caplog.text
+    second = trained(6, "b", "a/checkpoint-8")
+    assert sorted(first[:800] + second) == [n for n in range(3000) if n % 10 < 6]
+    assert sorted(trained(6, "c", "b/checkpoint-12")) == sorted(second[400:])
+    assert sorted(first[:800] + second[:400] + trained(10, "d", "b/checkpoint-12")) == list(range(3000))
+    trained(3, "ids", id_column="n")
+    with pytest.raises(raysplit.RaysplitError, match="filters on the data set have changed"):
+        trained(6, "other ids", "ids/checkpoint-8", id_column="n")

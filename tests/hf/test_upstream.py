@@ -131,3 +131,14 @@ def test_the_floors_are_the_oldest_releases_that_the_matrix_runs():
     for library, tested in seams.TESTED.items():
         (floor,) = (each.version for each in ranges[library] if each.operator == ">=")
         assert oldest[library] == tested[0] and Version(floor).release[:2] == Version(tested[0]).release[:2]
+
+
+def test_a_function_that_ray_has_renamed_inside_a_step_is_an_error(monkeypatch):
+    import ray.data
+
+    def streaming_train_test_split(self):
+        def split_at_random(batch): ...
+
+    monkeypatch.setattr(ray.data.Dataset, "streaming_train_test_split", streaming_train_test_split)
+    with pytest.raises(raysplit.RaysplitError, match="streaming_train_test_split.random_split"):
+        seams.check_seams()

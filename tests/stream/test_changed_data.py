@@ -180,7 +180,7 @@ OLD_ROWS = [{"input_ids": list(range(100 * (row % 30) + 1, 100 * (row % 30) + 4 
 OLD_SETTINGS = {"batch_size": 2, "packing": raysplit.Packing(16), "column": "input_ids"}
 
 
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("version", [3, 4, 5])
 def test_a_stored_state_of_a_file_resumes_twice_and_its_record_excludes_the_same_rows(path, version):
     sample = torch.load(SAMPLES / f"file_state_v{version}.pt")
     assert sample["state"]["version"] == version

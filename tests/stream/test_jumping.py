@@ -94,7 +94,7 @@ def test_a_file_that_has_changed_is_read_whole_and_the_user_hears_how_far_that_h
     write_lines(path, rows := [{"input_ids": [999]}, *ROWS[::-1]])
     rest, _, _ = leg(of(path), 3, state)
     assert sorted(sum(first + second + rest, [])) == sorted(each["input_ids"] for each in rows) and reads["ledgers"]
-    assert "since its files have changed: past " in caplog.text and "of the 1,200 trained rows" in caplog.text
+    assert "since its files or steps have changed: past " in caplog.text and "of the 1,200 trained rows" in caplog.text
 
 
 def test_unchanged_files_that_were_copied_elsewhere_seek_too(path, tmp_path, reads):
@@ -135,7 +135,7 @@ def test_each_source_of_a_mix_skips_its_own_part(path, tmp_path, reads, monkeypa
     assert first + leg(mixed, 3, state)[0] == whole and reads["pieces"] < all_pieces / 2
 
 
-def test_a_filter_that_has_changed_does_not_make_the_positions_wrong(path, reads):
+def test_a_filter_that_has_narrowed_repeats_nothing(path):
     def legs(state, stop, least):
         recipe = Recipe(calls=(Call.of("filter", function=lambda row: len(row["input_ids"]) >= least),))
         transform = RecipeTransform(recipe, None)
@@ -148,7 +148,7 @@ def test_a_filter_that_has_changed_does_not_make_the_positions_wrong(path, reads
     first, state = legs(None, 150, 1)
     rest, _ = legs(state, 10_000, 4)
     counts, long_rows = Counter(first + rest), set(legs(None, 10_000, 4)[0])
-    assert max(counts.values()) == 3 and {counts[key] for key in long_rows} == {3} and not reads["ledgers"]
+    assert max(counts.values()) == 3 and {counts[key] for key in long_rows} == {3}
 
 
 def test_a_resume_between_two_passes_of_a_source_misses_nothing(path, tmp_path, monkeypatch, caplog):

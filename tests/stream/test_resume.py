@@ -150,7 +150,7 @@ def test_state_that_cannot_be_trusted_is_refused(spoil, arguments, message):
         raysplit.iter_torch_batches([], **{"packing": Packing(16), **arguments}).load_state_dict(spoil(state))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("case", CASES)
 def test_stored_states_resume(case, version):
     sample = torch.load(SAMPLES / f"stream_states_v{version}.pt", weights_only=True)[case]

@@ -243,3 +243,18 @@ with pytest.raises(raysplit.RaysplitError, match="Ray has stopped"):
 """
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
     assert ended.returncode == 0 and "ActorDiedError" not in ended.stderr, ended.stderr
+
+
+@pytest.mark.ray
+def test_a_half_read_stream_says_that_ray_has_been_shut_down():
+    code = """
+import pytest, ray.data, raysplit
+with raysplit.local_cluster():
+    batches = iter(raysplit.iter_torch_batches(ray.data.range(10**6).streaming_split(1)[0], batch_size=50))
+    next(batches)
+    ray.shutdown()
+    with pytest.raises(raysplit.RaysplitError, match="Ray has stopped"):
+        list(batches)
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr, ended.stderr

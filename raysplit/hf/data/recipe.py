@@ -12,6 +12,7 @@ from datasets.iterable_dataset import ExamplesIterable
 
 from raysplit.arrow import columns, convert
 from raysplit.arrow.convert import Row
+from raysplit.cluster.digest import digest_of_value
 from raysplit.errors import InputError, JobError, RaysplitError, missing_column
 from raysplit.files.features import Decoder
 from raysplit.health.logs import logger
@@ -62,6 +63,11 @@ class Call:
         guarded = {"function": _GUARDS[name](function)} if name in _GUARDS else {}
         call = Call(method, keywords | guarded, name)
         return replace(call, drops=drops) if method == "filter" else call
+
+    @property
+    def is_the_users(self) -> bool:
+        module = getattr(self.keywords.get("function"), "__module__", None) or ""
+        return not (self.method in ("convert", "spread") or self.trl_function or module.startswith("raysplit."))
 
     @property
     def batch_size(self) -> int:
@@ -244,6 +250,13 @@ class Recipe:
             if call.trl_function == "truncate" or call.method == "spread" or call.drops[0] in (NO_LOSS, TOO_LONG)
         )
         return next(cuts, len(self.calls))
+
+    @property
+    def filters(self) -> str:
+        """A hash of the user's own filters, and of the calls before them. It is empty if there are none."""
+        own = [call for call in self.calls if call.is_the_users]
+        last = max((number for number, call in enumerate(own) if call.method == "filter"), default=None)
+        return "" if last is None else digest_of_value([(call.method, call.keywords) for call in own[: last + 1]])
 
     def find(self, trl_function: str) -> Call | None:
         return next((call for call in self.calls if call.trl_function == trl_function), None)

@@ -47,6 +47,7 @@ class RecipeTransform(Transform):
         self._make_workers = make_workers
         self._workers: LoaderWorkers | None = None
         self.batch_rows = max((call.batch_size for call in recipe.calls), default=0)
+        self.filters = recipe.filters
         self.is_row_wise = not any(call.keywords.get("batched") for call in recipe.calls)
         kinds = [index if call.keywords.get("batched") else -1 for index, call in enumerate(recipe.calls)]
         runs = (list(run) for _, run in groupby(range(len(kinds)), kinds.__getitem__))

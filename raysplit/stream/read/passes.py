@@ -140,7 +140,7 @@ class Passes:
 
     def _turnout_of(self, of_pass: int) -> Turnout:
         return Turnout(
-            recorded=0 if self._ledger.ray_steps.misses_no_row else self._ledger.earlier_rows(of_pass),
+            recorded=0 if self._ledger.misses_no_row else self._ledger.earlier_rows(of_pass),
             found=self._ledger.found(of_pass),
             read=self.pulled,
             rows=self.expected_rows,

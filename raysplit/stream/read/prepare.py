@@ -100,7 +100,8 @@ class RowPreparer:
         parts, used, made_bytes = self._transform_chunks([*request.returned, *fresh], request, stats)
         is_last = self._rows.exhausted and not (self._chunker.waiting or maybe_done or request.more_may_return)
         if is_last and self._transform:
-            parts.append(self._tried(self._transform.apply(EMPTY, NO_ITEMS, stats, flush=True)))
+            last = self._transform.apply(EMPTY, NO_ITEMS, stats, flush=True)
+            parts.append(self._tried(self._ledger.filters.with_keys_to_record(last)))
         made = measured(self._as_one(parts), self._options, stats)
         stats.truncated += int(made.spent["cut"].sum())
 
@@ -168,7 +169,7 @@ class RowPreparer:
         made = self._chunker.transformed(self._transform, given, stats)
         if (made.items["flags"] & UNTRACED).any():
             made = made._replace(table=_named_by_ids(made.table, given.table, self._own.id_column))
-        return given.then(made)
+        return given.then(self._ledger.filters.with_keys_to_record(made))
 
     def _tried(self, made: Made) -> Made:
         """Leaves out the rows that the collator would fail on. Once a row is in a batch, the ranks count on it."""

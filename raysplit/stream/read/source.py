@@ -39,6 +39,7 @@ from raysplit.stream.read.requests import Growth, Requests
 from raysplit.stream.read.shard import ShardInput
 from raysplit.stream.read.transform import Made
 from raysplit.stream.resume import state
+from raysplit.stream.resume.filters import Filters
 from raysplit.stream.resume.keys import RowKeys
 from raysplit.stream.resume.ledger_parts import LedgerParts
 from raysplit.stream.resume.position import Buffer, SourcePosition
@@ -86,9 +87,11 @@ class Source:
         self.rows_used = 0  # that all ranks have prepared, in all reads
 
         keys = RowKeys(None if has_envelopes else own.id_column, at.key_kind, own.legacy_rows)
+        filters = Filters(name, own.filters, at, keys.id_column, meeting.rank)
+        at = filters.position
         tell = partial(_tell_of_lost_order, name, shard.facts, meeting.rank)
         self._ledger = SourceLedger(
-            keys, self._ray_steps, at.records, ledger_parts, self.order.block_rows is not None, tell
+            keys, self._ray_steps, filters, at.records, ledger_parts, self.order.block_rows is not None, tell
         )
         self.passes = Passes(name, shard, own, options, self.order, self._ledger, at)
         self._excluded = keys.matcher(own.skip_rules.exclusion.lines_for(name), shard.facts.rows_at)
@@ -224,7 +227,7 @@ class Source:
         has_matched = self._excluded.has_matched | (read.first > 0)
         self._findings.end_read(meeting, self.name, self.passes.pulled, has_matched)
         if self.setup.options.resumable and (missing := self._ledger.end_read(meeting, of_pass)):
-            self._stats.missing += 0 if self._ray_steps.misses_no_row else missing
+            self._stats.missing += 0 if self._ledger.misses_no_row else missing
             self.lose_order()
         self.passes.end(meeting, of_pass)
         self._open = None
@@ -290,6 +293,7 @@ class Source:
             records=self.passes.records(meeting),
             bad=self._findings.bad_rows_by_pass(self.name),
             key_kind=self._ledger.keys.kind,
+            filters=self._ledger.filters.digests,
             files=self.setup.shard.facts.files,
             is_tied=self._ray_steps.is_tied(meeting),
         )

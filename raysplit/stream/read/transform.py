@@ -96,6 +96,7 @@ class Transform:
     batch_rows = 0  # how many rows it needs at a time, if that matters to it
     is_row_wise = False  # it is sure to take each row by itself
     holding = 0  # rows
+    filters = ""  # a hash of the user's own functions that decide which rows it drops
     takes_records = False  # it reads rows as `read_files` sends them, and need not be given their columns
 
     def start(self, held: pa.Table, of_pass: int, begun: Container[int]) -> "Transform":

@@ -9,7 +9,6 @@ have no place. Such a pass can go on only as it began.
 
 import numpy as np
 import pyarrow as pa
-from xxhash import xxh3_64_intdigest
 
 from raysplit.arrow.columns import BLOCK_KEY, FILE_KEY
 from raysplit.cluster.shard import ShardFacts
@@ -18,6 +17,7 @@ from raysplit.errors import InputError, name_source
 from raysplit.files import parcels
 from raysplit.health.logs import logger
 from raysplit.legacy.stream_state import OF_VERSION_4
+from raysplit.stream.resume.filters import salted
 from raysplit.stream.resume.ledger import Ledger
 from raysplit.stream.resume.position import NOT_FOLLOWED, SourcePosition
 
@@ -34,8 +34,7 @@ class RaySteps:
         self._is_tied = facts.is_tied or self._was_tied  # as far as this rank has seen
         self.digest = self._digest_from_now_on(facts.followed_steps, at, id_column)
         self.has_envelopes = self.digest not in ("", NOT_FOLLOWED)
-        # Rows that other steps took out will not turn up under those keys, and that is no sign of changed rows.
-        self.misses_no_row = self.has_envelopes and at.files is not None and at.files == facts.files
+        self.has_same_files = at.files is not None and at.files == facts.files
         if self._was_tied and at.files != facts.files:
             raise self._refusal(
                 "its files, their shuffle or a batch_size have changed, or it is shuffled or sampled with no seed"
@@ -67,16 +66,16 @@ class RaySteps:
             f"with the same files, seed and steps, and leave rows out with exclude. {_AGAIN}"
         )
 
-    def taken_out(self, keys: np.ndarray, digest: str | None = None) -> np.ndarray:
+    def taken_out(self, keys: np.ndarray) -> np.ndarray:
         """Returns the keys under which these rows of the files are recorded, if the steps have left nothing of them."""
-        return (keys.view(np.uint64) ^ np.uint64(xxh3_64_intdigest((digest or self.digest).encode()))).view(keys.dtype)
+        return salted(keys, self.digest)
 
     def as_recorded(self, envelopes: pa.Table, stored: Ledger) -> np.ndarray:
         """Returns the key by which the ledger knows each of these, if it does. It runs on the preparing thread."""
         own = envelopes[FILE_KEY].to_numpy()
         contents = parcels.contents_of(envelopes)
         is_empty = np.bincount(contents.parents, minlength=len(own)) == 0
-        by_these, by_those_before = (self.taken_out(own, digest) for digest in (self.digest, self._before))
+        by_these, by_those_before = (salted(own, digest) for digest in (self.digest, self._before))
         choices = [(by_these, is_empty), (by_those_before, is_empty), (own, True), (by_these, True)]
         return np.select(
             [stored.find(keys)[0] & may_be for keys, may_be in choices], [keys for keys, _ in choices], own

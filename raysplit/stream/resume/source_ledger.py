@@ -15,6 +15,7 @@ from raysplit.plan.order import Frontier
 from raysplit.stream.resume import claims, ledger_parts
 from raysplit.stream.resume.claims import CLAIM, MaybeDone
 from raysplit.stream.resume.done import Done
+from raysplit.stream.resume.filters import Filters
 from raysplit.stream.resume.keys import RowKeys
 from raysplit.stream.resume.ledger import IdLedger, Ledger
 from raysplit.stream.resume.ledger_parts import LedgerParts
@@ -37,6 +38,7 @@ class SourceLedger:
         self,
         keys: RowKeys,
         ray_steps: RaySteps,
+        filters: Filters,
         records: Mapping[int, PassRecord],
         parts: LedgerParts | None,
         has_positions: bool,
@@ -49,6 +51,9 @@ class SourceLedger:
             )
         self.keys = keys
         self.ray_steps = ray_steps
+        self.filters = filters
+        # Rows that other functions took out do not turn up under those keys, and that is no sign of changed rows.
+        self.misses_no_row = ray_steps.has_same_files and (ray_steps.has_envelopes or filters.have_changed)
         self._parts = parts
         self._has_positions = has_positions
         self._tell_of_lost_order = tell_of_lost_order
@@ -131,7 +136,7 @@ class SourceLedger:
                 keys[rows] = self.ray_steps.as_recorded(table, stored)[rows]
             else:
                 keys[rows] = self.keys.as_recorded(table, stored, of_pass.key_kind, has_positions)[rows]
-            return keys[rows]
+            return self.filters.as_recorded(keys[rows], stored)
 
         has_stranger = False
         for number in resumed.keys() & np.unique(found["pass"]).tolist():

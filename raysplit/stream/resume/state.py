@@ -54,6 +54,7 @@ _SOURCE = {
     "id_column": "id_column",
     "key_kind": "key_kind",
     "ray_steps": "ray_steps",
+    "filters": "filters",
     "files": "files",
     "is_tied": "is_tied",
     "first_read": "first_read",

@@ -52,7 +52,7 @@ class Turnout(NamedTuple):
         else:
             fix = (
                 "If a step in Ray Data changes the rows at random, move it to a transform or the collator, or start "
-                "the run again with id_column."
+                "the run again with id_column. If a filter has changed, change it back."
             )
         return InputError(
             f"Only {self.found:,} of the {self.recorded:,} rows that were trained before the resume are among the "
