@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from raysplit.errors import InputError
-from raysplit.safe_text import printable
+from raysplit.safe_text import escaped, printable
 
 BLUE = "#3b6ea8"
 ORANGE = "#d9822b"
@@ -20,7 +20,7 @@ def show(header: Sequence[str], rows: Sequence[Sequence[Any]], numeric: bool = T
     rest = (Column(name, justify="right" if numeric else "left", overflow="fold") for name in header[1:])
     table = Table(Column(header[0], overflow="fold"), *rest, box=box.SIMPLE_HEAD)
     for row in rows:
-        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else escaped(str(cell))) for cell in row))
     Console().print(table)
 
 

@@ -251,7 +251,7 @@ def _train_context() -> Any:
 
 def fit_id() -> str | None:
     """Returns what tells this `fit()` from others under the same name. It stays the same when workers restart."""
-    return _train_context().train_run_context.run_id if in_train_worker() else None
+    return _train_context().controller_actor._actor_id.hex() if in_train_worker() else None
 
 
 def is_being_preempted() -> bool:

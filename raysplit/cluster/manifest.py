@@ -15,7 +15,7 @@ from raysplit.legacy import manifest as old_manifests
 
 NAME = "raysplit_files.json"  # in a checkpoint
 START_NAME = "_raysplit_start.json"  # in output_dir
-VERSION = 2
+VERSION = 3
 
 Place = TypeVar("Place")
 
@@ -33,6 +33,9 @@ class Manifest:
     parents: Sequence[Sequence[int]] = ()  # the start and the step of each checkpoint that the run was resumed from
     began_from: str | None = None  # where the last of those was
     fit: str | None = None  # Ray Train's id of the `fit()`
+    stage: int | None = None  # which of its function's train() calls the run is
+    identity: dict[str, Any] = field(default_factory=dict)  # the model that the run began from, its data and its seed
+    is_last: bool = False  # the run ended with this step
     settings: dict[str, Any] = field(default_factory=dict)
     is_pushed: bool = False  # to the Hub, which gets the checkpoint without its record
     files: dict[str, int] | None = None  # every other file's size. None until all are written
@@ -51,6 +54,9 @@ class Manifest:
                     parents=stored["parents"],
                     began_from=stored["began_from"],
                     fit=stored["fit"],
+                    stage=stored["stage"],
+                    identity=stored["identity"],
+                    is_last=stored["is_last"],
                     settings=stored["settings"],
                     is_pushed=stored["is_pushed"],
                     files=stored["files"],
@@ -76,6 +82,9 @@ class Manifest:
             "parents": self.parents,
             "began_from": self.began_from,
             "fit": self.fit,
+            "stage": self.stage,
+            "identity": self.identity,
+            "is_last": self.is_last,
             "settings": self.settings,
             "is_pushed": self.is_pushed,
             "files": self.files,

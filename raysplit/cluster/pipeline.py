@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from raysplit.cluster import compat
+from raysplit.cluster import compat, identity
 from raysplit.cluster.digest import digest_of
 from raysplit.cluster.steps import RayStep, is_random_sample, is_random_split, step_of
 from raysplit.errors import InputError
@@ -43,6 +43,7 @@ class SourceFacts(NamedTuple):
     is_shuffled: bool
     is_seeded: bool
     signature: str | None
+    content: str | None  # the same for any shuffle
     rows_at: Any  # reads rows back by their places
     # See `files/steps.py`. The first takes the size of its blocks, and may lower it. The second runs steps on those.
     rows_in_a_parcel: Callable[[Sequence[RayStep], int], int]
@@ -73,6 +74,8 @@ class DatasetFacts(NamedTuple):
     obstacle: str | None  # the reader or the step that keeps it from having all that `read_files` gives
     files: str | None  # their signature, whatever follows. It is new in each run if chance decides which rows come
     is_tied: bool  # which rows come may depend on their order
+    content: str | None = None  # a hash of what it is read from, if that can be told
+    functions: str = ""  # a hash of its steps
     reads: int = 0  # so far. Ray's shuffles seed each read with this
 
 
@@ -108,6 +111,8 @@ def _rewrite(dataset: Any, is_split: bool) -> DatasetFacts:
             "0, and catch the error in your function: flat_map may return no row. For rows that cannot be read, there "
             "is max_bad_rows."
         )
+    content = identity.content_of([each for each in _steps(top) if not each.input_dependencies])
+    functions = identity.functions_of([each for each in _steps(top) if each.input_dependencies])
     if steps := _followed_steps(top):
         facts, top = _in_parcels(dataset, top, steps)
     else:
@@ -115,7 +120,7 @@ def _rewrite(dataset: Any, is_split: bool) -> DatasetFacts:
         dataset.context.set_config(_WHOLE_ROWS, _unseen_sources(top))
     # The stream evens out the steps, so the split need not drop rows.
     compat.set_plan(dataset, dataclasses.replace(whole, input_dependencies=[top], equal=False) if is_split else top)
-    return facts
+    return facts._replace(content=content, functions=functions)
 
 
 def _followed_steps(top: Any) -> list[RayStep]:
@@ -282,8 +287,9 @@ def prepare_read(shard: Any, reads: int, block_rows: int | None, mark: int, seed
         if seed is not None:
             object.__setattr__(steps[-1], "compute", ray.data.TaskPoolStrategy(size=WINDOWS_AT_ONCE))
         if block_rows:  # never below a map_batches, whose batches would change
-            last_cut = next(each for each in steps if _block_rows(each))
-            object.__setattr__(last_cut, "target_num_rows_per_block", block_rows)
+            cuts = list(filter(_block_rows, steps))
+            is_followed = dataset.context.get_config(_FACTS).followed  # a later cut then counts parcels
+            object.__setattr__(cuts[-1 if is_followed else 0], "target_num_rows_per_block", block_rows)
 
     compat.where_it_runs(shard, change, timeout)
 

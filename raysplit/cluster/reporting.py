@@ -6,39 +6,57 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raysplit.cluster import compat, storage
+from raysplit.cluster import manifest as manifests
 
 FOLDER = "checkpoint"  # where Ray's own callback puts a Trainer's files
 
 _STAGING = "_raysplit-upload-"  # Trainer pushes nothing that starts with an underscore
+_PASSING = (f".{manifests.NAME}", ".nfs")  # a manifest that is being written, and what NFS keeps of a deleted file
+_LISTING_S = 30
 
 _calls = itertools.count()
-_inherited: Any = None
 
 
 def is_active() -> bool:
     return compat.in_train_worker()
 
 
-def begin_call() -> tuple[int, Any]:
-    """Numbers this worker's train() calls, and gives the checkpoint that it started with.
+class Call(NamedTuple):
+    """One of a worker's train() calls."""
 
-    Later `ray.train.get_checkpoint()` gives what the worker itself reported, which no other call must resume from.
-    """
-    global _inherited
+    number: int = 0
+    latest: Any = None  # the checkpoint that the worker started with
+    earlier: Sequence[Any] = ()  # all that Ray had kept by then, the latest first
+
+
+def begin_call() -> Call:
+    """Later, Ray would give the checkpoints that this worker has reported, which no other call must resume from."""
+    global _first_call
     if not is_active():
-        return 0, None
+        return Call()
     import ray.train
 
-    if (call := next(_calls)) == 0:
-        _inherited = ray.train.get_checkpoint()
-    return call, _inherited
+    number = next(_calls)
+    if number == 0 and (latest := ray.train.get_checkpoint()):
+        _first_call = Call(0, latest, [each.checkpoint for each in reversed(_counted_reports(_LISTING_S))])
+    return _first_call._replace(number=number)
+
+
+_first_call = Call()
+
+
+def _counted_reports(timeout: float) -> list[Any]:
+    import ray.train
+
+    return ray.train.get_all_reported_checkpoints(ray.train.CheckpointConsistencyMode.COMMITTED, timeout_s=timeout)
 
 
 def list_files(folder: Path) -> dict[str, int]:
-    return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("[!.]*") if path.is_file()}
+    paths = (path for path in folder.rglob("*") if not path.name.startswith(_PASSING) and path.is_file())
+    return {str(path.relative_to(folder)): path.stat().st_size for path in paths}
 
 
 def assign_files(holdings: Sequence[Mapping[str, int]]) -> list[list[str]]:
@@ -58,22 +76,25 @@ class Uploads:
 
     def __init__(self) -> None:
         self._in_flight: Path | None = None
+        self._latest: str | None = None  # where this rank last uploaded to
 
-    def report(self, metrics: dict[str, Any], folder: Path | None = None, files: Sequence[str] = ()) -> None:
-        """Collective. Ray joins the ranks' files into one checkpoint."""
+    def report(self, metrics: dict[str, Any], staging: Path | None = None) -> None:
+        """Collective. Ray joins the ranks' staged files into one checkpoint."""
         import ray.train
 
         checkpoint = None
-        if folder is not None and files:
-            self._in_flight = _staged(folder, files)
-            checkpoint = ray.train.Checkpoint.from_directory(self._in_flight)
+        if staging is not None:
+            self._in_flight = staging
+            checkpoint = ray.train.Checkpoint.from_directory(staging)
+        elif self._latest:  # Tune keeps a trial's last report, and is given the path only with a new checkpoint
+            metrics = {**metrics, "checkpoint_path": self._latest}
         # Also with no files: a report of the other kind would wait for the uploads before it.
         mode = ray.train.CheckpointUploadMode.ASYNC
         ray.train.report(
             metrics,
             checkpoint,
             checkpoint_upload_mode=mode,
-            checkpoint_upload_fn=_upload,
+            checkpoint_upload_fn=self._upload,
             delete_local_checkpoint_after_upload=True,
         )
 
@@ -84,22 +105,22 @@ class Uploads:
 
     def wait_until_counted(self, timeout: float) -> None:
         """Until Ray's controller knows of every report, so that a restart would begin from the last."""
+        _counted_reports(timeout)
+
+    def _upload(self, checkpoint: Any, name: str) -> Any:
+        """Ray's own upload gives up after a few seconds of errors from the store."""
         import ray.train
 
-        ray.train.get_all_reported_checkpoints(ray.train.CheckpointConsistencyMode.COMMITTED, timeout_s=timeout)
+        run = ray.train.get_context().get_storage()
+        self._latest = folder = run.build_checkpoint_path_from_name(name)
+        storage.copy_files(Path(checkpoint.path), list_files(Path(checkpoint.path)), run.storage_filesystem, folder)
+        return ray.train.Checkpoint(folder, run.storage_filesystem)
 
 
-def _upload(checkpoint: Any, name: str) -> Any:
-    """Ray's own upload gives up after a few seconds of errors from the store."""
-    import ray.train
-
-    run = ray.train.get_context().get_storage()
-    folder = run.build_checkpoint_path_from_name(name)
-    storage.copy_files(Path(checkpoint.path), list_files(Path(checkpoint.path)), run.storage_filesystem, folder)
-    return ray.train.Checkpoint(folder, run.storage_filesystem)
-
-
-def _staged(folder: Path, files: Sequence[str]) -> Path:
+def staged(folder: Path, files: Sequence[str]) -> Path | None:
+    """Returns a folder with links to these files, which stay even if the checkpoint is rotated away."""
+    if not files:
+        return None
     staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder.parent)).absolute()
     for name in files:
         storage.link(folder / name, staging / FOLDER / name)

@@ -56,6 +56,8 @@ class ShardFacts:
     followed_steps: str = ""
     has_fixed_blocks: bool = False  # a map_batches takes its batches from them
     files: str | None = None  # their signature, also where a read cannot start from any row
+    content: str | None = None  # see `identity.py` for these two
+    functions: str = ""
     is_tied: bool = False  # see `stream/resume/ray_steps.py`
     obstacle: str | None = None  # the reader or the step that keeps it from having all that `read_files` gives
 
@@ -207,6 +209,8 @@ def describe(shard: Any, world: int, timeout: float) -> ShardFacts:
         followed_steps=found.followed.digest if found.followed else "",
         has_fixed_blocks=takes_batches,
         files=found.files,
+        content=found.content,
+        functions=found.functions,
         is_tied=found.is_tied,
         obstacle=found.obstacle,
         rows=found.rows,

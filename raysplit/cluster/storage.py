@@ -17,6 +17,7 @@ from raysplit.cluster import manifest as manifests
 from raysplit.cluster.manifest import DamagedManifestError, Manifest, latest_of
 from raysplit.cluster.remote import reaching, retrying
 from raysplit.errors import InputError, StoreError
+from raysplit.safe_text import with_quoted_credentials
 
 CONFIG_NAME = "raysplit_config.yaml"  # the command's settings
 EARLIER = "_raysplit_earlier"  # in output_dir: the files of earlier runs
@@ -46,8 +47,9 @@ def find_relative(path: str | os.PathLike[str]) -> Path:
 
 
 def resolve(uri: str) -> tuple[Any, str]:
+    quoted = with_quoted_credentials(uri)
     with reaching(uri):
-        filesystem, path = pa.fs.FileSystem.from_uri(uri) if is_uri(uri) else (pa.fs.LocalFileSystem(), uri)
+        filesystem, path = pa.fs.FileSystem.from_uri(quoted) if is_uri(uri) else (pa.fs.LocalFileSystem(), uri)
     return retrying(filesystem), path.rstrip("/")
 
 
@@ -100,12 +102,12 @@ def latest_stored(
     """
     try:
         with reaching(uri):
-            return latest_of(_whole_checkpoints(uri, output_dir), start)
+            return latest_of(whole_checkpoints(uri, output_dir), start)
     except OSError as error:
         raise InputError(f"{uri} cannot be read: {error}. Check the address and this node's credentials.") from error
 
 
-def _whole_checkpoints(uri: str, output_dir: str | None) -> Iterator[tuple[Manifest, str]]:
+def whole_checkpoints(uri: str, output_dir: str | None = None) -> Iterator[tuple[Manifest, str]]:
     filesystem, root = resolve(uri)
     entries = filesystem.get_file_info(pa.fs.FileSelector(root, allow_not_found=True, recursive=True))
     sizes = {each.path: each.size for each in entries if each.is_file}

@@ -101,6 +101,7 @@ class _Files(ray.data.Datasource):
             is_shuffled=files.seed is not None,
             is_seeded=is_seeded,
             signature=files.signature,
+            content=files.content,
             rows_at=files.rows_at,
             rows_in_a_parcel=self._rows_in_a_parcel,
             in_parcels=self._in_parcels,

@@ -76,14 +76,19 @@ def _has_nulls(array: pa.Array) -> bool:
     return columns.is_list(array.type) and _has_nulls(array.flatten())
 
 
-def _unpadded(kind: pa.DataType, value: Any) -> Any:
+def _unpadded(kind: pa.DataType, value: Any, is_of_a_call: bool = False) -> Any:
     """An Arrow struct gives each dict the keys of all the others, as nulls. A chat template would render those."""
     if value is not None and columns.is_list(kind) and columns.holds(kind, pa.types.is_struct):
         return [_unpadded(kind.value_type, item) for item in value]
     if not isinstance(value, dict) or not pa.types.is_struct(kind) or is_special(kind) or "bytes" in value:
         return value
     if all(item is not None for item in value.values()):
-        return {key: _unpadded(kind.field(key).type, item) for key, item in value.items()}
+        return {key: _unpadded(kind.field(key).type, item, key == "arguments") for key, item in value.items()}
+    if unknown := [each.name for each in kind if each.type == pa.null() and is_of_a_call]:
+        raise InputError(
+            f"The argument {unknown[0]!r} is null in some tool calls, and Arrow has given it to all the others. Store "
+            "the arguments as JSON text, or read the JSON files with raysplit.read_files."
+        )
     warn_once(
         "Chats or tools came as Arrow structs, which pad each object with the keys of the others, so null values in "
         "them are dropped. Arrow may also have turned 2 into 2.0. raysplit.read_files reads JSON files as they are."

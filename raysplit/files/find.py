@@ -25,7 +25,7 @@ from raysplit.errors import InputError
 from raysplit.files import published, splits
 from raysplit.files.ranges import open_remote
 from raysplit.health.logs import logger
-from raysplit.safe_text import without_credentials
+from raysplit.safe_text import with_quoted_credentials, without_credentials
 
 FORMATS = {
     ".parquet": "Parquet",
@@ -190,7 +190,7 @@ def _find(place: str) -> list[File]:
 
 def _resolve(uri: str) -> tuple[Any, str]:
     if not uri.startswith(("http://", "https://")):
-        return compat.resolve_path(uri)
+        return compat.resolve_path(with_quoted_credentials(uri))
     from fsspec.implementations.http import HTTPFileSystem
 
     filesystem = HTTPFileSystem()
@@ -200,7 +200,7 @@ def _resolve(uri: str) -> tuple[Any, str]:
 
 def _name(place: str, path: str) -> str:
     """A URI keeps its scheme and the options that say where its store is. It loses any password or signature."""
-    uri = urllib.parse.urlsplit(place)
+    uri = urllib.parse.urlsplit(with_quoted_credentials(place))
     if "://" not in place or uri.scheme == "file":
         return path
     if "://" in path:

@@ -127,9 +127,14 @@ def _of_values(parcels: list[bytes | None]) -> pa.Table:
     return pa.table({_PARCEL: pa.array(parcels, pa.large_binary())})
 
 
-def one_for_each_block(parcel: pa.Table, block_rows: int) -> pa.Table:
-    """Cuts a parcel that was made of several. Only the first keeps its marks, so a read never starts among them."""
-    envelopes = envelopes_in(parcel)
+def each_of(block: pa.Table) -> list[pa.Table]:
+    """Returns the parcels in one of Ray's blocks, which may have none or several."""
+    return [block.slice(index, 1) for index in np.flatnonzero(block[_PARCEL].is_valid())] or [NONE]
+
+
+def one_for_each_block(block: pa.Table, block_rows: int) -> pa.Table:
+    """Cuts parcels that were made of several. Only the first keeps its marks, so a read never starts among them."""
+    envelopes = envelopes_in(block)
     blocks = [
         envelopes.take(np.arange(len(envelopes))[at : at + block_rows]) for at in range(0, len(envelopes), block_rows)
     ]

@@ -17,7 +17,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_hexdigest
 
-import raysplit
 from raysplit.arrow import columns
 from raysplit.arrow.canonical import canonical
 from raysplit.cluster.shard import BlocksInTurn, ShardFacts, rows_in_a_block
@@ -36,6 +35,8 @@ _PIECES_IN_A_WINDOW = 512
 _MOST_PIECES = 1 << 20
 _FEWEST_PIECES = 16  # in a window, over HTTP
 _STRIDES = 16  # the most tasks that share a large row group. With as many groups, no task need share one
+# The release that last changed where a row lies in a read. A later one must go here if it does so again.
+_SAME_ORDER_SINCE = "0.2.0"
 _TASK_ROWS = 1 << 40  # a mark is a task's number times this, plus a row's number in that task
 _COUNTED_BYTES = 1 << 30  # in larger data, counting the lines would hold up the start. Rows are then placed by byte
 _MOST_BLOCK_BYTES = 16 << 20  # where the rows are longest
@@ -78,8 +79,8 @@ class FileSet:
         self._reader = PieceReader(dialect, not alike, check)
 
         held = [(each.digest, each.file.size, each.file.extension) for each in self._contents.values()]
-        known = raysplit.__version__, held, replace(dialect, has_columns=None), window, self._counts_lines
-        self._identity = xxh3_64_hexdigest(repr(known).encode()) if all(digest for digest, *_ in held) else None
+        known = _SAME_ORDER_SINCE, held, replace(dialect, has_columns=None), window, self._counts_lines
+        self.content = xxh3_64_hexdigest(repr(known).encode()) if all(digest for digest, *_ in held) else None
 
         self.size = sum(piece.size for piece in self._pieces)
         self.rows = round(sum(map(self._expected_rows, self._pieces)))  # an estimate unless `is_counted`
@@ -128,7 +129,7 @@ class FileSet:
     @property
     def signature(self) -> str | None:
         """While this stays the same, so do the rows and their order. None if that cannot be known."""
-        return self._identity and f"{self._identity} {self.seed}"
+        return self.content and f"{self.content} {self.seed}"
 
     def shuffled(self, seed: int) -> "FileSet":
         """Returns the same rows, as they would have come with this seed."""
@@ -140,7 +141,7 @@ class FileSet:
     def part(self, select: Callable[[pa.Table], pa.Table], share: float, shuffled: bool, rule: str) -> "FileSet":
         """Only the rows that `select` keeps, which are about `share` of them. `rule` tells it from other choices."""
         part = copy.copy(self)
-        part._identity = self._identity and xxh3_64_hexdigest(f"{self._identity} {rule}".encode())
+        part.content = self.content and xxh3_64_hexdigest(f"{self.content} {rule}".encode())
         part._reader = replace(self._reader, select=select)
         part.seed = self.seed if shuffled else None
         part.rows = max(1, round(self.rows * share))
@@ -220,6 +221,7 @@ class FileSet:
             block_rows=self.block_rows,
             signature=self.signature,
             files=self.signature,
+            content=self.content,
             can_be_shuffled=self.seed is None,
             has_shares=not self.is_counted,
             rows_at=self.rows_at,

@@ -4,6 +4,7 @@ Keys are stored in checkpoints and records, so a change here needs new versions 
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,15 @@ def in_one_spelling(table: pa.Table) -> pa.Table:
     """Returns the rows with one kind of spaces, escapes and key order. 1.0 becomes 1, and a null an absent key."""
     if RECORD not in table.column_names:
         return table
+    texts, _ = columns.whole(table[RECORD]).flatten()
+    return with_texts(table, list(map(_respelled, texts.to_pylist())))
+
+
+def with_texts(table: pa.Table, texts: Sequence[str | None]) -> pa.Table:
+    """Returns the rows with other JSON text."""
     records = columns.whole(table[RECORD])
-    texts, blobs = records.flatten()
-    respelled = pa.array(map(_respelled, texts.to_pylist()), texts.type, size=len(texts))
+    before, blobs = records.flatten()
+    respelled = pa.array(texts, before.type)
     column = pa.StructArray.from_arrays([respelled, blobs], fields=list(records.type), mask=records.is_null())
     return table.set_column(table.column_names.index(RECORD), RECORD, column)
 

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,8 +37,8 @@ def tasks_of(steps: Sequence[RayStep], usual: values.Types, block_rows: int) -> 
         has_whole_blocks = all(each.keeps_the_count for each in steps[:number])
         gathers.append((step.batch_size or 0) > (block_rows if has_whole_blocks else 0))
     tasks = []
-    for step, own, of_the_next in zip(steps, gathers, [*gathers[1:], False], strict=True):
-        tasks.append(Task(step, usual, own, of_the_next))
+    for number, step in enumerate(steps):
+        tasks.append(Task(step, usual, gathers[number], any(gathers[number + 1 :])))
         usual = usual if step.only_drops_rows else {}
     return tasks
 
@@ -46,23 +46,40 @@ def tasks_of(steps: Sequence[RayStep], usual: values.Types, block_rows: int) -> 
 def in_parcels(blocks: Any, steps: Sequence[RayStep], usual: values.Types, block_rows: int) -> Any:
     """Returns a Ray data set of parcels. Each step keeps its own tasks or actors, its resources and its batches."""
     tasks = tasks_of(steps, usual, block_rows)
+    gathers = any(task.gathers for task in tasks)
     as_arrow = {"batch_format": "pyarrow"}
-    dataset = blocks.map_batches(parcels.sealed, batch_size=None, fn_args=[tasks[0].gathers], **as_arrow)
+    dataset = blocks.map_batches(parcels.sealed, batch_size=None, fn_args=[gathers], **as_arrow)
     for number, task in enumerate(tasks):
         runner = _actor_class(task) if task.step.is_a_class else _task_function(task)
         runner.__name__ = task.step.name
         runner.__qualname__ = f"{task.step.name} {number}"  # one of Ray's backends keeps an instance for each
-        dataset = dataset.map_batches(runner, batch_size=1, **as_arrow, **task.step.resources)
+        dataset = dataset.map_batches(runner, batch_size=None, **as_arrow, **task.step.resources)
         if task.gathers:
             dataset = compat.taking_whole_bundles(dataset, task.step.batch_size or 1, sys.maxsize)
-    if not any(task.gathers for task in tasks):
+        if task.feeds_one_that_gathers and task.step.kind in ("filter", "where", "flat_map"):
+            dataset = _kept_apart(dataset)
+    if not gathers:
         return dataset
-    dataset = dataset.map_batches(parcels.one_for_each_block, batch_size=1, fn_args=[block_rows], **as_arrow)
-    return dataset.repartition(target_num_rows_per_block=1, strict=True)
+    dataset = dataset.map_batches(parcels.one_for_each_block, batch_size=None, fn_args=[block_rows], **as_arrow)
+    return _kept_apart(dataset).repartition(target_num_rows_per_block=1, strict=True)
+
+
+def _kept_apart(dataset: Any) -> Any:
+    """Ray runs neighbouring steps in one task, but for a filter and a step that waits for a number of rows."""
+    return dataset.filter(_is_any_row)
+
+
+def _is_any_row(row: Any) -> bool:
+    return True
+
+
+def _run_on_block(task: Task, function: Any, block: pa.Table) -> Iterator[pa.Table]:
+    for parcel in [block] if task.gathers else parcels.each_of(block):
+        yield run(task, function, parcel)
 
 
 def _task_function(task: Task) -> Any:
-    return lambda parcel: run(task, task.step.function, parcel)
+    return lambda block: _run_on_block(task, task.step.function, block)
 
 
 def _actor_class(task: Task) -> Any:
@@ -70,8 +87,8 @@ def _actor_class(task: Task) -> Any:
         def __init__(self) -> None:
             self._function = task.step.function(*task.step.constructor_args, **task.step.constructor_kwargs)
 
-        def __call__(self, parcel: pa.Table) -> pa.Table:
-            return run(task, self._function, parcel)
+        def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+            yield from _run_on_block(task, self._function, block)
 
     return Runner
 

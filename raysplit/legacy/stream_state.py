@@ -65,7 +65,7 @@ def _as_version_5(source: dict[str, Any]) -> dict[str, Any]:
         for _, record in source["records"]:
             record["jump"] = record["jump"] and [*record["jump"][:3], f"{record['jump'][3]} {steps}"]
         steps = OF_VERSION_4 + steps
-    return source | {"ray_steps": steps, "filters": [], "files": None, "is_tied": False}
+    return source | {"ray_steps": steps, "filters": [], "files": None, "content": None, "is_tied": False}
 
 
 def _as_version_4(old: dict[str, Any]) -> dict[str, Any]:

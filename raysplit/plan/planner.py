@@ -33,6 +33,23 @@ class Planned(NamedTuple):
 
 def plan(backlog: Backlog, rules: Rules, is_over_memory_limit: bool = False) -> Planned:
     """Returns the next updates, if enough has been read. Over the memory limit it groups less than a whole window."""
+    planned = _plan_the_stage(backlog, rules, is_over_memory_limit)
+    backlog, ready, _ = planned
+    if ready is None or ready.is_last or not rules.shape.drop_last:
+        return planned
+    if ready.number != rules.updates_to_next_stage(backlog.counter):
+        return planned
+    # The next stage may not fill one update, and the epoch then ends with this one.
+    after = backlog.after_updates(ready.number, len(ready.bundles.items), rules)
+    _, later, short = _plan_the_stage(after, rules, is_over_memory_limit)
+    if later is None:
+        return Planned(backlog, None, short)
+    if later.number:
+        return planned
+    return Planned(backlog, ready._replace(is_last=True, dropped=later.dropped, drops_the_next_stage=True))
+
+
+def _plan_the_stage(backlog: Backlog, rules: Rules, is_over_memory_limit: bool) -> Planned:
     weights = rules.mixing.weights_at(backlog.counter)
     if (weights != backlog.weights).any():
         # The shares follow the new weights from here on, and make up for nothing that came before.

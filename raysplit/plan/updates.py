@@ -49,6 +49,7 @@ class Updates(NamedTuple):
     edges: np.ndarray  # update `i` is bundles `edges[i]` to `edges[i + 1]`
     is_last: bool = False
     dropped: Bundles = NO_BUNDLES  # by `drop_last`, after the epoch's last update
+    drops_the_next_stage: bool = False  # those are what the weights after it take, and not in the queue yet
 
     @property
     def number(self) -> int:

@@ -38,6 +38,8 @@ class ItemRound(NamedTuple):
         if whole_updates:
             backlog = backlog.after_updates(whole_updates, start, self.rules)
         if schedule.is_last and steps == schedule.steps:
+            if self.updates.drops_the_next_stage:
+                backlog = planner.plan(backlog, self.rules).backlog
             return replace(backlog, queue=NO_BUNDLES, grouped=0, begun=0)
         if schedule.is_in_mid_update(steps):
             steps_of_items = schedule.assignment.step[start : self._first_item(whole_updates + 1)]

@@ -116,13 +116,16 @@ def test_the_updates_are_the_same_on_any_ranks_after_a_look_and_through_a_resume
 
 
 def test_a_resume_gives_the_functions_little_more_than_the_rest(path, tmp_path):
-    def noted(folder):
-        (tmp_path / folder).mkdir(exist_ok=True)
-        return shuffled(path).map(own.noting, fn_args=[tmp_path / folder]).map_batches(own.tokenise)
+    def noted():
+        return shuffled(path).map(own.noting, fn_args=[tmp_path]).map_batches(own.tokenise)
 
-    first, _, _, state = leg(noted("first"), stop=len(ROWS) * 9 // 10 // GLOBAL_BATCH)
-    rest = leg(noted("rest"), 2, state)[0]
-    seen = sum(len(each.read_text().splitlines()) for each in (tmp_path / "rest").iterdir())
+    def calls():
+        return sum(len(each.read_text().splitlines()) for each in tmp_path.iterdir())
+
+    first, _, _, state = leg(noted(), stop=len(ROWS) * 9 // 10 // GLOBAL_BATCH)
+    before = calls()
+    rest = leg(noted(), 2, state)[0]
+    seen = calls() - before
     assert tokens(first + rest) == wanted(ROWS) and seen <= len(ROWS) // 10 + 2 * 256
 
 
@@ -289,7 +292,7 @@ def test_a_second_stream_on_a_shard_gets_the_order_of_the_first(path):
 
 def test_a_key_that_few_rows_have_is_none_in_every_block(catalogue):
     rows = raysplit.read_files(catalogue / "rows.jsonl").filter(lambda row: row["rare"] != "?")
-    rows = rows.select_columns(["n", "rare"]).with_column("rare", col("rare").fill_null("-"))
+    rows = rows.select_columns(["n", "rare"]).map(lambda row: {"rare": row["rare"] or "-"})
     found = [each for batch in raysplit.iter_torch_batches(rows) for each in batch["rare"]]
     assert found == ["-", "-", "*", *["-"] * 1497]
 

@@ -229,7 +229,10 @@ def test_a_function_that_takes_each_row_alone_is_called_little_more_than_ray_wou
         folder / "400.jsonl", [RayStep("map_batches", "noting", noting, {}, batch_size=16, batch_format="numpy")]
     )
     assert (
-        all(place for _, place in rows) and len(sizes) < 1.35 * 400 / 16 and sum(sizes) < 1.15 * 400 and max(sizes) == 16
+        all(place for _, place in rows)
+        and len(sizes) < 1.35 * 400 / 16
+        and sum(sizes) < 1.15 * 400
+        and max(sizes) == 16
     )
 
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import difflib
 import json
+import re
 import sys
 from dataclasses import MISSING, fields, replace
 from pathlib import Path
@@ -132,6 +133,10 @@ def _parser(method: str) -> Any:
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         loaded = yaml.safe_load(path.read_bytes())
+    except yaml.MarkedYAMLError as error:  # its own words quote the line, which may hold a token
+        place = f"{path}, line {error.problem_mark.line + 1}," if error.problem_mark else path
+        problem = re.sub(r"'[^']{4,}'", "'...'", error.problem or "")
+        raise InputError(f"The config {place} cannot be read: {problem}. Put quotes around that value.") from None
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise InputError(f"The config {path} cannot be read: {error}") from error
     if not isinstance(loaded, dict | None):

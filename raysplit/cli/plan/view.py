@@ -8,7 +8,7 @@ from rich.text import Text
 
 from raysplit.cli import tables
 from raysplit.record.notes import about_a_row
-from raysplit.safe_text import printable
+from raysplit.safe_text import escaped
 
 _OF_GENERATIONS = ("prompts", "prompts_per_generation", "generations")
 
@@ -16,10 +16,8 @@ _OF_GENERATIONS = ("prompts", "prompts_per_generation", "generations")
 def show_rows(rows: list[dict[str, Any]]) -> None:
     console = Console(soft_wrap=True)
     for row in rows:
-        console.print(
-            Text(f"\n{printable(row['place'])}: {row['tokens']:,} tokens, with loss on those in [[ ]]", "bold")
-        )
-        spans = [(printable(span["text"]), span["loss"]) for span in row["spans"]]
+        console.print(Text(f"\n{escaped(row['place'])}: {row['tokens']:,} tokens, with loss on those in [[ ]]", "bold"))
+        spans = [(escaped(span["text"]), span["loss"]) for span in row["spans"]]
         parts: list[Any] = [(f"[[{text}]]", "green") if loss else text for text, loss in spans]
         if "cut_tokens" in row:
             mark = f"<<cut here: {row['cut_tokens']:,} tokens are not trained>>", "red"
@@ -75,7 +73,7 @@ def show(report: dict[str, Any]) -> None:
         tables.say(f"The model is not folded: {report['why_not_folded']}.")
     if left_out := report["left_out"]:
         rows = [
-            [printable(key), each["rows"], "yes" if each["prose"] else "no", each["place"]]
+            [escaped(key), each["rows"], "yes" if each["prose"] else "no", each["place"]]
             for key, each in left_out.items()
         ]
         tables.show(["not in the tokens", "rows", "prose", "first at"], rows)

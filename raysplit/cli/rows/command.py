@@ -18,7 +18,7 @@ from raysplit.errors import InputError
 from raysplit.record.folder import left_out_rows, trained_rows
 from raysplit.record.notes import BAD, about_a_row
 from raysplit.record.origins import read_place
-from raysplit.safe_text import printable
+from raysplit.safe_text import escaped
 
 _WORST = 5  # unless another number is asked for
 _BAD_LISTED = 20
@@ -135,12 +135,12 @@ def _show_lines(lines: Lines) -> None:
         text = line["text"] or ""
         more = f" [and {len(text) - _SHOWN:,} more characters]" * (len(text) > _SHOWN)
         body = "\n".join(filter(None, (line["note"], text[:_SHOWN] + more)))
-        tables.say(f"{head}\n{body}".replace("\n", "\n    "))
+        print(escaped(f"{head}\n{body}".replace("\n", "\n    ")))
 
 
 def _show_rows(worst: pa.Table) -> None:
     rows = [
-        [str(each["update"]), printable(_name(each)), f"{each['row_loss']:.4g}", f"{each['running']:.4g}"]
+        [str(each["update"]), escaped(_name(each)), f"{each['row_loss']:.4g}", f"{each['running']:.4g}"]
         for each in worst.to_pylist()
     ]
     tables.show(["worst rows: update", "row", "its loss", "its source's running loss"], rows)

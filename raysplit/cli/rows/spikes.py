@@ -9,11 +9,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from raysplit.cli import tables
 
-_WINDOW = 25  # updates
+_REACH = 12  # updates on each side
 
 
 def batches_of(lines: pa.Table) -> pa.Table:
-    """Each has the `start` and the `stop` of its lines. The `running` loss is the median of the updates before."""
+    """Each has the `start` and the `stop` of its lines. The `running` loss is the median of the updates around."""
     update, rank, loss = (lines[name].to_numpy() for name in ("update", "rank", "loss"))
     differs = [np.diff(each, prepend=-1) != 0 for each in (update, rank, loss.view(np.int64))]
     starts = np.flatnonzero(np.any(differs, axis=0))
@@ -28,10 +28,13 @@ def batches_of(lines: pa.Table) -> pa.Table:
 
 
 def running_median(by_update: np.ndarray) -> np.ndarray:
-    """Returns, for each update, the median of those before it. The first has its own value."""
-    earlier = np.concatenate([np.full(_WINDOW - 1, np.nan), by_update[:1], by_update[:-1]])
+    """Returns, for each update, the median of those around it. It takes as many on each side, so a trend cancels."""
+    around = sliding_window_view(np.pad(by_update, _REACH, constant_values=np.nan), 2 * _REACH + 1)
+    updates = np.arange(len(by_update))
+    reach = np.maximum(1, np.minimum(updates, updates[::-1]))
+    is_near = np.abs(np.arange(-_REACH, _REACH + 1)) <= reach[:, None]
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # an update may have no finite loss
-        return np.nanmedian(sliding_window_view(earlier, _WINDOW), axis=1)
+        return np.nanmedian(np.where(is_near, around, np.nan), axis=1)
 
 
 def worst(found: pa.Table, count: int, column: str = "loss") -> pa.Table:

@@ -14,7 +14,7 @@ _MOST_DOTS = 20_000  # of a source
 
 
 def with_running_loss(lines: pa.Table) -> pa.Table:
-    """Returns the lines that have a `row_loss`, each with the median loss of its source's updates before it."""
+    """Returns the lines that have a `row_loss`, each with the median loss of its source's updates around it."""
     lines = lines.filter(lines["row_loss"].is_valid())
     updates = lines["update"].to_numpy()
     losses = lines["row_loss"].to_numpy()

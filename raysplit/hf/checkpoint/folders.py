@@ -1,15 +1,20 @@
 """The checkpoints in an `output_dir`: which is the latest, and which to delete."""
 
+import contextlib
 import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 from transformers.trainer import TRAINER_STATE_NAME
 
 from raysplit.cluster import manifest as manifests
 from raysplit.cluster.manifest import DamagedManifestError, Manifest, latest_of
 from raysplit.errors import InputError
+
+_LOCK_NAME = ".raysplit.lock"
+_LOCK_WAIT_S = 3  # for a trial that is being stopped
 
 
 def saved_step(folder: Path) -> int | None:
@@ -81,3 +86,27 @@ def rotate(current: Manifest, folder: Path, limit: int | None, best: str | None)
     deletable = [each for each in found if each.name not in protected]
     for each in deletable[: max(0, len(found) - limit)]:
         shutil.rmtree(each, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def locked(output_dir: Path, fit: str | None) -> Iterator[None]:
+    """The system frees the lock when its process dies. A lost worker of the same `fit` may still have it."""
+    output_dir.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(output_dir / _LOCK_NAME, timeout=_LOCK_WAIT_S)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        start = latest_start(output_dir)
+        if fit is None or start is None or start.fit != fit:
+            raise InputError(
+                f"Another run is training in {output_dir}, and the two would overwrite each other's checkpoints. Give "
+                "each its own output_dir. Under Tune, put the trial's id in it."
+            ) from None
+    except (OSError, NotImplementedError):  # a bucket that is mounted as a folder has no locks
+        pass
+    try:
+        yield
+    finally:
+        if lock.is_locked:
+            Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()

@@ -46,6 +46,9 @@ def check_intact(trainer: Any, folder: Path, only_model: bool | None) -> None:
     for path in filter(Path.is_file, sorted(folder.rglob("*"))):
         if _is_cut(path):
             raise InputError(f"{path} is truncated or damaged. {_FIX}")
+    for shards in {path.parent for path in folder.rglob("*.distcp")}:
+        if not (shards / ".metadata").exists():
+            raise InputError(f"{shards} lacks .metadata. {_FIX}")
     needed = _optimizer_files(trainer, folder)
     missing = [pattern for pattern in needed if not any(folder.glob(pattern))]
     if only_model is None:  # that setting leaves out the random state too

@@ -6,41 +6,25 @@ a repository that is public by default.
 
 import contextlib
 import glob
-import re
-from collections.abc import Container, Iterator
+import shutil
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers.trainer
+from transformers import AutoTokenizer
+from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
+from transformers.trainer import TRAINING_ARGS_NAME
 
+from raysplit.cluster.reporting import list_files
 from raysplit.health.logs import warn_once
 from raysplit.hf.checkpoint.resume import STATE_NAME
 from raysplit.hf.train.context import TrainerMixin
 from raysplit.record.folder import FOLDER as RECORD_FOLDER
 from raysplit.safe_text import without_secrets
 
-# The paths that `save_pretrained` writes for a model, an adapter, a tokenizer or a processor.
-_OF_A_MODEL = re.compile(
-    r"""
-    (\d+_\w+/)?                                   # sentence-transformers has a folder for each module
-    (   README\.md
-      | (adapter_model|model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?
-      | ((adapter|generation|tokenizer|processor|preprocessor|video_preprocessor|sentence_bert)_)?config\.json
-      | (tokenizer|special_tokens_map|added_tokens|chat_template|modules|config_sentence_transformers)\.json
-      | (chat_template|additional_chat_templates/\w+)\.jinja
-      | (modeling|configuration|tokenization|processing|image_processing|feature_extraction)_\w+\.py
-    )
-    """,
-    re.VERBOSE,
-)
-
-
-def model_files(folder: Path, processing_class: Any) -> list[str]:
-    """Returns the paths below `folder` that belong to the model. Nothing else is pushed."""
-    tokenizer = getattr(processing_class, "tokenizer", processing_class)
-    vocabulary = getattr(tokenizer, "vocab_files_names", {}).values()
-    paths = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
-    return [path for path in paths if path in vocabulary or _OF_A_MODEL.fullmatch(path)]
+_STAGING = "_raysplit-push"
+_CARD = "README.md"
 
 
 @contextlib.contextmanager
@@ -59,9 +43,9 @@ def hiding_secrets(args: Any, keep: Container[str] = ()) -> Iterator[None]:
 class _ModelOnlyApi:
     """Stands in for the Hub's client, and limits what `upload_folder` sends."""
 
-    def __init__(self, api: Any, processing_class: Any, token: str | None) -> None:
+    def __init__(self, api: Any, model_files: Callable[[], list[str]], token: str | None) -> None:
         self._api = api
-        self._processing_class = processing_class
+        self._model_files = model_files
         self._token = token
 
     def __getattr__(self, name: str) -> Any:
@@ -71,20 +55,64 @@ class _ModelOnlyApi:
         if keywords.get("path_in_repo"):  # a whole checkpoint, which `hub_strategy` has asked for
             keywords["ignore_patterns"] = [f"{RECORD_FOLDER}/*"]
         else:
-            files = model_files(Path(folder_path), self._processing_class)
-            keywords["allow_patterns"] = list(map(glob.escape, files))
+            keywords["allow_patterns"] = list(map(glob.escape, [_CARD, *self._model_files()]))
         return self._api.upload_folder(folder_path=folder_path, token=token or self._token, **keywords)
 
 
 class Pushing(TrainerMixin):
+    """The model's files are whatever `save_model` wrote into an empty folder, but for the pickled arguments."""
+
     def push_to_hub(self, *arguments: Any, **keywords: Any) -> Any:
-        with self._limiting_uploads():
-            return super().push_to_hub(*arguments, **keywords)
+        self.raysplit.is_pushing = True
+        try:
+            with self._limiting_uploads(lambda: self.raysplit.model_files):
+                return super().push_to_hub(*arguments, **keywords)
+        finally:
+            self.raysplit.is_pushing = False
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        context = self.raysplit
+        folder = Path(output_dir or self.args.output_dir)
+        if context.is_pushing:
+            self._save_for_a_push(folder)
+            return
+        is_listed = context.in_checkpoint and self.args.push_to_hub
+        before = set(list_files(folder)) if is_listed else set()
+        super().save_model(output_dir, _internal_call)
+        if is_listed:
+            context.model_files = sorted(list_files(folder).keys() - before - {TRAINING_ARGS_NAME})
+
+    def _save_for_a_push(self, folder: Path) -> None:
+        staging = folder / _STAGING
+        if self.args.should_save:
+            shutil.rmtree(staging, ignore_errors=True)
+        super().save_model(str(staging), True)
+        if not self.args.should_save:
+            return
+        if self.processing_class is None and (folder / TOKENIZER_CONFIG_FILE).exists():  # the script has saved one
+            AutoTokenizer.from_pretrained(folder).save_pretrained(staging)
+        written = list_files(staging)
+        for name in written:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(folder / name)
+        shutil.rmtree(staging, ignore_errors=True)
+        self.raysplit.model_files = sorted(written.keys() - {TRAINING_ARGS_NAME})
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self.raysplit.in_checkpoint:  # it is pushed once it has its manifest
             return
-        with self.raysplit.at("pushing to the Hub").working(), self._limiting_uploads(), hiding_secrets(self.args):
+
+        def copied_to_output_dir() -> list[str]:
+            """`Trainer` has copied only the files whose names it knows."""
+            for name in self.raysplit.model_files:
+                source, target = Path(checkpoint_folder, name), Path(self.args.output_dir, name)
+                if not target.exists() or target.stat().st_mtime <= source.stat().st_mtime:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(source, target)
+            return self.raysplit.model_files
+
+        meeting = self.raysplit.at("pushing to the Hub")
+        with meeting.working(), self._limiting_uploads(copied_to_output_dir), hiding_secrets(self.args):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def _save(self, *arguments: Any, **keywords: Any) -> None:
@@ -92,10 +120,10 @@ class Pushing(TrainerMixin):
             super()._save(*arguments, **keywords)
 
     @contextlib.contextmanager
-    def _limiting_uploads(self) -> Iterator[None]:
+    def _limiting_uploads(self, model_files: Callable[[], list[str]]) -> Iterator[None]:
         make_api = transformers.trainer.hf_api
         token = self.args.hub_token
-        transformers.trainer.hf_api = lambda: _ModelOnlyApi(make_api(), self.processing_class, token)
+        transformers.trainer.hf_api = lambda: _ModelOnlyApi(make_api(), model_files, token)
         try:
             with self.raysplit.comm.pulse.during("pushing to the Hub", patient=True):
                 yield

@@ -1,10 +1,12 @@
 """Giving a resumed optimizer the rates that it has been told. Loading a checkpoint puts the old ones in their place."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
+
+from raysplit.errors import InputError
 
 Rates = Sequence[dict[str, Any]]  # of each group of parameters
 
@@ -20,6 +22,25 @@ def rates_of(trainer: Any) -> Rates:
         rate = of_deepspeed[number] if of_deepspeed else group.setdefault("initial_lr", group.get("lr"))
         rates.append({"lr": rate, **{name: group[name] for name in _OTHERS if name in group}})
     return json.loads(json.dumps(rates, default=float))
+
+
+def kind_of_optimizer(trainer: Any) -> str:
+    """Returns what its state depends on. DeepSpeed changes the class with its offloading, and keeps the state."""
+    optim = getattr(trainer.args.optim, "value", trainer.args.optim).removesuffix("_fused").removeprefix("paged_")
+    own = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    return optim if trainer.is_deepspeed_enabled else f"{optim} ({type(own).__name__})"
+
+
+def check_is_the_same_kind(stored: Mapping[str, Any], kind: str, rates: Rates) -> None:
+    """`stored` are a checkpoint's settings. Older ones show another optimizer only by the settings that it had."""
+    before = stored.get("optimizer", kind)
+    is_comparable = ("(" in before) == ("(" in kind)
+    if (is_comparable and before != kind) or stored.get("rates", rates)[0].keys() != rates[0].keys():
+        was = "another optimizer" if before == kind else before
+        raise InputError(
+            f"The new optim is refused: the checkpoint has the state of {was}, and this run has {kind}. Change it "
+            "back, or load the checkpoint as the model of a new run."
+        )
 
 
 def apply_rates(trainer: Any, stored: Rates, given: Rates) -> None:

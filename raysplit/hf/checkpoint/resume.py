@@ -15,6 +15,7 @@ from raysplit.cluster import compat, reporting, storage
 from raysplit.cluster import manifest as manifests
 from raysplit.cluster.manifest import Manifest, latest_of
 from raysplit.cluster.remote import reaching, retrying
+from raysplit.cluster.reporting import Call
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
 from raysplit.hf.checkpoint import folders
@@ -59,6 +60,7 @@ class Resume:
     original: Path  # the folder before any conversion
     kept: dict[str, Any]  # the settings that hold unless they are given again
     is_converted: bool = False  # for another number of workers
+    has_later_stages: bool = False  # its function has gone on to another train()
 
     @property
     def step(self) -> int:
@@ -69,9 +71,22 @@ class Resume:
         return self.source == _OF_AN_EARLIER_FIT
 
     @property
+    def is_a_retry(self) -> bool:
+        """Whether this very `fit()` has saved it."""
+        return self.manifest.fit is not None and self.manifest.fit == compat.fit_id() and self.source == _RAYS
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the run is only to be restored, for what the function does after it."""
+        return self.manifest.is_last and (self.is_a_retry or self.has_later_stages)
+
+    @property
     def ends_its_run(self) -> bool:
         """Whether it was saved after the last update that its run was to make."""
-        return self.step >= json.loads((self.original / TRAINER_STATE_NAME).read_bytes())["max_steps"]
+        return (
+            self.manifest.is_last
+            or self.step >= json.loads((self.original / TRAINER_STATE_NAME).read_bytes())["max_steps"]
+        )
 
 
 class _Found(NamedTuple):
@@ -79,10 +94,10 @@ class _Found(NamedTuple):
     source: str
 
 
-def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: contextlib.ExitStack) -> Resume | None:
-    """Collective. Returns the checkpoint to resume from, given what was `asked` for, and Ray's latest.
+def find_resume(trainer: TrainerMixin, asked: Any, call: Call, stack: contextlib.ExitStack) -> Resume | None:
+    """Collective. Returns the checkpoint to resume from, given what was `asked` for, and those that Ray has.
 
-    `call` numbers this worker's train() calls. What is downloaded or converted lasts as long as `stack`.
+    What is downloaded or converted lasts as long as `stack`.
     """
     context = trainer.raysplit
     comm = trainer.raysplit.comm
@@ -90,7 +105,7 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
     leads_its_node = args.local_process_index == 0
 
     def fetch() -> dict[str, Any] | None:
-        found = _choose(asked, args.output_dir, call, rays, stack) if leads_its_node and asked is not False else None
+        found = _choose(asked, args.output_dir, call, stack) if leads_its_node else None
         if found is None:
             return None
         manifest = manifest_of(found.folder)
@@ -110,9 +125,14 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: int, rays: Any, stack: 
     with context.at("checking the checkpoint").working():
         holdings = [found["files"] for found in by_node]
         resume = _read(trainer, _Found(Path(own["folder"]), own["source"]), holdings)
+        later = rays_manifest(call.latest) if resume.source in (_RAYS, _OF_AN_EARLIER_FIT) else None
+        resume = replace(resume, has_later_stages=later is not None and (later.stage or 0) > call.number)
         if asked is True:
             last_told = resume.manifest.settings_to_keep(folders.latest_start(args.output_dir))
             resume = replace(resume, kept=trainer_state.settings_of(resume.state) | last_told)
+    if resume.is_a_retry and call.number and _began_from_other_weights(trainer, resume):
+        logger.warning("An earlier train() has been run again, to other weights. So this one starts again too.")
+        return None
     resume = replace(resume, kept=_of_rank_0(trainer, resume.kept)) if asked is True else resume
     if trainer.is_deepspeed_enabled and universal.saved_world(resume.folder) not in (0, comm.world):
         if trainer.raysplit.parallelism.group_size > 1:
@@ -131,12 +151,20 @@ def _of_rank_0(trainer: TrainerMixin, value: Any) -> Any:
     return context.at("checking the checkpoint").gather_json(value if context.comm.rank == 0 else None)[0]
 
 
-def _choose(asked: Any, output_dir: str, call: int, rays: Any, stack: contextlib.ExitStack) -> _Found | None:
+def _began_from_other_weights(trainer: TrainerMixin, resume: Resume) -> bool:
+    """Collective. The stage before may have left no checkpoint, and this one's reference model is its result."""
+    weights = _of_rank_0(trainer, trainer.raysplit.began_from["weights"])
+    return trainer.raysplit.kind.is_trls and weights != resume.manifest.identity["weights"]
+
+
+def _choose(asked: Any, output_dir: str, call: Call, stack: contextlib.ExitStack) -> _Found | None:
     """After a failure within this `fit()`, Ray's checkpoint is the newest. Otherwise what was asked for comes first."""
-    manifest = storage.manifest_in(rays.filesystem, f"{rays.path}/{reporting.FOLDER}") if rays else None
+    manifest, rays = _of_this_stage(call, output_dir)
     is_of_this_fit = manifest is not None and manifest.fit == compat.fit_id()
+    if asked is False and not (manifest and is_of_this_fit and manifest.is_last):
+        return None
     comes_first = rays and (is_of_this_fit or asked is None or (asked is True and _is_latest(manifest, output_dir)))
-    if comes_first and (folder := _rays_folder(rays, call, stack)):
+    if comes_first and (folder := _rays_folder(rays, call.number, stack)):
         return _Found(folder, _RAYS if is_of_this_fit or asked else _OF_AN_EARLIER_FIT)
     if asked is None:
         return None
@@ -144,6 +172,24 @@ def _choose(asked: Any, output_dir: str, call: int, rays: Any, stack: contextlib
         return _Found(_downloaded(asked, stack), asked)
     folder = _asked_folder(asked, output_dir)
     return _Found(folder, str(folder))
+
+
+def _of_this_stage(call: Call, output_dir: str) -> tuple[Manifest | None, Any]:
+    """Returns the latest checkpoint of this train() call. Ray's very latest may be that of a later one."""
+    latest = rays_manifest(call.latest)
+    if latest is None or (latest.stage or 0) <= call.number:
+        return latest, call.latest
+    found = [(rays_manifest(each), each) for each in call.earlier]
+    for folder in (Path(output_dir), *Path(output_dir).glob(f"{storage.EARLIER}/*")):  # Ray may have deleted its own
+        found += folders.checkpoints_in(folder)
+    own = [(each, place) for each, place in found if each and each.stage == call.number and each.fit == latest.fit]
+    if not own and latest.fit == compat.fit_id():
+        logger.warning("This train() had finished before the failure. No checkpoint of it is left, so it runs again.")
+    return max(own, key=lambda each: each[0].order, default=(None, None))
+
+
+def rays_manifest(checkpoint: Any) -> Manifest | None:
+    return checkpoint and storage.manifest_in(checkpoint.filesystem, f"{checkpoint.path}/{reporting.FOLDER}")
 
 
 def _is_latest(rays: Manifest | None, output_dir: str) -> bool:
@@ -154,14 +200,14 @@ def _is_latest(rays: Manifest | None, output_dir: str) -> bool:
 
 
 def _rays_folder(checkpoint: Any, call: int, stack: contextlib.ExitStack) -> Path | None:
-    folder = _as_folder(checkpoint, stack) / reporting.FOLDER
+    folder = checkpoint if isinstance(checkpoint, Path) else as_folder(checkpoint, stack) / reporting.FOLDER
     if manifest_of(folder) is None:
         logger.warning("Ray's checkpoint is not a Trainer's, so training does not resume from it.")
         return None
     return folder if (read_state(folder) or {}).get("call", 0) == call else None
 
 
-def _as_folder(checkpoint: Any, stack: contextlib.ExitStack) -> Path:
+def as_folder(checkpoint: Any, stack: contextlib.ExitStack) -> Path:
     patient = copy.copy(checkpoint)  # a copy is downloaded to the same place, where a new one would have its own
     patient.filesystem = retrying(checkpoint.filesystem)
     with reaching(checkpoint.path):
@@ -174,7 +220,7 @@ def _downloaded(uri: str, stack: contextlib.ExitStack) -> Path:
     # Version 1 left no list of its files, so such a checkpoint has to be named itself.
     _, found = storage.latest_stored(uri, start=storage.latest_start(uri)) or (None, uri)
     try:
-        folder = _as_folder(ray.train.Checkpoint(found), stack)
+        folder = as_folder(ray.train.Checkpoint(found), stack)
     except OSError as error:
         raise InputError(f"There is no complete checkpoint at {uri}: {error}") from error
     if found is uri and any(folder.rglob(manifests.NAME)) and not any(map(manifest_of, _with_rays_level(folder))):

@@ -20,7 +20,7 @@ from raysplit.hf.checkpoint.resume import STATE_NAME, VERSION
 from raysplit.hf.train.context import TrainerMixin
 
 # How the system, and then torch, say that a write found no room.
-_NO_ROOM = re.compile("No space left|quota exceeded|unexpected pos|file write failed", re.IGNORECASE)
+_NO_ROOM = re.compile("No space left|quota exceeded|unexpected pos|file write failed|iostream error", re.IGNORECASE)
 
 
 @contextlib.contextmanager
@@ -52,6 +52,8 @@ class Saving:
         self._comm = trainer.raysplit.comm
         self._uploads = reporting.Uploads() if reporting.is_active() else None
         self._reported = 0  # entries of the log history
+        self._is_holding_back = False  # the run's last checkpoint, until the last metrics are known
+        self._staged: Path | None = None  # this rank's files of the checkpoint that is reported next
         self.latest: Path | None = None
         if self._uploads is not None:
             self._context.at("checking the storage").transfer(self._check_storage)
@@ -73,7 +75,9 @@ class Saving:
         """Collective. `Trainer` writes its own files inside."""
         trainer, context = self._trainer, self._context
         args, step = trainer.args, trainer.state.global_step
-        manifest = replace(context.start.manifest if context.start else Manifest(), step=step)
+        is_interrupted = context.run is not None and context.run.stopping is not None
+        is_last = context.saving is self and trainer.control.should_training_stop and not is_interrupted
+        manifest = replace(context.start.manifest if context.start else Manifest(), step=step, is_last=is_last)
         with self._comm.pulse.during("saving", patient=True):
             self._write_own_files(folder, manifest)
             limit = args.save_total_limit
@@ -87,7 +91,16 @@ class Saving:
                 trainer._push_from_checkpoint(str(folder))
             if args.local_process_index == 0:
                 rotate(manifest, folder, limit, trainer.state.best_model_checkpoint)
-            self.report(folder, holdings)
+            if self._uploads is not None:
+                self._upload(folder, holdings, is_last)
+
+    def _upload(self, folder: Path, holdings: Sequence[dict[str, int]], is_last: bool) -> None:
+        """Collective. Ray's `Result` has the metrics that came with the latest checkpoint."""
+        self.finish_uploads()  # one at a time, or a slow store would fill the disk
+        self._staged = reporting.staged(folder, reporting.assign_files(holdings)[self._comm.rank])
+        self._is_holding_back = is_last
+        if not is_last:
+            self._report()
 
     def _write_own_files(self, folder: Path, manifest: Manifest) -> None:
         """Collective. The manifest lists no files yet, which says that the checkpoint is not complete."""
@@ -134,20 +147,26 @@ class Saving:
         holdings[0][manifests.NAME] = 0
         return holdings
 
-    def report(self, folder: Path | None = None, holdings: Sequence[dict[str, int]] = ()) -> None:
-        """Collective. Gives Ray Train the latest value of every metric, and the checkpoint in `folder`."""
+    def report_metrics(self) -> None:
+        """Collective. Gives Ray Train the latest value of every metric, if one is new."""
+        is_new = len(self._trainer.state.log_history) != self._reported
+        if self._uploads is not None and is_new and not self._is_holding_back:
+            self._report()
+
+    def _report(self) -> None:
+        assert self._uploads is not None
         state, run = self._trainer.state, self._trainer.raysplit.run
-        if self._uploads is None or (folder is None and len(state.log_history) == self._reported):
-            return
         self._reported = len(state.log_history)
         metrics = {name: value for entry in state.log_history for name, value in entry.items()}
         metrics |= {"step": state.global_step, "epoch": state.epoch, **(run.stats.metrics() if run else {})}
-        if folder:
-            self.finish_uploads()  # one at a time, or a slow store would fill the disk
-        self._uploads.report(metrics, folder, reporting.assign_files(holdings)[self._comm.rank] if folder else [])
+        self._uploads.report(metrics, self._staged)
+        self._staged = None
+        self._is_holding_back = False
 
     def finish_uploads(self, until_counted: bool = False) -> None:
         """Collective."""
+        if self._is_holding_back:
+            self._report()
         if self._uploads is not None:
             self._context.at("uploading a checkpoint").transfer(self._uploads.wait)
             if until_counted:

@@ -1,6 +1,7 @@
 """The settings that decide what is trained, and what becomes of each at a resume: it is kept, applied or refused."""
 
 import json
+import math
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -39,13 +40,22 @@ def settings_of(trainer: Any, earlier: Mapping[str, Any]) -> Settings:
         }
         settings["exclude"] = of_absent_sources | dict(run.stream.exclusions)
         settings["num_rows"] = [source.expected_rows for source in sources.values()]
+        settings["sizes"] = run.pace.sizes
         settings["may_shuffle"] = run.may_shuffle
     return json.loads(json.dumps(settings, default=str))
 
 
 def has_new_schedule(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
     """Whether the learning rate is to follow another curve from here on."""
-    return any(name in stored and stored[name] != given.get(name) for name in (*SCHEDULE, *_LENGTH, "num_rows"))
+    return has_other_sizes(stored, given) or any(
+        name in stored and stored[name] != given.get(name) for name in (*SCHEDULE, *_LENGTH, "num_rows")
+    )
+
+
+def has_other_sizes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """Whether the data has grown or shrunk by more than an estimate of its rows might."""
+    before, now = (sum(filter(None, each.get("sizes", ()))) for each in (stored, given))
+    return bool(before and now) and not math.isclose(before, now, rel_tol=0.01)
 
 
 def compare(stored: Mapping[str, Any], given: Mapping[str, Any], not_given: Container[str]) -> str:

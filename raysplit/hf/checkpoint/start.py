@@ -1,7 +1,9 @@
 """One start of a run: it gets its number, makes room in `output_dir`, and compares its settings with the run's."""
 
+import contextlib
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from raysplit.cluster import manifest as manifests
 from raysplit.cluster.manifest import Manifest
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
-from raysplit.hf.checkpoint import folders, rates, settings
+from raysplit.hf.checkpoint import folders, identity, rates, settings
 from raysplit.hf.checkpoint.earlier import set_aside
 from raysplit.hf.checkpoint.resume import Resume
 from raysplit.hf.train.context import TrainerMixin
@@ -18,7 +20,7 @@ from raysplit.safe_text import without_credentials
 
 
 class Start:
-    def __init__(self, trainer: TrainerMixin, resume: Resume | None) -> None:
+    def __init__(self, trainer: TrainerMixin, resume: Resume | None, stage: int) -> None:
         """Collective. It changes no file, and raises if a setting is refused."""
         self._trainer = trainer
         self._resume = resume
@@ -29,12 +31,21 @@ class Start:
         self._rates: rates.Rates = ()
 
         given = settings.settings_of(trainer, resume.kept if resume else {})
+        own = identity.identity_of(trainer) if self._rank == 0 else None
+        now = self._context.at("numbering the start").gather_json(own)[0]
+        before = resume.manifest.identity if resume else {}
         if resume and resume.is_unasked:
-            _check_is_the_same_run(resume, given)
+            _check_is_the_same_run(resume, given, now)
+        if resume:
+            identity.check_base_model(trainer.model, before, now, resume.source)
+        self.has_other_data = bool(resume and not resume.is_a_retry and before and before["data"] != now["data"])
         self._changes = settings.compare(self._stored, given, self._context.not_given) if resume else ""
         self.has_new_schedule = settings.has_new_schedule(self._stored, given)
         self.has_new_rates = False
-        self.manifest = replace(self._numbered(), settings=given)
+        self.is_over = resume is not None and resume.is_over
+        self.best_checkpoint: str | None = None  # from before the resume, in `output_dir`
+        of_its_model = {name: before[name] for name in self._context.began_from if before}
+        self.manifest = replace(self._numbered(), settings=given, stage=stage, identity=now | of_its_model)
 
     def _numbered(self) -> Manifest:
         """Collective. The number is the time in milliseconds, so it grows even past starts that no node can see."""
@@ -62,6 +73,16 @@ class Start:
             began_from=without_credentials(resume.source),
         )
 
+    @contextlib.contextmanager
+    def owning_the_folder(self) -> Iterator[None]:
+        """Collective. Inside, another run that has the same `output_dir` is refused."""
+        folder = Path(self._trainer.args.output_dir)
+        with contextlib.ExitStack() as stack:
+            with self._context.at("taking output_dir").fail_together():
+                if self._rank == 0:
+                    stack.enter_context(folders.locked(folder, self.manifest.fit))
+            yield
+
     def make_room(self) -> None:
         """Collective. Sets another run's files aside. The first node goes first, since all may share the folder."""
         for is_my_turn in (self._rank == 0, self._rank > 0):
@@ -83,6 +104,10 @@ class Start:
     def note_rates(self) -> None:
         """Call it once the optimizer and its scheduler are made, and before a checkpoint is loaded into them."""
         self._rates = rates.rates_of(self._trainer)
+        kind = rates.kind_of_optimizer(self._trainer)
+        self.manifest.settings["optimizer"] = kind
+        if self._resume is not None and not (self._resume.state or {}).get("only_model"):
+            rates.check_is_the_same_kind(self._stored, kind, self._rates)
 
     def begin(self) -> None:
         """Collective, once the checkpoint is loaded. From here on a plain resume goes on with this start."""
@@ -131,11 +156,13 @@ class Start:
             (logger.warning if self._changes or resume.is_unasked else logger.info)("%s", said)
 
 
-def _check_is_the_same_run(resume: Resume, given: settings.Settings) -> None:
-    """A job that is submitted again under its name goes on. Raises if it looks like a new run under an old name."""
+def _check_is_the_same_run(resume: Resume, given: settings.Settings, now: identity.Identity) -> None:
+    """A job that is submitted again under its name goes on. Raises if it may be a new run under an old name."""
     if changed := settings.differences(resume.manifest.settings, given):
         sign = f"had other settings ({', '.join(changed)})"
-    elif resume.ends_its_run:
+    elif found := identity.sign_of_another_run(resume.manifest.identity, now):
+        sign = found
+    elif resume.ends_its_run and not resume.has_later_stages:
         sign = f"has finished, at step {resume.step}"
     else:
         return

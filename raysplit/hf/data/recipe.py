@@ -15,7 +15,6 @@ from raysplit.arrow.convert import Row
 from raysplit.cluster.digest import digest_of_value
 from raysplit.errors import InputError, JobError, RaysplitError, missing_column
 from raysplit.files.features import Decoder
-from raysplit.health.logs import logger
 from raysplit.hf.trl import accounting, guards, marks, pairs
 from raysplit.hf.trl.chats import plain_chats
 from raysplit.plan.pack import Packing, Wrapping
@@ -220,10 +219,9 @@ class Recipe:
                 calls.append(Call("convert", {"function": with_loss}, drops=_NO_LOSS))
             return replace(self, calls=tuple(calls), packing=packing)
         if call.keywords.get("batched") and not call.batch_size:
-            logger.warning(
-                "%s() asks for the whole data set as one batch, and on a stream it gets up to 128 rows at a time. "
-                "Give it a batch_size.",
-                call.method,
+            raise InputError(
+                f"{call.method}() asks for the whole data set as one batch, which a stream cannot give. Give it a "
+                "batch_size."
             )
         if self.packing and call.method not in ("select_columns", "convert"):
             raise InputError(f"{call.method}() cannot follow packing on a stream. Call it before the rows are packed.")

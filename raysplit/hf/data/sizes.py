@@ -6,8 +6,7 @@ from typing import NamedTuple
 from raysplit.plan.mix import Mixing
 from raysplit.stream.stream import Stream
 
-_MOST_ERROR = 0.1  # before a warning
-_MOST_EXCESS = 1.5  # before the run is stopped
+_MOST_ERROR = 0.1
 
 
 class SourceSize(NamedTuple):
@@ -24,19 +23,10 @@ class Misjudged(NamedTuple):
     found: int
     is_counted: bool  # `found` is all of them
 
-    @property
-    def ends_the_schedule_early(self) -> bool:
-        """Whether a good part of the run would be trained at a rate of almost nothing."""
-        return self.found > self.expected * _MOST_EXCESS
-
     def __str__(self) -> str:
         which = f"Source {self.name!r}" if self.name else "The training set"
         found = f"{'' if self.is_counted else 'at least '}{self.found:,}"
-        effect = "fall to almost nothing too early" if self.found > self.expected else "not fall as far as it should"
-        return (
-            f"{which} was taken to have {self.expected:,} rows, and has {found}. A decaying learning rate would "
-            f"{effect}. Give as_dataset the right num_rows, or set max_steps."
-        )
+        return f"{which} was taken to have {self.expected:,} rows, and has {found}."
 
 
 class Size:

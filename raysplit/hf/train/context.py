@@ -36,6 +36,7 @@ class TrainerContext:
     parallelism: Parallelism
     kind: Kind
     folder: Folder
+    began_from: dict[str, Any]  # the model's part of a run's identity
     batch: BatchWeight | None = None  # of the batch that the model is working on
     probed: bool = False  # packed documents are known to stay apart
     row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions
@@ -45,6 +46,8 @@ class TrainerContext:
     of_the_command: dict[str, Any] = field(default_factory=dict)  # its own settings, for the manifest
     not_given: Collection[str] = ()  # the arguments that the command line has taken from the checkpoint
     in_checkpoint: bool = False  # all ranks are saving one
+    is_pushing: bool = False
+    model_files: list[str] = field(default_factory=list)  # that the latest save for a push wrote
     evaluating: bool = False
     module_watch: ModuleWatch | None = None  # while train() is running under ZeRO
     stop_asked: bool = False  # any thread or signal handler may set it, on any rank

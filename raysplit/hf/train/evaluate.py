@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.utils.data import DistributedSampler
 from transformers.trainer_utils import EvalLoopOutput
 
 from raysplit.arrow import convert
-from raysplit.health.logs import warn_once
+from raysplit.errors import InputError
 from raysplit.hf.data import in_memory
 from raysplit.hf.data.collating import model_inputs
 from raysplit.hf.data.dataset import StreamDataset
@@ -179,8 +180,12 @@ class Evaluation(Weighting):
         loader, is_whole = in_memory.unprepared(self, get_own_loader)
         if is_whole:
             return MemoryLoader(self, loader, any_order)
-        if data is not None and self.raysplit.comm.world > 1:
-            warn_once("This trainer shards its evaluation set itself, so raysplit cannot score each row exactly once.")
+        sampler = getattr(loader, "sampler", None)
+        if isinstance(sampler, DistributedSampler) and sampler.total_size != len(data):
+            raise InputError(
+                f"This trainer's own sampler scores {sampler.total_size:,} rows, and its evaluation set has "
+                f"{len(data):,}. Remove the sampler, and raysplit gives each row to one rank."
+            )
         return get_own_loader()
 
     def evaluation_loop(

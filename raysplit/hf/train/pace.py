@@ -60,6 +60,11 @@ class Pace:
         return self._size.rows
 
     @property
+    def sizes(self) -> list[int | None]:
+        """The same for each source."""
+        return self._size.by_source
+
+    @property
     def total_is_known(self) -> bool:
         """Whether the run's number of updates is no longer an estimate."""
         is_last_epoch = self.progress.epoch + 1 >= self.progress.epochs
@@ -78,6 +83,11 @@ class Pace:
             self.progress.restore(saved, self._trainer.raysplit.start.has_new_schedule)
         else:
             self.progress.go_on_from(self._trainer.state.global_step)
+        if self.progress.finished and not self._has_max_steps and self._trainer.raysplit.start.has_other_data:
+            raise InputError(
+                "The run had finished, and its data has changed since, so new rows would not be trained. Raise "
+                "num_train_epochs to go through all rows again, or train its model on the new ones in a new run."
+            )
 
     def advance(self, geometry: BatchGeometry, update: Update, waiting: int = 0) -> None:
         """Takes in an update. So many units are `waiting` that the stream has given already."""
@@ -106,11 +116,13 @@ class Pace:
         return [self._counting.units(each) for each in forecast]
 
     def _check_sizes(self) -> None:
-        """Stops a run whose learning rate has run out long before its rows. Smaller errors get a warning."""
-        has_run_out = self._paces_a_schedule and self.progress.schedule > _SCHEDULE_SPENT
-        for error in self._size.errors():
-            if has_run_out and error.ends_the_schedule_early and not error.is_counted:
-                raise InputError(f"{error} Then start again, or resume from an earlier checkpoint.")
+        """Stops a run whose learning rate has run out before its rows. Until then the schedule can still be fitted."""
+        for error in self._size.errors() if self._paces_a_schedule else ():
+            if self.progress.schedule > _SCHEDULE_SPENT and not error.is_counted:
+                raise InputError(
+                    f"{error} The rest would be trained at a rate of almost nothing. Give as_dataset the right "
+                    "num_rows, or set max_steps. Then start again, or resume from an earlier checkpoint."
+                )
             if self._trainer.raysplit.comm.rank == 0 and error.name not in self._misjudged:
                 self._misjudged.add(error.name)
-                logger.warning("%s", error)
+                logger.warning("%s The rest of the learning rate's schedule is fitted to that.", error)

@@ -17,7 +17,7 @@ from raysplit.errors import BadRowError, InputError
 from raysplit.health import watchdog as watchdogs
 from raysplit.health.preflight import preflight
 from raysplit.health.seams import check_seams
-from raysplit.hf.checkpoint import reference
+from raysplit.hf.checkpoint import best, identity, reference
 from raysplit.hf.checkpoint.pushing import Pushing, hiding_secrets, warn_of_pushed_checkpoints
 from raysplit.hf.checkpoint.resume import find_resume
 from raysplit.hf.checkpoint.saving import Saving, hold_back_rotation, naming_a_full_disk
@@ -72,6 +72,7 @@ def prepare_trainer(
         trainer.raysplit.folder = Folder(trainer, trainer.raysplit.kind, fold)
         trainer.raysplit.watchdog = watchdog
         trainer.raysplit.loss_weight = loss_weight
+        trainer.raysplit.timeout = timeout
         return trainer
     kind = kind_of(type(trainer))
     check_seams(support.features(trainer, kind, fold), imported_only=True)
@@ -94,7 +95,9 @@ def prepare_trainer(
     )
     prepared: Any = trainer
     prepared.__class__ = _subclass(prepared.__class__, needs)
-    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups, kind, Folder(trainer, kind, fold))
+    began_from = identity.of_the_model(trainer.model)
+    folder = Folder(trainer, kind, fold)
+    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups, kind, folder, began_from)
     if groups.tensor > 1 and kind.is_trls:
         keep_head_whole(prepared)
     if needs.slicing:
@@ -174,18 +177,22 @@ class Prepared(Evaluation, Pushing):
             stack.enter_context(hiding_secrets(self.args, keep=["hub_token"]))  # trackers write the arguments down
             stack.callback(self._stop_watching_modules)
             warn_of_pushed_checkpoints(self.args)
-            call, rays = reporting.begin_call()
-            saving = Saving(self, call)
-            resume = find_resume(self, asked, call, rays, stack)
+            call = reporting.begin_call()
+            saving = Saving(self, call.number)
+            resume = find_resume(self, asked, call, stack)
             global_batch.hold(self, resume.kept if resume else {}, isinstance(self.train_dataset, StreamDataset))
             if isinstance(self, Training):
                 context.run = (GenerationRun if context.kind.generates else Run)(self, resume)
                 stack.callback(context.run.stream.close)
                 stack.callback(context.run.recorder.close)
                 stack.enter_context(self._stopping_on_sigterm())
-            context.start = Start(self, resume)
+            context.start = Start(self, resume, call.number)
             if not keywords.get("trial"):  # each has a folder of its own
+                stack.enter_context(context.start.owning_the_folder())
                 context.start.make_room()
+            if self.args.load_best_model_at_end:
+                best.check_all_nodes_will_have_it(self)
+                context.start.best_checkpoint = resume and best.fetch(self, resume, call)
             context.saving = saving
             context.comm.pulse.first_update = True
             try:
@@ -198,9 +205,16 @@ class Prepared(Evaluation, Pushing):
                 context.stop_asked = False
                 context.comm.pulse.first_update = False
             with context.comm.pulse.during("reporting", patient=True):
-                saving.report()
+                saving.report_metrics()
                 saving.finish_uploads()
             return output
+
+    def _init_training_state(self, max_steps: int, updates: int, epochs: int, checkpoint: Any, trial: Any) -> Any:
+        """Returns the epoch to start in, and the batches of it to skip."""
+        begin_at = super()._init_training_state(max_steps, updates, epochs, checkpoint, trial)
+        start = self.raysplit.start
+        self.state.best_model_checkpoint = start.best_checkpoint or self.state.best_model_checkpoint
+        return (epochs, 0) if start.is_over else begin_at
 
     def _save_after_a_bad_row(self, saving: Saving) -> str:
         """Collective. Saves the last finished update, and says how to go on from it."""
@@ -328,7 +342,7 @@ class Prepared(Evaluation, Pushing):
             with self._watched():
                 metrics = super().evaluate(*arguments, **keywords)
                 if context.saving and not is_part:
-                    context.saving.report()  # so that Tune can stop the trial
+                    context.saving.report_metrics()  # so that Tune can stop the trial
         finally:
             context.evaluating = is_part
         return metrics

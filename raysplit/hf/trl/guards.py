@@ -28,6 +28,9 @@ def is_given(value: Any) -> bool:
     return value is not None and (not isinstance(value, str | list | dict) or bool(value))
 
 
+_NO = ("false", "no", "0", "0.0", "-1")  # as a label
+
+
 class Tokenizing:
     """Stands in for the `tokenize_fn` that TRL maps over the rows."""
 
@@ -138,13 +141,14 @@ class Tokenizing:
         for name in ("chosen", "label"):
             if is_given(row.get(name)) and not answers:
                 raise InputError(f"The answer is in column {name!r}, which SFT does not read. Use DPO, or move it.")
-            if name == "label" and row.get(name) is False:
+            is_rated = "completion" in row or bool(turns)  # a plain text's label is its class
+            if name == "label" and (row.get(name) is False or (is_rated and str(row.get(name)).lower() in _NO)):
                 raise InputError(
                     "The row's label is false, and SFT would teach it like any other. Use KTO, or filter such rows "
                     "out. To train on them, remove that column."
                 )
             if is_given(row.get(name)):
-                warn_once(f"SFT does not read column {name!r}, and trains on every row whatever it says there.")
+                warn_once(f"Column {name!r} is left out: SFT trains on the row's own text or answer.")
 
     def _marked_tokens(self, row: Row, made: Row, with_loss: list[bool], settings: dict[str, Any]) -> list[bool]:
         """Returns, for each token, whether it belongs to a turn that has loss."""

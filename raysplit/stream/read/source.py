@@ -295,6 +295,7 @@ class Source:
             key_kind=self._ledger.keys.kind,
             filters=self._ledger.filters.digests,
             files=self.setup.shard.facts.files,
+            content=self.setup.shard.facts.content,
             is_tied=self._ray_steps.is_tied(meeting),
         )
 

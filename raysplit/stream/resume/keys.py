@@ -15,7 +15,8 @@ from raysplit.legacy import row_keys
 from raysplit.record import origins
 from raysplit.record.exclusion import Line, Matcher, RowsAt
 from raysplit.record.notes import sift
-from raysplit.stream.resume.ledger import Ledger, open_ledger
+from raysplit.stream.resume.added_keys import refuse_rows_that_gained_keys
+from raysplit.stream.resume.ledger import Ledger, are_of_bad_rows, as_of_bad_rows, open_ledger
 
 _ADDED_BY_THE_STREAM = (KEY, PASS, POSITION, ID, ID_TEXT)
 
@@ -39,17 +40,32 @@ class RowKeys:
         if with_ids is not None:
             keys[has_id] = (ledger or open_ledger(self.id_column)).keys(with_ids)
             table = origins.with_ids(table, columns.spread(columns.whole(with_ids[self.id_column]), has_id))
-        if unreadable:  # they go on to be found bad. Two may be equal, so their files and lines count too
+        if unreadable:  # they go on to be found bad
             rows = columns.without(table, _ADDED_BY_THE_STREAM).filter(~has_id)
-            keys[~has_id] = self._hashes(rows if self.kind else _without_folders(rows))
+            keys[~has_id] = (
+                self._hashes(rows) if self.kind else as_of_bad_rows(keys_by_value(columns.without_places(rows)))
+            )
         return table.append_column(KEY, pa.array(keys))
 
     def as_recorded(self, table: pa.Table, stored: Ledger, kind: str, has_positions: bool) -> np.ndarray:
         """Returns the keys by which a `stored` ledger with this `kind` of keys would know these rows."""
         if not (kind or self.kind):
-            return table[KEY].to_numpy()
+            return self._with_lines_of_bad_rows(table, stored)
         known_by = self._known_by(table)
         return row_keys.as_recorded(table, known_by, stored, kind, has_positions, self.legacy_rows)
+
+    def _with_lines_of_bad_rows(self, table: pa.Table, stored: Ledger) -> np.ndarray:
+        """Up to state version 4, a row whose id could not be read was known by its file and its line too."""
+        keys = table[KEY].to_numpy().copy()
+        if self.id_column is not None and len(bad := np.flatnonzero(are_of_bad_rows(keys))):
+            old = keys_by_value(_without_folders(columns.without(table, _ADDED_BY_THE_STREAM).take(bad)))
+            keys[bad] = np.where(stored.find(old)[0], old, keys[bad])
+        return keys
+
+    def check_are_new(self, table: pa.Table, stored: Ledger) -> None:
+        """Raises if rows whose keys the ledger lacks are trained ones with a column more."""
+        if len(table) and self.id_column is None and FILE_KEY not in table.column_names:
+            refuse_rows_that_gained_keys(self._known_by(table), table[KEY].to_numpy(), stored)
 
     def matcher(self, lines: Sequence[Line], rows_at: RowsAt | None) -> Matcher:
         """Returns what finds the rows of these lines of `exclude`, whichever kind of key the lines have."""

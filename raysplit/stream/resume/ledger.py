@@ -16,6 +16,7 @@ from raysplit.arrow import columns, fingerprint
 from raysplit.errors import InputError, missing_column
 from raysplit.stream.resume.position import Buffer
 
+_OF_BAD_ROWS = 0xBAD0BAD0
 _KEYS_IN_A_BUCKET = 4
 
 
@@ -163,6 +164,7 @@ class IdLedger(Ledger):
         self.id_column: str = id_column
         self._record = read_bitmap(record)
         self._claims = IdSet(self._repeated)
+        self._claimed_bad_rows: set[int] = set()
         self._seen = IdSet(self._repeated)
         self._committed = IdSet(self._repeated, strict=False)  # it is filled where an error would reach one rank only
         self.earlier = len(self._record)
@@ -185,8 +187,11 @@ class IdLedger(Ledger):
         return recorded, keys[recorded]
 
     def claim(self, tickets: np.ndarray) -> np.ndarray:
-        self._claims.add(tickets)
-        self.claimed += len(tickets)
+        is_bad = are_of_bad_rows(tickets)
+        self._claims.add(tickets[~is_bad])
+        newly_bad = set(tickets[is_bad].tolist()) - self._claimed_bad_rows
+        self._claimed_bad_rows |= newly_bad
+        self.claimed += int(np.count_nonzero(~is_bad)) + len(newly_bad)
         return np.ones(len(tickets), bool)
 
     def commit(self, keys: np.ndarray) -> None:
@@ -206,8 +211,9 @@ class IdLedger(Ledger):
         parts = [self._record, *(BitMap64.deserialize(bytes(share)) for share in shares)]
         while len(parts) > 1:  # in pairs, so that no id is copied once for every rank
             one, other, *parts = parts
-            if one.intersect(other):
-                raise self._repeated(_describe((one & other).min()))
+            common = np.array((one & other).to_array(), np.uint64)
+            if len(repeated := common[~are_of_bad_rows(common)]):
+                raise self._repeated(_describe(int(repeated[0])))
             parts.append(one | other)
         parts[0].run_optimize()
         return parts[0].serialize()
@@ -217,6 +223,15 @@ class IdLedger(Ledger):
             f"id_column {self.id_column!r} repeats an id ({which}), so a resume would lose a row. "
             "Make the ids unique, or drop id_column."
         )
+
+
+def as_of_bad_rows(hashes: np.ndarray) -> np.ndarray:
+    """Returns keys for rows whose ids cannot be read. They have a range of their own, in which two may be equal."""
+    return hashes >> np.uint64(32) | np.uint64(_OF_BAD_ROWS << 32)
+
+
+def are_of_bad_rows(keys: np.ndarray) -> np.ndarray:
+    return keys >> np.uint64(32) == _OF_BAD_ROWS
 
 
 def open_ledger(id_column: str | None, record: Buffer = b"") -> Ledger:

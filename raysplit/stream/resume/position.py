@@ -43,6 +43,7 @@ class SourcePosition:
     ray_steps: str = ""  # a hash of the steps in Ray Data that its rows were followed through, or `NOT_FOLLOWED`
     filters: Sequence[str] = ()  # the hashes of those that its open passes have had. See `filters.py`
     files: str | None = None  # their signature, if they have one
+    content: str | None = None  # a hash of what it is read from, in any order
     is_tied: bool = False  # see `ray_steps.py`
     first_read: int | None = None  # how often Ray had read the data set before pass 0. None if not known yet
     rows: int | None = None  # in the latest pass that was read to its end

@@ -35,6 +35,8 @@ class RaySteps:
         self.digest = self._digest_from_now_on(facts.followed_steps, at, id_column)
         self.has_envelopes = self.digest not in ("", NOT_FOLLOWED)
         self.has_same_files = at.files is not None and at.files == facts.files
+        known = (at.content, facts.content) if at.content else (at.files, facts.files)
+        self.has_other_rows = all(known) and known[0] != known[1]
         if self._was_tied and at.files != facts.files:
             raise self._refusal(
                 "its files, their shuffle or a batch_size have changed, or it is shuffled or sampled with no seed"

@@ -136,7 +136,10 @@ class SourceLedger:
                 keys[rows] = self.ray_steps.as_recorded(table, stored)[rows]
             else:
                 keys[rows] = self.keys.as_recorded(table, stored, of_pass.key_kind, has_positions)[rows]
-            return self.filters.as_recorded(keys[rows], stored)
+            recorded = self.filters.as_recorded(keys[rows], stored)
+            if self.ray_steps.has_other_rows and not of_pass.key_kind:
+                self.keys.check_are_new(table.take(rows[~stored.find(recorded)[0]]), stored)
+            return recorded
 
         has_stranger = False
         for number in resumed.keys() & np.unique(found["pass"]).tolist():

@@ -56,6 +56,7 @@ _SOURCE = {
     "ray_steps": "ray_steps",
     "filters": "filters",
     "files": "files",
+    "content": "content",
     "is_tied": "is_tied",
     "first_read": "first_read",
     "rows": "rows",
