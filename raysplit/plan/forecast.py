@@ -50,6 +50,16 @@ def forecast(
     return found
 
 
+def reached_by_count(tally: np.ndarray, at_the_resume: np.ndarray, has_changed: np.ndarray) -> np.ndarray:
+    """In a source that has changed, the trained rows lie anywhere. So how far it is used up goes by their number."""
+    first = at_the_resume
+    is_counted = has_changed & (tally["pass"] == first["from_pass"]) & (first["rows"] > 0)
+    per_row = (first["shuffled_place"] - first["from_place"]) / np.maximum(1, first["rows"])
+    tally = tally.copy()
+    tally["shuffled_place"][is_counted] = (first["from_place"] + per_row * tally["rows"])[is_counted]
+    return tally
+
+
 def _ratios(counts: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """By source. One that has not been seen yet is taken to be like the others."""
     is_seen = (rows > 0) & (counts > 0)

@@ -14,7 +14,7 @@ from raysplit.plan import planner
 from raysplit.plan.arrivals import Arrivals
 from raysplit.plan.backlog import Backlog, Rules
 from raysplit.plan.deal import Batching
-from raysplit.plan.forecast import forecast
+from raysplit.plan.forecast import forecast, reached_by_count
 from raysplit.plan.items import NO_ITEMS, joined
 from raysplit.stream.by_count import CountPlanning
 from raysplit.stream.by_items import ArrivalPlanning, RepeatablePlanning
@@ -43,6 +43,7 @@ class Scheduler:
         plan = start.plan if start.plan and start.plan.signature == self._signature else None
 
         self._backlog = stored_plan.first_backlog(start, stored, rules, plan)
+        self._first_tally = self._backlog.tally
         if steps_left := -start.step % batching.multiple:  # of an update that a torch loop had begun
             self._backlog = replace(self._backlog, begun=steps_left * batching.width * batching.batch_size)
         self._is_repeatable = all(each.order.block_rows for each in sources)
@@ -219,6 +220,8 @@ class Scheduler:
         """
         backlog = self._after(steps)
         sizes = [self._planning.size_of(each, backlog, rows) for each, rows in zip(self.sources, expected, strict=True)]
+        has_changed = np.array([each.has_other_rows for each in self.sources])
+        backlog = replace(backlog, tally=reached_by_count(backlog.tally, self._first_tally, has_changed))
         return forecast(backlog, self.rules, sizes, epochs, self._is_repeatable)
 
 

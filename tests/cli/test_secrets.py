@@ -11,12 +11,13 @@ import pytest
 import trl
 
 import raysplit
+from raysplit.cli.config.reading import read_yaml
 from raysplit.cli.main import main
-from raysplit.cluster import remote
+from raysplit.cluster import remote, storage
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
-from raysplit.safe_text import without_credentials
+from raysplit.safe_text import escaped, without_credentials, without_secrets
 from tests.helpers import hub, tiny
 from tests.helpers.commands import work, write_rows
 from tests.helpers.jobs import my_part
@@ -29,6 +30,7 @@ SECRET = "PLANTED"
     [
         ("s3://me:PLANTED@bucket/a?region=x&session=PLANTED fails", "s3://bucket/a?region=x fails"),
         ("s3://me:PL/AN+TED@bucket/a", "s3://bucket/a"),
+        ("s3://me:12/PLANTED@bucket/a", "s3://bucket/a"),
         ("s3://me:PL@NTED@bucket/a", "s3://bucket/a"),
         ("at https://PLANTED@host/a.csv?sig=PLANTED&se=1, line 3", "at https://host/a.csv, line 3"),
         *(
@@ -142,3 +144,25 @@ def test_no_escape_code_reaches_the_terminal(models, tmp_path, capsys, caplog, n
     main(["plan", "--model", str(models / "llama"), "--data", str(path), "--show", "1"])
     said = "".join(capsys.readouterr()) + "".join(caplog.messages)
     assert "]0;title" in said and "\x1b]" not in said and "\x07" not in said
+
+
+@pytest.mark.parametrize("secret", [f"ab/{SECRET}", f"12/{SECRET}", f"{SECRET}/+a/b"])
+def test_a_secret_with_a_slash_reaches_the_store_whole(secret, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    uri = f"s3://me:{secret}@bucket/a?endpoint_override=127.0.0.1:9&scheme=http&region=us-east-1"
+    filesystem, path = storage.resolve(uri)
+    assert path == "bucket/a" and filesystem.__reduce__()[1][0]["secret_key"] == secret
+
+
+def test_a_config_that_cannot_be_parsed_is_not_quoted(tmp_path):
+    (tmp_path / "job.yaml").write_text(f"model: m\nhub_token: hf_{SECRET}: x\n")
+    with pytest.raises(raysplit.RaysplitError, match="line 2") as caught:
+        read_yaml(tmp_path / "job.yaml")
+    assert SECRET not in "".join(traceback.format_exception(caught.value.with_traceback(None)))
+
+
+def test_templates_and_rows_keep_their_addresses_and_lose_only_control_characters():
+    text = "See https://me:you@shop.example/item?id={a} now"
+    settings = {"data": [{"text": text}], "prompt": text, "chat_template_kwargs": {"policy": text}}
+    assert without_secrets(settings) == settings
+    assert escaped(f"{text}\u202e\u2066") == f"{text}\\u202e\\u2066"

@@ -1,4 +1,4 @@
-"""Ray Tune's ASHA stops a trial that saves no checkpoint, by the metrics of its evaluations."""
+"""Ray Tune: ASHA stops a trial that saves no checkpoint, and the recipe in the docs finds the best trial's model."""
 
 import time
 
@@ -9,7 +9,9 @@ import transformers as hf
 from ray.train.torch import TorchTrainer
 from ray.tune.integration.ray_train import TuneReportCallback
 
+from tests.end_to_end.test_docs import blocks
 from tests.helpers.jobs import deadline
+from tests.helpers.places import ROOT
 from tests.helpers.trainers import Kit, causal
 
 pytestmark = [pytest.mark.ray, pytest.mark.soak]
@@ -46,3 +48,19 @@ def test_asha_stops_the_trial_that_does_not_learn(cluster, models, tmp_path):
     assert not learns.error and not idle.error
     assert sorted(set(learns.metrics_dataframe["step"])) == [2, 4, STEPS]
     assert list(idle.metrics_dataframe["step"]) == [2, 4] and idle.metrics["eval_loss"] > learns.metrics["eval_loss"]
+
+
+def test_the_recipe_in_the_docs_finds_the_best_trials_model(cluster, models, tmp_path):
+    def train(config):
+        settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "learning_rate": config["rate"]}
+        causal(Kit(models, tmp_path / config["output_dir"], True, settings | {"num_train_epochs": 1})).train()
+
+    (recipe,) = [code for code in blocks(ROOT / "docs" / "trainer.md", "text") if "Tuner" in code]
+    names = {"ray": ray, "TorchTrainer": TorchTrainer, "TuneReportCallback": TuneReportCallback, "train": train}
+    names["STORE"] = str(tmp_path / "ray")
+    here = "run_config=ray.tune.RunConfig(storage_path=STORE), tune_config=ray.tune.TuneConfig(max_concurrent_trials=1)"
+    with deadline(600):
+        exec(recipe.replace("Tuner(trial,", f"Tuner(trial, {here},"), names)
+    metrics = names["results"].get_best_result("eval_loss", "min").metrics
+    assert metrics["config"]["rate"] == 0.1 and metrics["train_loss"] > 0
+    assert hf.AutoModelForCausalLM.from_pretrained(f"{names['best']}/checkpoint")

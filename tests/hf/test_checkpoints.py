@@ -14,6 +14,7 @@ import trl
 from transformers import AutoModelForCausalLM
 
 import raysplit
+from raysplit.cluster.manifest import Manifest
 from raysplit.cluster.reporting import assign_files
 from tests.helpers import tiny
 from tests.helpers.places import SAMPLES
@@ -130,11 +131,13 @@ def test_each_version_of_the_trainers_state_resumes(models, tmp_path, unbroken, 
     sample = SAMPLES / f"raysplit_state_v{version}.pt"
     assert torch.load(sample, weights_only=True)["version"] == version
     shutil.copy(sample, (folder := saved(8, has_manifest=version >= 4)) / "raysplit_state.pt")
+    if manifest := Manifest.read(folder / "raysplit_files.json"):
+        manifest.files["raysplit_state.pt"] = sample.stat().st_size
+        manifest.write(folder / "raysplit_files.json", 0)
     trainer = build(models, tmp_path, True, **SETTINGS)
     trainer.train(resume_from_checkpoint=folder)
-    assert (
-        tiny.distance(tiny.weights(trainer.model), tiny.weights(unbroken.model)) < 1e-6
-    )  # its steps may be cut otherwise
+    # Its steps may be cut otherwise.
+    assert tiny.distance(tiny.weights(trainer.model), tiny.weights(unbroken.model)) < 1e-6
 
 
 def test_each_file_is_uploaded_once_by_a_rank_that_has_it():

@@ -153,8 +153,9 @@ def test_a_save_that_ended_before_its_manifest_was_whole_does_not_count(tmp_path
 
 
 def test_each_version_of_the_manifest_opens_and_a_newer_one_is_refused():
-    old, new = (Manifest.read(SAMPLES / f"raysplit_files_v{version}.json") for version in (1, 2))
+    old, new, newest = (Manifest.read(SAMPLES / f"raysplit_files_v{version}.json") for version in (1, 2, 3))
+    assert (new.stage, new.identity, newest.stage, newest.identity["seed"]) == (None, {}, 0, [42, None])
     assert (old.order, old.run, old.files["optimizer.pt"]) == ((0, 4), None, 5)
     assert new.step == 4 and [step for _, step in new.parents] == [2] and new.settings["learning_rate"] == 1e-3
-    with pytest.raises(ValueError, match="format version 3"):
-        Manifest.parse(b'{"version": 3}', "manifest")
+    with pytest.raises(ValueError, match="format version 4"):
+        Manifest.parse(b'{"version": 4}', "manifest")

@@ -122,7 +122,7 @@ def test_sentence_transformers_trains_as_in_memory_and_its_batch_samplers_are_re
 
 
 def test_the_useful_share_comes_from_the_rows_where_the_collator_gives_no_mask(models, tmp_path):
-    trainer = build(models, tmp_path, True, num_train_epochs=1)
+    trainer = raysplit.prepare_trainer(build(models, tmp_path, True, num_train_epochs=1), fold=False)
 
     def collate(rows):
         ids = torch.tensor([row["input_ids"] + [0] * (20 - len(row["input_ids"])) for row in rows])

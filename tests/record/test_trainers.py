@@ -84,7 +84,7 @@ def test_going_back_to_a_checkpoint_leaves_the_record_of_the_run_as_it_now_stand
     assert sorted(line_numbers(second)) == [n for n in range(1, 41) if n not in line_numbers(spike)]
     assert second["update"].to_pylist() == [1 + n // 6 for n in range(34)] and second[:12] == first[:12]
     assert logs[-1]["stream/excluded"] == 6
-    assert line_numbers(folder.left_out_rows(kit.output)) == line_numbers(spike)
+    assert line_numbers(folder.left_out_rows(kit.output)) == sorted(line_numbers(spike))
     assert len(pd.read_parquet(kit.output / folder.FOLDER)) == 34
     assert duckdb.sql(f"select count(*) from '{kit.output / folder.FOLDER}/*.parquet'").fetchall() == [(34,)]
     assert not any(TEXTS[0].encode() in each.read_bytes() for each in (kit.output / folder.FOLDER).rglob("*.parquet"))

@@ -192,3 +192,24 @@ def test_a_stored_state_of_a_file_resumes_twice_and_its_record_excludes_the_same
     line = sample["line"]
     gone = OLD_ROWS[int(line["place"].rpartition(" ")[2]) - 1]["input_ids"]
     assert wanted.keys() - set(leg(of(path), 1, exclude=[line], **OLD_SETTINGS)[0]) == set(gone)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("id_column", [None, "id"])
+def test_a_bad_line_that_has_moved_counts_once(path, id_column, copies):
+    def written(first):
+        lines = [f'{{"id": {number}}}' for number in range(first, 100)]
+        for _ in range(copies):
+            lines.insert(5 - first, '{"id": broken')
+        path.write_text("\n".join(lines))
+        return of(path)
+
+    settings = {"batch_size": 5, "max_bad_rows": copies, "id_column": id_column}
+    first, state, _ = leg(written(1), 2, stop=2, **settings)
+    second, state, _ = leg(written(0), 2, state, 2, **settings)
+    assert sorted(first + second + leg(written(-3), 1, state, **settings)[0]) == list(range(-3, 100))
+
+
+def test_the_files_signature_is_that_of_release_0_2_0_in_a_later_one(path, monkeypatch):
+    monkeypatch.setattr(raysplit, "__version__", "9.0.0")
+    assert file_shard(write_lines(path, OLD_ROWS)).facts.signature == "bac929721e949429 None"

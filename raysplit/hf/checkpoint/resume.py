@@ -83,10 +83,7 @@ class Resume:
     @property
     def ends_its_run(self) -> bool:
         """Whether it was saved after the last update that its run was to make."""
-        return (
-            self.manifest.is_last
-            or self.step >= json.loads((self.original / TRAINER_STATE_NAME).read_bytes())["max_steps"]
-        )
+        return self.step >= json.loads((self.original / TRAINER_STATE_NAME).read_bytes())["max_steps"]
 
 
 class _Found(NamedTuple):

@@ -65,8 +65,9 @@ def _with_its_weights(wrapped: Any, run: Callable[..., None]) -> None:
         del inner.forward
         if own is not None:
             inner.forward = own
-    if isinstance(root, FSDPModule):
-        root.reshard()  # it would keep those weights whole for a backward pass
+    for each in root.modules():
+        if isinstance(each, FSDPModule):
+            each.reshard()  # some would keep their weights whole for a backward pass
 
 
 class _Probe:

@@ -112,10 +112,10 @@ class Folder:
         if isinstance(sent, Mapping):
             self._batch = dict(sent)  # a loss may take the labels out
         elif isinstance(sent, torch.Tensor) and on_the_host.device.type == "cpu" and not sent.is_inference():
-            self._from_the_host[id(sent)] = sent, sent._version, on_the_host
+            self._from_the_host[_place_of(sent)] = sent, sent._version, on_the_host
 
     def _on_the_host(self, tensor: Any) -> np.ndarray:
-        _, version, original = (self._from_the_host or {}).get(id(tensor), (None, None, None))
+        _, version, original = (self._from_the_host or {}).get(_place_of(tensor), (None, None, None))
         if original is not None and version == tensor._version:
             return original.numpy()
         if self._kind.generates and isinstance(tensor, torch.Tensor):  # its tokens were made on the device
@@ -213,3 +213,8 @@ class Folding(Trainer):
         if self.raysplit.folder.is_wanted and isinstance(loader, DataLoaderShard):
             loader.device = None
         return loader
+
+
+def _place_of(tensor: Any) -> Any:
+    """ZeRO-3 hands a module other objects for the same memory."""
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if isinstance(tensor, torch.Tensor) else None

@@ -122,6 +122,11 @@ class Source:
         """Whether its rows have positions, and after a resume the same ones as before."""
         return self._ledger.is_in_order
 
+    @property
+    def has_other_rows(self) -> bool:
+        """Whether what it is read from has changed since the checkpoint."""
+        return self._ray_steps.has_other_rows
+
     def lose_order(self) -> None:
         self._ledger.lose_order()
 

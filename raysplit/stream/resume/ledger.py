@@ -148,10 +148,9 @@ class IdSet:
     def _join(self) -> None:
         keys = np.sort(np.frombuffer(self._waiting, np.uint64))
         fresh = as_bitmap(keys)
-        if len(fresh) < len(keys):
-            self._repeat = int(keys[np.argmin(np.diff(keys))])
-        if self._bitmap.intersect(fresh):
-            self._repeat = (self._bitmap & fresh).min()
+        repeats = np.append(keys[1:][np.diff(keys) == 0], _common(self._bitmap, fresh))
+        if len(repeats := repeats[~are_of_bad_rows(repeats)]):
+            self._repeat = int(repeats[0])
         self._bitmap |= fresh
         self._waiting = bytearray()
         self._parts += int(np.count_nonzero(np.diff(keys >> np.uint64(16))))
@@ -211,7 +210,7 @@ class IdLedger(Ledger):
         parts = [self._record, *(BitMap64.deserialize(bytes(share)) for share in shares)]
         while len(parts) > 1:  # in pairs, so that no id is copied once for every rank
             one, other, *parts = parts
-            common = np.array((one & other).to_array(), np.uint64)
+            common = _common(one, other)
             if len(repeated := common[~are_of_bad_rows(common)]):
                 raise self._repeated(_describe(int(repeated[0])))
             parts.append(one | other)
@@ -223,6 +222,10 @@ class IdLedger(Ledger):
             f"id_column {self.id_column!r} repeats an id ({which}), so a resume would lose a row. "
             "Make the ids unique, or drop id_column."
         )
+
+
+def _common(one: BitMap64, other: BitMap64) -> np.ndarray:
+    return np.array((one & other).to_array(), np.uint64)
 
 
 def as_of_bad_rows(hashes: np.ndarray) -> np.ndarray:
