@@ -39,6 +39,7 @@ def read_files(
     separator: str | None = None,
     quoting: bool | None = None,
     header_line: int | None = None,
+    column_names: Sequence[str] | None = None,
     shuffle_window: int = WINDOW,
 ) -> ray.data.Dataset:
     """Reads Parquet, JSON, CSV, TSV and text files, as the command line does. Call it on the driver.
@@ -54,6 +55,7 @@ def read_files(
         separator: Between the cells of CSV and TSV. By default it is worked out, as are the next two.
         quoting: False if double quotes are plain text.
         header_line: The line that names the columns, from 1.
+        column_names: Those of files that have no header.
         shuffle_window: Bytes that are shuffled at once. Larger data is read in pieces, in a random order.
     """
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):
@@ -65,7 +67,7 @@ def read_files(
     names = [os.fspath(each) for each in ([places] if isinstance(places, str | os.PathLike) else places)]
     is_seeded = not shuffle or seed is not None
     seed = seed if is_seeded else secrets.randbits(63)
-    dialect = Dialect(separator, quoting, header_line)
+    dialect = Dialect(separator, quoting, header_line, column_names=column_names)
     files = FileSet(find_files(names, split, subset), dialect, seed, shuffle_window)
     dialect.warn_if_unused(files.files)
     if not files.rows:

@@ -5,7 +5,7 @@ import csv
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from raysplit.errors import InputError
@@ -27,18 +27,22 @@ class Dialect:
     quoting: bool | None = None
     header_line: int | None = None
     has_columns: IsHeader | None = None  # whether these cells name the columns that are wanted
+    column_names: Sequence[str] | None = field(default=None, repr=False)  # where no line does
 
     @staticmethod
-    def of_flags(separator: Any, quoting: Any, header_line: Any) -> "Dialect":
+    def of_flags(flag: Callable[[str], Any]) -> "Dialect":
         """On a command line a tab is typed as two characters."""
-        return Dialect("\t" if separator == "\\t" else separator, quoting, header_line)
+        separator = "\t" if flag("separator") == "\\t" else flag("separator")
+        return Dialect(separator, flag("quoting"), flag("header_line"), column_names=flag("column_names"))
 
     def applied_to(self, files: Sequence[File]) -> list[File]:
         """With a separator, a text file is a table."""
         return [replace(each, is_table=True) if self.separator and each.format == "text" else each for each in files]
 
     def warn_if_unused(self, files: Sequence[File]) -> None:
-        given = [name for name in ("separator", "quoting", "header_line") if getattr(self, name) is not None]
+        given = [
+            name for name in ("separator", "quoting", "header_line", "column_names") if getattr(self, name) is not None
+        ]
         if given and not any(each.format == "CSV" for each in files):
             logger.warning("%s has no effect on %s, which is not read as a table.", " and ".join(given), files[0].name)
 
@@ -49,6 +53,12 @@ class Dialect:
             raise InputError(f"quoting must be true or false, not {self.quoting!r}.")
         if self.header_line is not None and (type(self.header_line) is not int or self.header_line < 1):
             raise InputError(f"header_line must be a whole number of at least 1, not {self.header_line!r}.")
+        if (names := self.column_names) is None:
+            return
+        if not isinstance(names, list | tuple) or not names or len({*map(str, names)} & {*names}) != len(names):
+            raise InputError(f"column_names must be a list of different names, not {names!r}.")
+        if self.header_line is not None:
+            raise InputError("column_names is for files with no header, and header_line names one. Give one of them.")
 
 
 class ParsedLine(NamedTuple):
@@ -82,6 +92,12 @@ class Header(NamedTuple):
     spaced: bool  # a space follows each separator, and is no part of the cell
 
 
+def names_for_blanks(header: Sequence[str]) -> dict[int, str]:
+    """Returns names for a header's blank cells, by index. The last one has the empty text for its name."""
+    blank = [index for index, name in enumerate(header) if not name]
+    return {index: f"column_{index + 1}" for index in blank[:-1]}
+
+
 def read_header(name: str, lines: Iterator[str], tabs_first: bool, dialect: Dialect) -> tuple[Header | None, Any]:
     """Returns the header, or None for a file with nothing in it, and the lines that follow."""
     csv.field_size_limit(MAX_ROW_SIZE)
@@ -89,10 +105,13 @@ def read_header(name: str, lines: Iterator[str], tabs_first: bool, dialect: Dial
     top, is_all = _top(lines)
     if not any(map(str.strip, top)):
         return None, iter(())
-    found = _find_header(name, top, dialect.separator or ("\t,;" if tabs_first else ",;\t"), dialect)
+    separators = dialect.separator or ("\t,;" if tabs_first else ",;\t")
+    found = (_first_row if dialect.column_names else _find_header)(name, top, separators, dialect)
     quoting = _uses_quotes(top[found.above :], found, is_all) if dialect.quoting is None else dialect.quoting
     rest = itertools.chain(top[found.above :], lines)
     above = skipped + found.above
+    if dialect.column_names:
+        return Header(list(dialect.column_names), above, found.separator, quoting, found.spaced), rest
     reader = _reader(rest, found.separator, quoting, skipinitialspace=found.spaced, strict=True)
     with _naming_quotes(name, lambda: above + 1):
         names = next(reader)
@@ -123,6 +142,7 @@ def read_rows(
     number = above + 1
     size = 0
     names = header.names
+    unnamed = names_for_blanks(names)
 
     def within_the_limit() -> Iterator[str]:
         nonlocal size
@@ -153,7 +173,8 @@ def read_rows(
                     f"{name}, line {number} opens a quote that ends on a later line, and each of those lines could be "
                     "a row by itself. Pass --quoting false if quotes are plain text here, or else --quoting true."
                 )
-            yield number, dict(zip(names, cells, strict=False))
+            more = {name: cells[index] for index, name in unnamed.items() if any(cells[index : index + 1])}
+            yield number, dict(zip(names, cells, strict=False)) | more
 
 
 @contextlib.contextmanager
@@ -191,6 +212,18 @@ def _is_several_rows(cells: list[str], separator: str) -> bool:
     return all(line.count("\t") == len(cells) - 1 for line in text.split("\n") if line.strip("\r"))
 
 
+def _first_row(name: str, top: list[str], separators: str, dialect: Dialect) -> ParsedLine:
+    """Of a table with no header."""
+    wanted = len(dialect.column_names or ())
+    firsts = [
+        line for each in separators for line in itertools.islice(_parsed(top, each, dialect.quoting is not False), 1)
+    ]
+    if found := next((line for line in firsts if len(line.cells) == wanted), None):
+        return found
+    cells = max(len(line.cells) for line in firsts)
+    raise InputError(f"column_names has {wanted} names, and the first row of {name} has {cells} cells. Give each one.")
+
+
 def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -> ParsedLine:
     """The first line that names the wanted columns. Failing that, the first that starts a table."""
     tables = [list(_parsed(top, separator, dialect.quoting is not False)) for separator in separators]
@@ -201,7 +234,7 @@ def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -
         for index, line in enumerate(table[: 1 if dialect.header_line else _MOST_TITLE_LINES + 1]):
             below = table[index + 1 : index + 2]
             if not any(_is_row_above(each, line, below) for each in table[:index]):
-                named += [line] * wanted(line.cells)
+                named += [line] * wanted([*line.cells, *names_for_blanks(line.cells).values()])
                 starts += [line] * (line.filled > 1 and all(len(each.cells) == len(line.cells) for each in below))
     ranked = sorted(named or starts or tables[0][:1], key=lambda line: (line.above, -line.filled))
     # A title can be the name of a column, and then the header is the line under it, with more names.

@@ -80,7 +80,8 @@ class FileSet:
 
         held = [(each.digest, each.file.size, each.file.extension) for each in self._contents.values()]
         known = _SAME_ORDER_SINCE, held, replace(dialect, has_columns=None), window, self._counts_lines
-        self.content = xxh3_64_hexdigest(repr(known).encode()) if all(digest for digest, *_ in held) else None
+        described = f"{known!r}{dialect.column_names or ''}"
+        self.content = xxh3_64_hexdigest(described.encode()) if all(digest for digest, *_ in held) else None
 
         self.size = sum(piece.size for piece in self._pieces)
         self.rows = round(sum(map(self._expected_rows, self._pieces)))  # an estimate unless `is_counted`

@@ -129,7 +129,7 @@ def _text_of_range(file: File, start: int, stop: int, newline: str | None) -> It
     with reading(file), file.open(in_order=False) as (raw, _):
         raw.seek(start)
         data = raw.read(min(stop - start, _LARGEST_RANGE))
-        yield io.TextIOWrapper(io.BytesIO(data), "utf-8", "surrogateescape", newline)
+        yield io.TextIOWrapper(io.BytesIO(data), "utf-8" if start else "utf-8-sig", "surrogateescape", newline)
 
 
 def item_spans(file: File) -> Iterator[tuple[int, int]]:

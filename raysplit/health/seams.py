@@ -78,6 +78,7 @@ _OF_EVERY_RUN = (
     # `cluster/steps.py` knows these steps by the names of the functions inside them.
     Seam("ray.data.dataset:Dataset.random_sample", uses="fraction random_sample"),
     Seam("ray.data.dataset:Dataset.streaming_train_test_split", uses="random_split"),
+    Seam("ray.actor:ActorHandle", has="_actor_id"),
     Seam("ray.data.context:DataContext", uses="_execution_idx"),
     Seam("ray.data.dataset:Dataset", has="__setstate__ _from_parent", uses="_deep_copy _logical_plan"),
     Seam("ray.data.datasource.path_util", has="_resolve_paths_and_filesystem"),
@@ -88,7 +89,7 @@ _OF_EVERY_RUN = (
     Seam("ray.train.utils", has="_in_ray_train_worker"),
     Seam(f"{_TRAIN}.exceptions", has="UserExceptionWithTraceback"),
     Seam(f"{_TRAIN}.execution.context", has="get_train_context"),
-    Seam(f"{_TRAIN}.execution.context:TrainContext", uses="execution_context train_run_context"),
+    Seam(f"{_TRAIN}.execution.context:TrainContext", uses="controller_actor execution_context train_run_context"),
     Seam(f"{_TRAIN}.execution.context:TrainRunContext", uses="run_id"),
     Seam(f"{_TRAIN}.execution.storage:StorageContext", has="_check_validation_file"),
     Seam(f"{_TRAIN}.execution.worker_group.thread_runner:ThreadRunner", has="get_exception_queue"),

@@ -299,7 +299,7 @@ def _prepare_each_source(module: Any, name: str) -> None:
     @functools.wraps(prepare)
     def prepare_dataset(trainer: Any, dataset: Any, processing_class: Any, args: Any, *rest: Any, **named: Any) -> Any:
         def prepare_part(part: Any) -> Any:
-            part = part.honouring_marks(args)
+            part = part.honouring_marks(args, formatting=list(filter(callable, (*rest, *named.values()))))
             # SFTTrainer has decided this once for all, by the first row that it saw.
             if getattr(args, "completion_only_loss", False) is None:
                 names = part.first_row_for_trl().keys()

@@ -20,7 +20,8 @@ TOO_LONG = "too_long"
 DROPPED = "dropped"
 LEFT_OUT = (BAD, EXCLUDED, EMPTY_TEXT, NO_LOSS, TOO_LONG, DROPPED)
 # A row with one of these is. The reason of the last two is the key whose value is not in the row's tokens.
-SAME_SIDES = "same_sides"
+SAME_SIDES = "same_sides"  # once they are cut
+EQUAL_SIDES = "equal_sides"
 PROSE_MISSING = "prose_missing"
 VALUE_MISSING = "value_missing"
 

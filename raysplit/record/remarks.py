@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from raysplit.record.notes import NO_LOSS, PROSE_MISSING, SAME_SIDES, TOO_LONG, VALUE_MISSING, Note
+from raysplit.record.notes import EQUAL_SIDES, NO_LOSS, PROSE_MISSING, SAME_SIDES, TOO_LONG, VALUE_MISSING, Note
 
 _SAID = {
     PROSE_MISSING: (
@@ -19,6 +19,7 @@ _SAID = {
         "Chosen and rejected are equal, once cut to max_length, in {count}, first at {first}. They teach nothing. "
         "If they differ further on, raise --max_length."
     ),
+    EQUAL_SIDES: "Chosen and rejected are equal in the file, in {count}, first at {first}. They teach nothing.",
     VALUE_MISSING: "",
 }
 

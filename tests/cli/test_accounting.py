@@ -276,11 +276,11 @@ def test_rendered_text_gets_no_second_bos_or_eos_and_plain_text_after_a_chat_get
 @pytest.mark.parametrize("packing", ["true", "false"])
 def test_rows_whose_loss_is_cut_away_are_counted_and_named(plan, packing):
     rows = [{"prompt": "a" * (3 if n % 4 == 0 else 30), "completion": "bcd"} for n in range(8)]
-    report, said = plan(rows, "--max_length", 6, "--packing", packing)
+    report, said = plan(rows, "--max_length", 6, "--packing", packing, "--chat", "false")
     assert (report["dropped_rows"], report["loss_tokens"], report["trained_tokens"]) == (6, 6, 12)
     assert re.search(r"No token has loss.* 6 of the 8 rows, first at \S+, line 2\.", said)
     assert [each["cut_tokens"] for each in report["shown"]] == [1, 28, 28, 28]
-    assert plan(rows, "--max_length", 34, "--packing", packing)[1] == ""
+    assert plan(rows, "--max_length", 34, "--packing", packing, "--chat", "false")[1] == ""
 
 
 ALIKE = [{"prompt": f"Q{n}: ", "chosen": "Let me see. Yes.", "rejected": "Let me see. No."} for n in range(4)]
@@ -313,7 +313,7 @@ PAIRS = {
     ),
     "words that begin alike": (
         {"prompt": "A", "chosen": "Ant", "rejected": "Ape"},
-        (),
+        ("--chat", "false"),
         ["A[[Ant<eos>]]", "A[[Ape<eos>]]"],
     ),
     "turns twice": ({"prompt": [USER], "chosen": [USER, ASSISTANT], "rejected": [USER, OTHER]}, (), None),
@@ -441,6 +441,8 @@ ADVISED = {
     "--drop_columns": ('{"text": "Out.", "image": "tide.png"}', ()),
     "--method reward": ('{"a": "x", "b": "y"}', ("--chosen", "{a}", "--rejected", "{b}")),
     "--max_bad_rows": ('{"text": "Out."}\n{"text": ', ()),
+    "--chat true": ('{"prompt": "In?", "completion": "Out."}', ()),
+    "--chat false": ('{"prompt": "def fi", "completion": "nd():"}', ()),
     "--quoting false": ('text,n\n"Out, 1\n', ()),
     "--quoting true": ('text\tn\n"a\t1\nb"\t2\n', ()),
 }

@@ -162,7 +162,7 @@ def test_alpaca_and_templates_put_the_loss_on_the_answer(flags, capsys):
 
 
 def test_plan_shows_rows_without_colour_and_counts_loss_after_the_cut(flags, capsys):
-    words = flags({"prompt": "[red]\x1b[2J", "completion": "abcdef"}, max_length=12)
+    words = flags({"prompt": "[red]\x1b[2J", "completion": "abcdef"}, chat=False, max_length=12)
     assert planned(capsys, *words)["loss_tokens"] == 3
     assert main(["plan", *words, "--show", "1"]) == 0
     assert (
@@ -232,16 +232,11 @@ def test_a_system_prompt_that_the_template_leaves_out_stops_the_run(models, tmp_
         streamed(models, tmp_path, [pa.Table.from_pylist([row])], chat_template_path=str(template))
 
 
-def test_a_label_beside_a_chat_is_refused_until_it_is_dropped_and_beside_text_gets_a_warning(flags, capsys, caplog):
+def test_a_label_beside_a_chat_is_refused_until_it_is_dropped_and_beside_text_is_its_class(flags, capsys, caplog):
     assert main(["plan", *flags(PLAIN | {"label": False})]) == 1
     assert "--drop_columns label" in capsys.readouterr().err
     assert planned(capsys, *flags(PLAIN | {"label": False}, drop_columns="label"))["rows"] == 1 and not caplog.text
-    assert planned(capsys, *flags({"text": "a", "label": 1}))["rows"] == 1 and "'label' is left out" in caplog.text
-
-
-def test_a_mask_under_another_name_is_refused(flags, capsys):
-    assert main(["plan", *flags({"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]})]) == 1
-    assert "--drop_columns loss_mask" in capsys.readouterr().err
+    assert planned(capsys, *flags({"text": "a", "label": 1}))["rows"] == 1
 
 
 @pytest.mark.parametrize(
@@ -249,7 +244,7 @@ def test_a_mask_under_another_name_is_refused(flags, capsys):
     [
         (PLAIN | {"weight": 0.5}, "--drop_columns weight"),
         ({"instruction": "Sum up.", "context": "A tide.", "output": "Wet."}, "--drop_columns context"),
-        ({"prompt": "Sum up: A tide.", "context": "A tide.", "completion": "Wet."}, None),
+        ({"prompt": "Sum up: A tide.", "context": "A tide.", "completion": " Wet."}, None),
         ({"messages": turns(("user", "a", {"train": False}), ("assistant", "b", {"train": True}))}, None),
     ],
 )
@@ -262,8 +257,8 @@ def test_what_would_change_a_sound_example_is_refused(flags, capsys, caplog, row
     ("row", "settings", "words"),
     [
         ({"text": "abc"}, {"completion_only_loss": True}, "the rows have no completion"),
-        ({"prompt": "a long question", "completion": "b"}, {"max_length": 8}, "No token has"),
-        ({"prompt": "a long question", "completion": "b"}, {"max_length": 8, "packing": True}, "No token has"),
+        ({"prompt": "a long question", "completion": " b"}, {"max_length": 8}, "No token has"),
+        ({"prompt": "a long question", "completion": " b"}, {"max_length": 8, "packing": True}, "No token has"),
     ],
 )
 def test_a_run_that_would_learn_nothing_or_the_wrong_part_is_refused(

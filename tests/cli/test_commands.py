@@ -65,7 +65,7 @@ def test_plan_follows_as_many_workers_as_it_says_with_no_thread_for_each(setting
 def test_a_checkpoint_of_state_version_1_resumes_on_the_rows_that_are_left(tmp_path):
     for name, sample in torch.load(SAMPLES / "command_states_v1.pt", weights_only=True).items():
         (tmp_path / name).write_bytes(sample["file"].numpy().tobytes())
-        corpus = Corpus.open([str(tmp_path / name)], Reading(templates=sample["templates"], seed=0))
+        corpus = Corpus.open([str(tmp_path / name)], Reading(templates=sample["templates"], seed=0, chat=False))
         tables = list(corpus.shard())
         recipe = corpus.examples.recipe(tables[0])
         transform = RecipeTransform(recipe, None)

@@ -66,6 +66,7 @@ def test_plan_takes_pairs_and_every_flag_of_train_and_shows_what_balancing_gains
     flags = (
         "--eval_data",
         "b.jsonl",
+        *("--chat", "false"),
         "--resume",
         "--max_failures",
         2,
@@ -78,7 +79,9 @@ def test_plan_takes_pairs_and_every_flag_of_train_and_shows_what_balancing_gains
     report = planned(capsys, *model, "--data", "a.jsonl", "--method", method, "--show", 1, *flags)
     assert (report["rows"], report["tokens"]) == (400, sum(2 + len(text) + 1 for text in TEXTS))
     assert (report["steps"], report["strategy"], report["eval_rows"]) == (25, "batch_rebalance", {"eval": 400})
-    useful = planned(capsys, *model, "--data", "a.jsonl", "--method", method, "--fold", "false")["useful_share"]
+    useful = planned(capsys, *model, "--data", "a.jsonl", "--method", method, "--fold", "false", "--chat", "false")[
+        "useful_share"
+    ]
     assert useful["unbalanced"] < useful["batch_rebalance"] < useful["group_by_length"] < 1
     assert report["useful_share"]["unbalanced"] > useful["batch_rebalance"]
     assert report["shown"][1]["spans"][-1]["text"].endswith(TEXTS[0][::-2] + "<eos>")
@@ -88,15 +91,15 @@ def test_plan_takes_pairs_and_every_flag_of_train_and_shows_what_balancing_gains
     ("config", "flags", "words"),
     [
         ({}, [], "use --method dpo"),
-        ({"method": "dpo"}, [], 'pass --prompt "{question}"'),
+        ({"method": "dpo"}, [], 'pass --prompt "{question}\\n"'),
         ({"method": "orpo"}, [], "ORPO cannot run on a stream"),
         ({"method": "dpo", "packing": True}, [], "It belongs to --method sft"),
         (
-            {"method": "dpo", "prompt": "{question}"},
+            {"method": "dpo", "prompt": "{question} "},
             ["--lora_r", "4"],
             "lora_r is for training an adapter. Add --use_peft",
         ),
-        ({"method": "dpo", "prompt": "{question}"}, ["--eval_fraction", "1e-9"], "eval_fraction leaves no row"),
+        ({"method": "dpo", "prompt": "{question} "}, ["--eval_fraction", "1e-9"], "eval_fraction leaves no row"),
         ({"text": "{chosen}", "lr_scheduler_type": "warmup_stable_decay"}, [], "needs the number of steps in advance"),
         ({"text": "{chosen}", "use_peft": True, "load_in_4bit": True}, [], "Run pip install bitsandbytes"),
         ({"text": "{chosen}", "deepspeed": {"tensor_parallel": {"autotp_size": 2}}}, ["--workers", "3"], "groups of 2"),

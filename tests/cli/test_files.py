@@ -119,7 +119,7 @@ def test_rows_with_empty_text_are_marked_for_counting(tmp_path):
 @pytest.mark.parametrize(
     "row",
     [
-        {"prompt": "a", "completion": "b"},
+        {"prompt": "a", "completion": " b"},
         {"messages": [{"role": "user", "content": "a"}], "tools": [{"name": "add", "limit": 1}]},
         {"input_ids": [4, 5], "labels": [-100, 5]},
     ],

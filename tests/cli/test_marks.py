@@ -1,6 +1,8 @@
 """What has loss, and which rows are refused, by the text that `plan --show` prints."""
 
 import json
+import re
+import shlex
 
 import pytest
 
@@ -42,8 +44,13 @@ def shown(command, capsys):
 @pytest.fixture
 def refusal(command, capsys):
     def refuse(rows, *more):
+        """Also follows each piece of advice that is a whole flag."""
         assert main(["plan", *map(str, command(rows, *more))]) == 1
-        return capsys.readouterr().err
+        said = capsys.readouterr().err
+        for advice in re.findall(r'--(?:drop_columns|chat|dataset_train_split|prompt(?= ")) (?:\w+|"[^"]+")', said):
+            assert main(["plan", *map(str, command(rows, *more)), *shlex.split(advice)]) == 0, advice
+            capsys.readouterr()
+        return said
 
     return refuse
 
@@ -98,6 +105,8 @@ def test_a_row_with_weight_0_is_dropped_and_another_weight_is_refused(command, c
     "row, wanted",
     [
         ({"completion_mask": [0, 0, 0, 1]}, "abc[d]"),
+        ({"loss_mask": [0, 0, 1, 1]}, "ab[cd]"),
+        ({"loss_mask": [True, True, False, True], "attention_mask": [0, 1, 1, 1]}, "[b]c[d]"),
         ({"attention_mask": [0, 1, 1, 0]}, "[bc]"),
         ({"attention_mask": [1.0, 1.0, 1.0, 0.0], "labels": [-100, 69, 70, 71]}, "a[bc]"),
         ({"completion_mask": [0, 0, 1, 1], "labels": [68, 69, 70, -100]}, "ab[c]d"),
@@ -222,3 +231,93 @@ def test_all_unknown_keys_are_named_at_once_and_numbers_may_be_in_quotes(command
     assert advice == ["Did you mean dtype?", "Did you mean warmup_steps?", "See `raysplit train --help`."]
     config.write_text('workers: "3"\n')
     assert planned(capsys, config, *command([{"text": "a"}]))["workers"] == 3
+
+
+def with_answers(*marks):
+    return [{"messages": [turn for own in marks for turn in (user("q"), assistant("a", **own))]}]
+
+
+def in_parts(*marks):
+    return [{"messages": [user("q"), assistant([{"type": "text", "text": "a", **own} for own in marks])]}]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        with_answers({"loss_scale": 0.0}, {"loss_scale": 2.0}),
+        with_answers({"step_loss_mask": 0}),
+        with_answers({"isMasked": "true"}),
+        with_answers({"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": False}]}),
+        with_answers({"loss": False}, {}, {"loss": True}),
+        with_answers({"mask": False}, {}),
+        with_answers({"train": False}, {}, {"train": True}),
+        in_parts({"train": False}, {"train": True}),
+        in_parts({"weight": 0}),
+        [{"input_ids": [68, 69, 70], "response_flags": [0, 1, 1]}],
+    ],
+    ids=str,
+)
+def test_what_says_which_text_has_loss_and_is_not_understood_is_refused_with_no_advice_to_train_it(refusal, rows):
+    assert "loss" in (said := refusal(rows)) and "--" not in said
+
+
+@pytest.mark.parametrize(
+    ("rows", "key"),
+    [
+        (with_answers({"keep": 0}, {"keep": 1}), "keep"),
+        (in_parts({"hidden": True}, {}), "hidden"),
+        ([{"text": "a", "do_train": False}], "do_train"),
+    ],
+)
+def test_what_may_be_a_mark_is_refused_until_it_is_dropped(refusal, rows, key):
+    assert f"--drop_columns {key}" in refusal(rows)
+
+
+def test_times_ids_scores_and_columns_that_a_template_reads_are_no_marks(shown):
+    on_turns = [
+        {"turn_id": n, "timestamp": n, "score": 1.0 * n, "constraint": 3, "training_set": "v2"} for n in range(2)
+    ]
+    assert shown(with_answers(*on_turns)) == ["[user:q;assistant:a<eos>user:q;assistant:a<eos>]"]
+    assert shown([{"input_ids": [68, 69], "token_type_ids": [0, 0], "position_ids": [0, 1]}]) == ["[ab]"]
+    assert shown([{"name": "down", "weight": 0}], "--text", "{name}: {weight} kg") == ["[down: 0 kg<eos>]"]
+
+
+def test_calls_that_follow_words_or_each_other_are_one_turn():
+    from raysplit.hf.trl.chats import plain_chats
+
+    calls = [{"type": "function", "function": {"name": "tide", "arguments": {"port": port}}} for port in "ns"]
+    as_roles = [{"role": "tool_call", "content": json.dumps(each["function"])} for each in calls]
+    as_turns = [assistant(None, tool_calls=[each]) for each in calls]
+    for apart in (as_roles, as_turns):
+        assert plain_chats({"messages": apart})["messages"] == [assistant("", tool_calls=calls)]
+        assert plain_chats({"messages": [assistant("Wait."), *apart]})["messages"] == [
+            assistant("Wait.", tool_calls=calls)
+        ]
+
+
+def test_two_columns_make_a_chat_or_are_joined_as_the_user_says(shown, refusal):
+    rows, named = [{"q": "In?", "a": "Out.", "system": "Be brief."}], ("--prompt", "{q}", "--completion", "{a}")
+    assert "as in 'In?Out.'" in refusal(rows, *named)
+    assert shown(rows, *named, "--chat", "true") == ["system:Be brief.;user:In?;assistant:[Out.<eos>]"]
+    assert shown(rows, *named, "--chat", "false") == ["In?[Out.<eos>]"]
+    assert shown([{"prompt": "潮は？", "completion": "干潮です。"}]) == ["潮は？[干潮です。<eos>]"]
+    pair = [{"prompt": "In?", "chosen": "No.", "rejected": "Eh."}]
+    assert shown(pair, "--method", "dpo", "--chat", "true") == [
+        f"user:In?;assistant:[{each}<eos>]" for each in ("No.", "Eh.")
+    ]
+
+
+def test_a_text_beside_a_whole_chat_is_its_other_last_answer(shown):
+    rows = [{"messages": CHAT, "worse": "b"}]
+    found = shown(rows, "--method", "dpo", "--chosen", "{messages}", "--rejected", "{worse}")
+    assert found == ["user:q;assistant:[a<eos>]", "user:q;assistant:[b<eos>]"]
+
+
+def test_a_table_with_no_header_or_blank_headers_loses_nothing(command, shown, refusal, capsys, tmp_path):
+    (path := tmp_path / "sheet.csv").write_text('In?;"No; out."\nFog?;Yes.\n')
+    assert "--column_names" in refusal(path, "--text", "{q} {a}")
+    named = "--text", "{q} {a}", "--shuffle_dataset", "false", "--column_names", "q", "a"
+    assert shown(path, *named) == ["[In? No; out.<eos>]"] and planned(capsys, *command(path, *named))["rows"] == 2
+    assert "has 3 names" in refusal(path, *named, "b")
+    path.write_text("text,,\na,b,c\n")
+    assert shown(path, "--text", "{text} {column_2}") == ["[a b<eos>]"]

@@ -97,7 +97,7 @@ def test_a_progress_line_of_dpo(kept_ranks, models, tmp_path):
     pairs = [pair(text) for text in tiny.texts(16, 6, 12)]
     flags = ["--method", "dpo", "--model", models / "llama", "--data", write_lines(tmp_path / "rows.jsonl", pairs)]
     flags += ["--output_dir", tmp_path / "out", "--per_device_train_batch_size", 2, "--num_train_epochs", 2]
-    lines, tokens = kept_ranks(progress_lines, *flags, *FLAGS[:5], world=2)[0]
+    lines, tokens = kept_ranks(progress_lines, *flags, "--chat", "false", *FLAGS[:5], world=2)[0]
     assert lines[1].startswith("step 1/~8: loss") and lines[-1].startswith("step 8/8: loss")
     assert all(word in lines[-1] for word in ("grad_norm", "accuracy", "margin", "tokens/s", "00:00 left"))
     assert tokens == 2 * sum(len(each["prompt"] + each["chosen"]) + 1 for each in pairs)

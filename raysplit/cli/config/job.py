@@ -31,7 +31,7 @@ from raysplit.zero.config import batch_sizes
 
 _COPIES = ("num_generations", "num_generations_eval")
 _SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
-_OF_TABLES = ("separator", "quoting", "header_line")
+_OF_TABLES = ("separator", "quoting", "header_line", "column_names")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,7 +200,9 @@ class Job(Settings):
         reading = Reading(
             templates=own or shared,
             text_column=given.get("dataset_text_field"),
-            dialect=Dialect.of_flags(setting("separator"), setting("quoting"), setting("header_line")),
+            dialect=Dialect.of_flags(setting),
+            chat=setting("chat"),
+            as_chat=bool(setting("chat")),
             drop_columns=setting("drop_columns") or (),
             method=self.method,
             split=None if (entry.split or split) == "all" else entry.split or split,
@@ -213,9 +215,8 @@ class Job(Settings):
         corpus = Corpus.open(entry.path, reading)
         if training and (not self.is_mixed or any(getattr(entry, name) is not None for name in _OF_TABLES)):
             reading.dialect.warn_if_unused(corpus.files.files)
-        if corpus.examples.layout == ALPACA and (
-            given.get("chat_template_path") or self.loader.tokenizer().chat_template
-        ):
+        is_left_to_the_model = corpus.examples.layout == ALPACA and reading.chat is None
+        if is_left_to_the_model and (given.get("chat_template_path") or self.loader.tokenizer().chat_template):
             return Corpus.open(entry.path, replace(reading, as_chat=True))
         return corpus
 

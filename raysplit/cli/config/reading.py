@@ -28,6 +28,7 @@ _RENAMED = {
     "evaluation_strategy": "eval_strategy",
     "group_by_length": "train_sampling_strategy",
     "lr": "learning_rate",
+    "lora_rank": "lora_r",
     "epochs": "num_train_epochs",
     "batch_size": "per_device_train_batch_size",
 }

@@ -107,6 +107,9 @@ class Settings:
     completion: str | None = _setting(_TEXT, "like --text, for the part that has loss")
     chosen: str | None = _setting(_TEXT, "like --text, for the better answer of a pair")
     rejected: str | None = _setting(_TEXT, "like --text, for the worse answer of a pair")
+    chat: bool | None = _setting(
+        ValueKind({"type": _yes_or_no}), "true makes --prompt a user's turn, and its answer the assistant's"
+    )
     drop_columns: list[str] | None = _setting(_TEXTS, "columns, or keys of turns, that are meant to be left out")
     exclude: str | None = _setting(_TEXT, "a file of rows to leave out, as `raysplit rows --json` prints them")
     max_bad_rows: float = _setting(_COUNT_OR_SHARE, "how many rows that cannot be used are passed over in an epoch", 0)
@@ -117,6 +120,7 @@ class Settings:
     header_line: int | None = _setting(
         ValueKind({"type": int}), "the line of CSV and TSV that names the columns, from 1"
     )
+    column_names: list[str] | None = _setting(_TEXTS, "those of CSV and TSV that have no header")
     merge_adapter: bool = _setting(_SWITCH, "with LoRA, also saves the merged model, in `merged` in output_dir", False)
     distributed_config: dict[str, Any] | None = _setting(
         ValueKind({"type": json.loads}), "shards the model with FSDP2, as in '{\"fsdp_size\": 8}'"

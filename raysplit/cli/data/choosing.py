@@ -11,7 +11,7 @@ from raysplit.arrow.columns import RECORD
 from raysplit.cli.data.layout import Layout
 from raysplit.errors import InputError, missing_column
 from raysplit.files import parquet, partitions
-from raysplit.files.delimited import Dialect
+from raysplit.files.delimited import Dialect, names_for_blanks
 from raysplit.files.find import File
 from raysplit.files.records import Records
 from raysplit.files.rows import records_of, with_places
@@ -42,7 +42,7 @@ def choose_layout(dialect: Dialect, tried: Sequence[Layout], file: File) -> tupl
     elif Layout(("chosen", "rejected")).fits(found):
         fix = USE_DPO + fix
     if file.format == "CSV":
-        fix += " If those are not its columns, pass --separator or --header_line."
+        fix += " If those are not its columns, pass --separator or --header_line. With no header, pass --column_names."
     raise InputError(f"{file.name}: {missing_column(name, found, fix)}")
 
 
@@ -56,7 +56,7 @@ def _own_columns(file: File, dialect: Dialect) -> list[str]:
         return parquet.read_footer(file).schema.names
     records = Records(file, dialect)
     if file.format == "CSV":
-        return header.names if (header := records.header()) else []
+        return [*header.names, *names_for_blanks(header.names).values()] if (header := records.header()) else []
     if not (first := list(itertools.islice(records, _ROWS_TO_NAME_COLUMNS))):
         return []
     numbers, texts = zip(*first, strict=True)

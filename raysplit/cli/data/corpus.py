@@ -11,23 +11,24 @@ import pyarrow as pa
 from raysplit.arrow.canonical import canonical
 from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import IGNORE_INDEX
-from raysplit.cli.data import completeness
+from raysplit.cli.data import cells, joining
 from raysplit.cli.data import layout as layouts
-from raysplit.cli.data.choosing import USE_DPO, choose_layout
+from raysplit.cli.data.choosing import choose_layout
 from raysplit.cli.data.layout import Layout
 from raysplit.cli.data.split import Split
 from raysplit.cluster.shard import BlocksInTurn
 from raysplit.dist.comm import DEFAULT_TIMEOUT_S
-from raysplit.errors import InputError
+from raysplit.errors import InputError, JobError
 from raysplit.files.delimited import Dialect
 from raysplit.files.features import Decoder
 from raysplit.files.find import File, find_files
 from raysplit.files.pieces import FileSet
-from raysplit.health.logs import logger, warn_once
+from raysplit.health.logs import logger
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.source import PeekedShard
-from raysplit.hf.trl import chats, guards, marks, pairs, parts
+from raysplit.hf.trl import left_out, marks
+from raysplit.hf.trl.left_out import Choice
 from raysplit.legacy.command_rows import RecordedExamples
 from raysplit.plan.items import ITEM
 from raysplit.record.notes import EMPTY_TEXT, Note, sift
@@ -38,10 +39,6 @@ from raysplit.stream.read.transform import Made
 _SAMPLE_BYTES = 2 << 20
 _EMPTY_BYTES = 64 << 20  # that are searched for any text in a column that a template names
 _FILES_CHECKED_EARLY = 64
-_LABELS = ("chosen", "rejected", "label", "labels", "kto_tag", "loss_mask", *marks.MASKS)
-_CHANGE_THE_MEANING = (*parts.MEDIA, *_LABELS, "margin")
-# Beside a pair that has no prompt, one of these is an error. Other text that is left out gets a warning.
-_MAY_BE_THE_PROMPT = ("prompt", "question", "instruction", "input", "query", "context", "messages", "conversation")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +56,7 @@ class Reading:
     subset: str | None = None
     seed: int | None = None  # of the shuffle, if there is one
     as_chat: bool = False  # the model has a chat template
+    chat: bool | None = None  # whether a prompt and its answer are turns, if the user has said
     skip_rules: SkipRules = SkipRules()
 
     @property
@@ -79,7 +77,9 @@ class Examples:
     def are_documents(self) -> bool:
         """Whether they are plain text, or its tokens, any piece of which makes sense alone."""
         first = self.first or {}
-        has_loss_everywhere = IGNORE_INDEX not in first.get("labels", ()) and first.keys().isdisjoint(marks.MASKS)
+        has_loss_everywhere = IGNORE_INDEX not in first.get("labels", ()) and first.keys().isdisjoint(
+            (*marks.MASKS, "loss_mask")
+        )
         return "text" in first or ("input_ids" in first and has_loss_everywhere)
 
     def recipe(self, head: pa.Table) -> Recipe:
@@ -98,6 +98,7 @@ class Examples:
             (call,),
             legacy_rows=partial(_recorded_examples, self.layout),
             silenced=tuple(self.reading.drop_columns),
+            is_named=self.layout.is_chosen,
             keeps_order=self.reading.seed is None,
             is_never_split=self.reading.splits_only_documents and not self.are_documents,
         )
@@ -121,17 +122,20 @@ class Examples:
                     f"The row has {list(other.columns)}, and the first rows have {list(self.layout.columns)}. "
                     "Give all rows one layout."
                 )
-        for name in unused:
-            if layouts.plain(name) in _CHANGE_THE_MEANING and example and guards.is_given(row[name]):
-                self._check_left_out(name, example)
-            elif layouts.plain(name) in _MAY_BE_THE_PROMPT and example and layouts.has_text(row[name]):
-                self._check_prompt(name, row[name], example)
         if example is None:
             return None
-        completeness.refuse_empty_cells(row, self.needed)
-        completeness.refuse_left_out_parts(row, self.layout, example)
-        weights = {layouts.plain(name): row[name] for name in unused if layouts.plain(name) in marks.ROW_WEIGHTS}
-        return example | weights
+        cells.refuse_empty_cells(row, self.needed)
+        example = joining.joined(example, row, self.reading.chat, self.layout.keeps_rest)
+        unread = {name: row[name] for name in row if name in unused or layouts.plain(name) == "system"}
+        if self.layout.keeps_rest:  # its prompt is checked once it is rendered
+            return example
+        left_out.check_columns(unread, example, Choice.NAMED if self.layout.is_chosen else Choice.GUESSED)
+        by_plain_name = {layouts.plain(name): name for name in unused}
+        with_tokens = {plain: row[name] for plain, name in by_plain_name.items()} | example
+        like_marks = [name for name in marks.columns_like_marks(with_tokens) if name not in example]
+        return example | {
+            name if name in marks.ROW_WEIGHTS else by_plain_name[name]: with_tokens[name] for name in like_marks
+        }
 
     def select(self, split: Split, held_out: bool, table: pa.Table) -> pa.Table:
         """The rows of one side."""
@@ -144,39 +148,9 @@ class Examples:
         examples = [None if n in failures else next(good) for n in range(len(rows))]  # training names a bad row
         return table.filter(pa.array([split.holds_out(each) == held_out for each in examples], pa.bool_()))
 
-    def _check_left_out(self, name: str, example: Row) -> None:
-        """An error where the example would not mean what the row does, and otherwise a warning."""
-        kind = layouts.plain(name)
-        turns = chats.turns_of(example)
-        if kind in ("chosen", "rejected"):
-            is_sound = not turns or turns[-1]["role"] == "assistant"
-        else:
-            is_sound = kind not in parts.MEDIA and ("text" in example or "chosen" in example or kind == "margin")
-        if not (is_sound or self.layout.is_chosen):
-            fix = USE_DPO if kind in ("chosen", "rejected") else ""
-            raise InputError(
-                f"The row has {name!r}, which training on {list(self.layout.columns)} would leave out. "
-                f"{fix}To train without it, pass --drop_columns {name}."
-            )
-        if kind not in pairs.SIDES:  # the accounting warns of text
-            warn_once(f"Column {name!r} is left out of training. If that is meant, pass --drop_columns {name}.")
-
-    def _check_prompt(self, name: str, value: Any, example: Row) -> None:
-        """Of a column that is not read, and that may hold what the answer is about."""
-        if "prompt" not in example and "chosen" in example and _lacks_a_prompt(example["chosen"], str(value)):
-            raise InputError(
-                f"The row has {name!r}, and chosen and rejected hold only answers. If that is the prompt, pass "
-                f'--prompt "{{{name}}}". To train without it, pass --drop_columns {name}.'
-            )
-
 
 def _recorded_examples(layout: Layout, table: pa.Table) -> pa.Table:
     return RecordedExamples(layouts, layout)(table)
-
-
-def _lacks_a_prompt(chosen: str | list[Row], prompt: str) -> bool:
-    """A pair may hold its prompt at the start of both of its sides."""
-    return prompt.strip() not in chosen if isinstance(chosen, str) else chosen[0]["role"] == "assistant"
 
 
 @dataclass(frozen=True)
@@ -236,23 +210,23 @@ class Corpus:
         layout = self.examples.layout
         if len(layout.columns) < 2 or not (layout.is_chosen or self.files.files[0].format == "CSV"):
             return ()
-        cells = completeness.FilledCells(layout)
+        filled = cells.FilledCells(layout)
         size = 0
         needed = None
         for table in self.files.from_the_start():
-            cells.count(self._readable_rows(table))
+            filled.count(self._readable_rows(table))
             size += table.nbytes
             if self._is_enough(size):
-                needed = cells.needed if needed is None else needed
-                if not (cells.always_empty and layout.is_chosen) or size > _EMPTY_BYTES:
+                needed = filled.needed if needed is None else needed
+                if not (filled.always_empty and layout.is_chosen) or size > _EMPTY_BYTES:
                     break
-        if cells.always_empty and layout.is_chosen:
-            name = cells.always_empty[0]
+        if filled.always_empty and layout.is_chosen:
+            name = filled.always_empty[0]
             raise InputError(
-                f"A template names column {name!r}, which is empty in all {cells.rows:,} rows that were checked. "
+                f"A template names column {name!r}, which is empty in all {filled.rows:,} rows that were checked. "
                 f"Name another. If it may be empty, write it as {{{name}:optional}}."
             )
-        return cells.needed if needed is None else needed
+        return filled.needed if needed is None else needed
 
     def _readable_rows(self, table: pa.Table) -> list[Row]:
         decoder = self.examples.recipe(table).decoder
@@ -284,6 +258,9 @@ class Corpus:
         recipe = self.examples.recipe(table)
         rows, good = Made(canonical(table), np.zeros(len(table), ITEM)).sifted(recipe.decoder.rows)
         examples, _, failures = recipe.calls[0].trace(rows or [])
+        for index, error in failures.items():
+            if isinstance(error, JobError):  # passing over its row would be no cure
+                raise JobError(str(good.without({index: error}).notes[-1]))
         return examples, sorted(good.without(failures).notes, key=lambda note: note.origin.at or 0)
 
     def shard(self, rank: int = 0, world: int = 1) -> BlocksInTurn:

@@ -27,6 +27,8 @@ class Entry:
     separator: str | None = None
     quoting: bool | None = None
     header_line: int | None = None
+    column_names: list[str] | None = None
+    chat: bool | None = None
     dataset_config: str | None = None
     split: str | None = None
 
@@ -55,6 +57,8 @@ def _entry(key: str, given: Any) -> Entry:
         raise InputError(f"An entry of {key} has the key {unknown[0]}. It may have {', '.join(known)}.")
     for name in (*TEMPLATES, "name", "separator", "dataset_config", "split", "drop_columns"):
         texts(name, given.get(name) or [])
+    if not isinstance(given.get("chat"), bool | None):
+        raise InputError(f"chat must be true or false, not {given['chat']!r}.")
     path = texts("path", given["path"])
     name = given.get("name") or re.sub(r"\W+", "_", PurePosixPath(path[0]).name.partition(".")[0]) or "data"
     if not re.fullmatch(r"[\w.-]+", name):

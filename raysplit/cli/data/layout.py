@@ -11,11 +11,12 @@ from raysplit.arrow.convert import Row
 from raysplit.errors import InputError
 from raysplit.files.features import CHAT_COLUMNS
 from raysplit.files.rows import is_turn, with_numbers
-from raysplit.hf.trl import chats, guards, marks, parts
+from raysplit.hf.trl import chats, marks, parts
 from raysplit.hf.trl.trainers import BY_METHOD
 
 _CHAT_EXTRAS = chats.EXTRAS
-_TOKEN_EXTRAS = ("labels", *marks.MASKS, "attention_mask")
+_TOKEN_EXTRAS = ("labels", *marks.MASKS, "attention_mask", "loss_mask")
+_OF_EVERY_TURN = ("role", "from", "content", "value", "type", "text")  # or of its parts. They are never dropped
 _OPTIONAL = "optional"  # after a colon, as in {context:optional}
 
 
@@ -102,9 +103,9 @@ class Layout:
             made = {name: template.fill(values) for name, template in self.templates}
             if not any(map(chats.is_chat, made.values())):
                 return made
-            extras = {name: with_numbers(record[name]) for name in _CHAT_EXTRAS if guards.is_given(record.get(name))}
-            return _from_chats({"messages" if name == "text" else name: value for name, value in made.items()} | extras)
-        extras = {name: value for name in self.extras if guards.is_given(value := look_up(record, name))}
+            named = {"messages" if name == "text" else name: value for name, value in made.items()}
+            return _from_chats(named | _chat_extras(record))
+        extras = {name: value for name in self.extras if parts.is_given(value := look_up(record, name))}
         extras = {name: value for name, value in extras.items() if name not in ("margin", "label")}
         if "instruction" in values:
             return _from_alpaca(values | extras, as_chat)
@@ -173,8 +174,27 @@ def candidates(templates: Mapping[str, str], text_column: str | None, method: st
     return FOR_SFT
 
 
+def _chat_extras(record: Row) -> Row:
+    return {name: with_numbers(record[name]) for name in _CHAT_EXTRAS if parts.is_given(record.get(name))}
+
+
+def as_turns(example: Row, record: Row) -> Row:
+    """Returns an example of plain texts as a chat, with its record's system prompt and tools."""
+    texts = {name: value for name, value in example.items() if name in CHAT_COLUMNS}
+    question = [{"role": "user", "content": example["prompt"]}]
+    return example | _from_chats(texts | {"prompt": question} | _chat_extras(record))
+
+
+def _with_whole_sides(values: Row) -> Row:
+    """Beside a whole chat, a side that is plain text is another last answer."""
+    for whole, other in (("chosen", "rejected"), ("rejected", "chosen")):
+        if chats.is_chat(values.get(whole)) and isinstance(values.get(other), str) and not values.get("prompt"):
+            return values | {other: [*values[whole][:-1], {"role": "assistant", "content": values[other]}]}
+    return values
+
+
 def _from_chats(values: Row) -> Row:
-    values = chats.with_usual_names(values)
+    values = _with_whole_sides(chats.with_usual_names(values))
     for name in values.keys() - _CHAT_EXTRAS:
         is_answer = name in ("prompt", "completion", "chosen", "rejected")
         if is_answer and isinstance(values[name], str) and (name != "prompt" or "chosen" not in values):
@@ -266,10 +286,10 @@ def has_text(value: Any) -> bool:
 
 def as_text(value: Any, name: str) -> str:
     if isinstance(value, list | dict) or hasattr(value, "__array_interface__"):
-        raise InputError(
-            f"The row has a {type(value).__name__} in column {name!r}, where text is needed. "
-            f'Name a column of text. If it is a chat, name it with nothing beside it, as "{{{name}}}".'
-        )
+        fix = 'Name a column of text, or save it as one. A chat is a list of {"role": ..., "content": ...} objects.'
+        if chats.is_chat(chats.unwrapped(value)):
+            fix = f'It is a chat, so name it with nothing beside it, as "{{{name}}}".'
+        raise InputError(f"The row has a {type(value).__name__} in column {name!r}, where text is needed. {fix}")
     return parts.decoded(value) if isinstance(value, bytes) else "" if value is None or value != value else str(value)
 
 
@@ -287,7 +307,17 @@ def without(value: Any, keys: Container[str]) -> Any:
     if not isinstance(value, dict):
         return value
     if is_turn(value):
-        return {
-            key: item for key, item in value.items() if key not in keys or key in ("role", "from", "content", "value")
-        }
+        kept = {key: item for key, item in value.items() if key not in keys or key in _OF_EVERY_TURN}
+        return kept | {key: _parts_without(kept[key], keys) for key in ("content", "value", "parts") if key in kept}
     return {key: without(item, keys) for key, item in value.items()}
+
+
+def _parts_without(content: Any, keys: Container[str]) -> Any:
+    if not isinstance(content, list):
+        return content
+    return [
+        {key: item for key, item in part.items() if key not in keys or key in _OF_EVERY_TURN}
+        if isinstance(part, dict) and parts.text_of(part) is not None
+        else part
+        for part in content
+    ]

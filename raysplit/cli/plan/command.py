@@ -39,6 +39,7 @@ from raysplit.plan.items import ITEM
 from raysplit.plan.pack import Packing, cut_to_fit, pack
 from raysplit.record.notes import (
     EMPTY_TEXT,
+    EQUAL_SIDES,
     EXCLUDED,
     NO_LOSS,
     PROSE_MISSING,
@@ -49,7 +50,7 @@ from raysplit.record.notes import (
 )
 from raysplit.stream.batch.stats import Stats
 from raysplit.stream.options import Options
-from raysplit.stream.read.findings import ALL_THE_SAME
+from raysplit.stream.read.findings import all_the_same
 from raysplit.stream.read.skipping import SkipRules
 from raysplit.zero.config import hidden_size
 
@@ -82,7 +83,7 @@ def run(flags: argparse.Namespace) -> int:
                 f"To pass over them, pass --max_bad_rows {len(bad)}."
             )
     if report["equal_pairs"] == report["rows"] - report["too_long_rows"]:
-        raise InputError(ALL_THE_SAME.format(report["equal_pairs"]))
+        raise all_the_same(report["equal_pairs"], report["equal_once_cut"])
     return 0
 
 
@@ -156,7 +157,8 @@ def plan(job: Job, show: int = 0) -> tuple[dict[str, Any], np.ndarray]:
         "rows_over_max_length": int((lengths > (max_length or math.inf)).sum()),
         "no_loss_rows": kinds[NO_LOSS],
         "too_long_rows": kinds[TOO_LONG],
-        "equal_pairs": kinds[SAME_SIDES],
+        "equal_pairs": kinds[SAME_SIDES] + kinds[EQUAL_SIDES],
+        "equal_once_cut": kinds[SAME_SIDES],
         "left_out": _left_out(measured),
         "split_rows": stats.split,
         "truncated_tokens": stats.truncated,

@@ -81,5 +81,5 @@ def _dialect(output_dir: str, source: str | None) -> Dialect:
     given = config | {name: value for name, value in entry.items() if value is not None}
     own, shared = ({name: each[name] for name in TEMPLATES if each.get(name)} for each in (entry, config))
     tried = layouts.candidates(own or shared, given.get("dataset_text_field"), given["method"])
-    dialect = Dialect.of_flags(given.get("separator"), given.get("quoting"), given.get("header_line"))
+    dialect = Dialect.of_flags(given.get)
     return replace(dialect, has_columns=lambda names: any(each.fits(names) for each in tried))

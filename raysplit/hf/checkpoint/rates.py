@@ -1,6 +1,7 @@
 """Giving a resumed optimizer the rates that it has been told. Loading a checkpoint puts the old ones in their place."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ def rates_of(trainer: Any) -> Rates:
 
 def kind_of_optimizer(trainer: Any) -> str:
     """Returns what its state depends on. DeepSpeed changes the class with its offloading, and keeps the state."""
-    optim = getattr(trainer.args.optim, "value", trainer.args.optim).removesuffix("_fused").removeprefix("paged_")
+    optim = re.sub("^paged_|_fused$", "", getattr(trainer.args.optim, "value", trainer.args.optim))
     own = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
     return optim if trainer.is_deepspeed_enabled else f"{optim} ({type(own).__name__})"
 

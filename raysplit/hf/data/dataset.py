@@ -148,8 +148,8 @@ class StreamDataset(datasets.IterableDataset):
             raise InputError(f"A stream's rows are plain Python values. Convert them to {type} in the collator.")
         return self
 
-    def honouring_marks(self, args: Any) -> "StreamDataset":
-        return StreamDataset(self.source, self.recipe.honouring_marks(args), self.features)
+    def honouring_marks(self, args: Any, formatting: list[Any]) -> "StreamDataset":
+        return StreamDataset(self.source, self.recipe.honouring_marks(args, formatting), self.features)
 
     def first_row_for_trl(self) -> Row:
         try:

@@ -27,10 +27,16 @@ def for_the_trainer(trainer: Any, kind: Kind, data: StreamDataset) -> StreamData
 
 def _as_prompts(trainer: Any, data: StreamDataset) -> StreamDataset:
     prompting = Prompting(trainer, chats.is_chat(data.first_row_for_trl().get("prompt")))
-    keywords = {"function": prompting, "fn_kwargs": {"processing_class": prompting.tokenizer}}
-    call = Call("convert", keywords, "tokenize_fn")
     accounted = ("prompt", "system") if hasattr(trainer, "reward_funcs") else None  # those may read any other column
-    return data.each(partial(_ending_with, call, accounted=accounted, keeps_rows_whole=True))
+
+    def with_prompts(part: StreamDataset) -> StreamDataset:
+        function = partial(prompting, part.recipe.choice)
+        call = Call(
+            "convert", {"function": function, "fn_kwargs": {"processing_class": prompting.tokenizer}}, "tokenize_fn"
+        )
+        return _ending_with(call, part, accounted=accounted, keeps_rows_whole=True)
+
+    return data.each(with_prompts)
 
 
 def _ending_with(call: Call, data: StreamDataset, **changes: Any) -> StreamDataset:

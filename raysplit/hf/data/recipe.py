@@ -17,6 +17,7 @@ from raysplit.errors import InputError, JobError, RaysplitError, missing_column
 from raysplit.files.features import Decoder
 from raysplit.hf.trl import accounting, guards, marks, pairs
 from raysplit.hf.trl.chats import plain_chats
+from raysplit.hf.trl.left_out import Choice
 from raysplit.plan.pack import Packing, Wrapping
 from raysplit.record.notes import BAD, DROPPED, NO_LOSS, TOO_LONG, Note, is_of_the_job, reason_and_trace, sift
 from raysplit.record.origins import glimpse, origins_of
@@ -67,6 +68,10 @@ class Call:
     def is_the_users(self) -> bool:
         module = getattr(self.keywords.get("function"), "__module__", None) or ""
         return not (self.method in ("convert", "spread") or self.trl_function or module.startswith("raysplit."))
+
+    @property
+    def is_a_users_map(self) -> bool:
+        return self.method == "map" and self.is_the_users
 
     @property
     def batch_size(self) -> int:
@@ -165,6 +170,10 @@ class Call:
             raise JobError(str(said)) from error
 
 
+def _rows_made(call: Call, row: Row) -> list[Row]:
+    return call.trace([row]).rows
+
+
 def _cut_short(length: int, row: Row) -> Row:
     return {name: tokens[:length] for name, tokens in row.items()}
 
@@ -188,6 +197,7 @@ class Recipe:
     accounted: tuple[str, ...] | None = None  # the only columns whose text belongs in the tokens, if not all
     keeps_rows_whole: bool = False  # a row travels as one value, so that it gains no column and no type of another's
 
+    is_named: bool = False  # the user has said which columns to train on
     keeps_order: bool = False  # the user has asked for no shuffle
     is_never_split: bool = False  # a row that is longer than a pack is cut short, also where other sources' are split
 
@@ -225,13 +235,22 @@ class Recipe:
             )
         if self.packing and call.method not in ("select_columns", "convert"):
             raise InputError(f"{call.method}() cannot follow packing on a stream. Call it before the rows are packed.")
+        if isinstance(tokenizing := call.keywords.get("function"), guards.Tokenizing):
+            tokenizing.choice = self.choice
         before = self.for_trl() if call.trl_function in _READ_CHATS else self
         return replace(self, calls=(*before.calls, call))
 
-    def honouring_marks(self, args: Any) -> "Recipe":
+    @property
+    def choice(self) -> Choice:
+        if any(call.trl_function == "_func" or call.is_a_users_map for call in self.calls):
+            return Choice.OWN
+        return Choice.NAMED if self.is_named else Choice.GUESSED
+
+    def honouring_marks(self, args: Any, formatting: Sequence[Callable[[Row], Any]] = ()) -> "Recipe":
         """The recipe with a call that reads each row's weight and masks, for a trainer with these arguments."""
-        drops = DROPPED, "Its weight is 0."
-        return self.then(Call("convert", {"function": marks.RowMarks(args)}, drops=drops))
+        maps = [partial(_rows_made, call) for call in self.calls if call.is_a_users_map]
+        marking = marks.RowMarks(args, [*maps, *formatting])
+        return self.then(Call("convert", {"function": marking}, drops=(DROPPED, "Its weight is 0.")))
 
     def for_trl(self) -> "Recipe":
         """The recipe with chats in their plain form. The user's own functions get them earlier, as written."""

@@ -16,7 +16,7 @@ from raysplit.hf.data.workers import LoaderWorkers
 from raysplit.hf.trl.accounting import NO_CUT, Cut, sides_of
 from raysplit.legacy.stream_state import waiting_for
 from raysplit.plan.items import ITEM, UNTRACED
-from raysplit.record.notes import SAME_SIDES, Note
+from raysplit.record.notes import EQUAL_SIDES, SAME_SIDES, Note
 from raysplit.record.origins import Origin, as_table, origins_of
 from raysplit.stream.batch.stats import Stats
 from raysplit.stream.read.transform import HELD_BY_ANOTHER, Made, Transform, as_untraced
@@ -126,7 +126,9 @@ class RecipeTransform(Transform):
         whole = sides_of(pair.row)
         kept = list(map(self._cut.kept, whole))
         if len(kept) == 2 and kept[0].ids == kept[1].ids:
-            notes.append(pair.note((SAME_SIDES, "Its sides are equal.")))
+            notes.append(
+                pair.note((EQUAL_SIDES if whole[0].ids == whole[1].ids else SAME_SIDES, "Its sides are equal."))
+            )
         return pair._replace(cut=max(len(a.ids) - len(b.ids) for a, b in zip(whole, kept, strict=True)))
 
     def _jobs(self, stage: range, rows: list[Traced], stats: Stats, flush: bool) -> list[Work]:

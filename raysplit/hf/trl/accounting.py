@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.files.rows import is_turn
-from raysplit.hf.trl import marks
+from raysplit.hf.trl import chats, marks
 from raysplit.record.notes import PROSE_MISSING, VALUE_MISSING
 from raysplit.turns import users_code
 
@@ -25,9 +25,7 @@ _STRUCTURE = ("role", "from", "type", *marks.ON_A_TURN)  # of a turn or a part
 _TAKEN = ("margin", "label", "chat_template_kwargs", *marks.ROW_WEIGHTS)  # these take effect, and not as tokens
 _BETWEEN_PIECES = re.compile(r"\n|</?\w+>")
 _THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
-_UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"
-)  # such as Thai and Chinese
+UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # such as Thai and Chinese
 
 
 class Text(NamedTuple):
@@ -41,7 +39,7 @@ def is_prose(text: str) -> bool:
     """Sentences are. Ids, names, categories, paths and numbers are not."""
     start = text[:400]
     end = text.rstrip().rstrip("\"')")[-1:]
-    if not start.isascii() and (unspaced := len(_UNSPACED.findall(start))):
+    if not start.isascii() and (unspaced := len(UNSPACED.findall(start))):
         return unspaced >= 12 or end in "。？！?!"
     with_letters = (word for word in start.split() if word.isalpha() or any(map(str.isalpha, word)))
     words = list(itertools.islice(with_letters, _SURELY_PROSE))
@@ -78,9 +76,8 @@ def _texts(value: Any, key: str, role: str, is_said: bool, is_content: bool = Fa
         for name, item in value.items():
             if not (role and name in _STRUCTURE):
                 is_own = is_content and name not in (*_CONTENT, "text")
-                yield from _texts(
-                    item, name if is_own else key, role, bool(role) and name in _SAID, is_content and not is_own
-                )
+                counts = name in _SAID if role else name == "name" and key in chats.TOOL_COLUMNS
+                yield from _texts(item, name if is_own else key, role, counts, is_content and not is_own)
     elif isinstance(value, int | float) and not role:
         yield Text(key, role, False, "")
 
@@ -88,7 +85,7 @@ def _texts(value: Any, key: str, role: str, is_said: bool, is_content: bool = Fa
 def _in_text(text: str, key: str, role: str, is_said: bool) -> Iterator[Text]:
     if text[:1] in ("[", "{") and text[-1:] in ("]", "}"):
         with contextlib.suppress(ValueError, RecursionError):  # a template may write it in another way
-            yield from list(_texts(json.loads(text), key, role or "", False))
+            yield from [each for each in _texts(json.loads(text), key, role or "", False) if each.value]
             return
     if is_said and "</think>" in text:
         yield from (Text("think", role, True, each) for each in _THOUGHT.findall(text))

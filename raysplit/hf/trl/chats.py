@@ -16,7 +16,7 @@ TOOL_ROLES = ("tool", "function", "ipython")
 ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
 _ALIASES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "model"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "chatbot", "model"), "assistant"),
     **dict.fromkeys(("observation", "tool_response"), "tool"),
     "tool_call": "function_call",
 }
@@ -24,15 +24,8 @@ _JSON_CHAT = re.compile(r'\s*\[\s*\{\s*"')
 _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("human", "gpt"))  # two turns in one object
 
 # The columns that go with a chat, under TRL's names and under those of others.
-EXTRAS = (
-    "tools",
-    "functions",
-    "toolConfig",
-    "chat_template_kwargs",
-    "system",
-    "systemInstruction",
-    "system_instruction",
-)
+TOOL_COLUMNS = ("tools", "functions", "toolConfig")
+EXTRAS = (*TOOL_COLUMNS, "chat_template_kwargs", "system", "systemInstruction", "system_instruction")
 OPENAI_PAIR = ("input", "preferred_output", "non_preferred_output")
 
 
@@ -68,6 +61,8 @@ def plain_chats(row: Row) -> Row:
     given = {name: [row[name]] if is_turn(row[name]) else row[name] for name in CHAT_COLUMNS if name in row}
     if not (chats := {name: _turns(turns) for name, turns in given.items() if is_chat(turns)}):
         return row
+    for name in chats.keys() - {"prompt"}:
+        marks.refuse_marks_on_parts(_text_parts(given[name]))
     row = {**row, **chats}
     if "conversations" in chats:
         # ShareGPT's preference files keep the prompt here, and the two answers in columns of their own.
@@ -82,8 +77,25 @@ def plain_chats(row: Row) -> Row:
     for name in starts + [name for name in ("chosen", "rejected") if name in chats and "prompt" not in starts]:
         row[name] = with_system(row[name], row.get("system"))
     if "chat_template_kwargs" in row:
-        row["chat_template_kwargs"] = _stored(row["chat_template_kwargs"], "chat_template_kwargs") or {}
+        row["chat_template_kwargs"] = template_settings(row)
     return _with_tools(row)
+
+
+def template_settings(row: Row) -> Row:
+    return _stored(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+
+
+def names_of_tools(given: Any, column: str) -> list[str]:
+    tools = [each for each in _with_tools({column: given}).get("tools", ()) if isinstance(each, dict)]
+    return [str(tool.get("function", tool).get("name", "")) for tool in tools]
+
+
+def _text_parts(turns: list[Any]) -> list[Any]:
+    contents = [
+        turn.get(key) for turn in turns if turn.get("role") not in TOOL_ROLES for key in ("content", "value", "parts")
+    ]
+    listed = [part for content in contents if isinstance(content, list) for part in content]
+    return [part for part in listed if isinstance(part, Mapping) and parts.text_of(part) is not None]
 
 
 def with_usual_names(row: Row) -> Row:
@@ -133,7 +145,25 @@ def _tools(tool: Any) -> list[Any]:
 
 
 def _turns(given: list[Any]) -> list[Row]:
-    return [turn for each in given for turn in _as_turns(each)]
+    turns: list[Row] = []
+    for turn in (turn for each in given for turn in _as_turns(each)):
+        only_calls = "tool_calls" in turn and not turn["content"]
+        if only_calls and turns and turns[-1]["role"] == turn["role"] == "assistant":
+            turns[-1] = _as_one_turn(turns[-1], turn)
+        else:
+            turns.append(turn)
+    return turns
+
+
+def _as_one_turn(before: Row, calling: Row) -> Row:
+    """The model makes such calls without stopping, so no end of a turn may stand before them."""
+    if marks.mark_of(before) != marks.mark_of(calling):
+        raise InputError("A call of a tool has another mark than the rest of its turn. Give both the same.")
+    both = {**calling, **before, "tool_calls": [*before.get("tool_calls", ()), *calling["tool_calls"]]}
+    for key in ("reasoning_content", "thinking"):
+        if before.get(key) and calling.get(key):
+            both[key] = f"{before[key]}\n{calling[key]}"
+    return both
 
 
 def _is_plain(turn: Any) -> bool:

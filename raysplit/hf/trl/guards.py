@@ -7,28 +7,17 @@ from functools import partial
 from typing import Any
 
 from raysplit.arrow.convert import Row
-from raysplit.errors import InputError, JobError
+from raysplit.errors import InputError
 from raysplit.files.limits import MAX_TOKENISED
-from raysplit.health.logs import warn_once
 from raysplit.hf.trl import chats, marks, pairs, parts
-from raysplit.hf.trl.accounting import letters
+from raysplit.hf.trl.left_out import Choice, RenderingCheck, check_columns
 from raysplit.hf.trl.marks import MASKS
-from raysplit.hf.trl.parts import MEDIA
 from raysplit.hf.trl.plain_tokenizer import for_ids_alone
 from raysplit.hf.trl.spans import span_of_turn
+from raysplit.hf.trl.stopping import template_that_stops
 
 _MARKED = "__raysplit_marked"  # of a chat with marks: for each token, whether they give it loss
 _NO_ANSWERS = ("system", "developer", "user", *chats.TOOL_ROLES)  # roles
-_CHECKS_OF_A_SHAPE = 4  # a template treats chats of one shape alike, and rendering each again would cost too much
-_PROBE = 24  # letters and digits
-_TEMPLATE_FIX = "Use a template that has a place for it (chat_template_path), or take that out of the rows."
-
-
-def is_given(value: Any) -> bool:
-    return value is not None and (not isinstance(value, str | list | dict) or bool(value))
-
-
-_NO = ("false", "no", "0", "0.0", "-1")  # as a label
 
 
 class Tokenizing:
@@ -39,7 +28,10 @@ class Tokenizing:
         self._stand_in: tuple[Any, Any] = (None, None)  # a tokenizer, and what SFT gets in its place
         self._is_sft = "sft" in tokenize.__module__
         self._is_kto = "kto" in tokenize.__module__
-        self._checks: dict[Any, int] = {}
+        self._generates = "reward" not in tokenize.__module__  # the model, once it is trained
+        self._check_rendering = RenderingCheck()
+        self._stopping: Row | None = None  # settings with which the template ends an answer
+        self.choice = Choice.GUESSED
         self._renders_objects: bool | None = None  # the template, as a tool's result
 
     def __call__(self, row: Row, **settings: Any) -> Row:
@@ -60,7 +52,8 @@ class Tokenizing:
         return self._trls_tokenize(row, processing_class=self._stand_in[1], **settings)
 
     def _tokens(self, row: Row, settings: dict[str, Any]) -> Row:
-        self._check_columns(row, turns := chats.turns_of(row))
+        self._check_columns(row, settings.get("dataset_text_field", "text"))
+        turns = chats.turns_of(row)
         return self._of_chat(row, turns, settings) if turns else self._of_text(row, settings)
 
     def _of_text(self, row: Row, settings: dict[str, Any]) -> Row:
@@ -93,6 +86,7 @@ class Tokenizing:
             check_turn(turn, str(template))
         for chat in _whole_chats(row, self._is_sft):
             marks.refuse_unknown_marks(chat, str(template))
+        row = self._ending_its_answers(row, settings)
         with_loss = marks.turns_with_loss(_whole_chats(row, True)[0]) if self._is_sft else None
         if self._is_sft and "prompt" not in row and not any(with_loss or ()):
             _refuse_if_unanswered(row["messages"])
@@ -104,11 +98,8 @@ class Tokenizing:
             if not chats.functions_called(turns):
                 raise
             made = self._tokenize(dict(row := chats.with_arguments_as_text(row)), **settings)
-        shape = frozenset((turn["role"], bool(turn["content"]), "tool_calls" in turn) for turn in turns)
-        if self._checks.setdefault(shape, 0) < _CHECKS_OF_A_SHAPE:
-            for chat in _whole_chats(row, self._is_sft):
-                _check_rendering(chat, partial(_render, processor, row, settings))
-            self._checks[shape] += 1
+        for chat in _whole_chats(row, self._is_sft):
+            self._check_rendering(chat, partial(_render, processor, row, settings))
         if with_loss is None:
             return made
         return {**made, _MARKED: self._marked_tokens(row, made, with_loss, settings)}
@@ -127,28 +118,26 @@ class Tokenizing:
                 return False
         return self._renders_objects
 
-    def _check_columns(self, row: Row, turns: list[Row]) -> None:
-        if name := next((name for name in MEDIA if is_given(row.get(name))), None):
-            raise InputError(
-                f"The row has {name!r}, which would be dropped: it is being trained as text alone. Use a model that "
-                "takes them, with that column in the first row too, or remove the column."
-            )
-        if not self._is_sft:
-            return
-        answers = (
-            "completion" in row or not turns or any(turn["role"] == "assistant" for turn in row.get("messages", ()))
-        )
-        for name in ("chosen", "label"):
-            if is_given(row.get(name)) and not answers:
-                raise InputError(f"The answer is in column {name!r}, which SFT does not read. Use DPO, or move it.")
-            is_rated = "completion" in row or bool(turns)  # a plain text's label is its class
-            if name == "label" and (row.get(name) is False or (is_rated and str(row.get(name)).lower() in _NO)):
-                raise InputError(
-                    "The row's label is false, and SFT would teach it like any other. Use KTO, or filter such rows "
-                    "out. To train on them, remove that column."
-                )
-            if is_given(row.get(name)):
-                warn_once(f"Column {name!r} is left out: SFT trains on the row's own text or answer.")
+    def _check_columns(self, row: Row, text_field: str) -> None:
+        whole = "messages" if chats.is_chat(row.get("messages")) else text_field
+        names = [name for name in ("prompt", *_answers(row, self._is_sft, whole), "tools") if name in row]
+        example = {"text" if name == text_field else name: row[name] for name in names}
+        read = (*names, *["label"] * self._is_kto, *MASKS, "labels")
+        choice = Choice.NAMED if self.choice is Choice.GUESSED and text_field != "text" else self.choice
+        check_columns({name: value for name, value in row.items() if name not in read}, example, choice)
+
+    def _ending_its_answers(self, row: Row, settings: dict[str, Any]) -> Row:
+        processor = settings["processing_class"]
+
+        def render(chat: list[Row], template: str | None) -> str:
+            return _render(processor, {}, {"chat_template": template} if template else settings, chat)
+
+        if self._stopping is None:
+            other = template_that_stops(processor, render) if self._generates else None
+            self._stopping = {"chat_template": other} if other else {}
+        if not self._stopping:
+            return row
+        return {**row, "chat_template_kwargs": self._stopping | (row.get("chat_template_kwargs") or {})}
 
     def _marked_tokens(self, row: Row, made: Row, with_loss: list[bool], settings: dict[str, Any]) -> list[bool]:
         """Returns, for each token, whether it belongs to a turn that has loss."""
@@ -208,29 +197,6 @@ def _render(processor: Any, row: Row, settings: dict[str, Any], chat: list[Row])
         chat = prepare_multimodal_messages(chat)
     given = {"chat_template": settings.get("chat_template"), "tools": row.get("tools") or None}
     return processor.apply_chat_template(chat, tokenize=False, **given | row.get("chat_template_kwargs", {}))
-
-
-def _check_rendering(chat: list[Row], render: Callable[[list[Row]], str]) -> None:
-    """Templates trim, escape and drop earlier reasoning, so a turn counts as shown if its start or its end is."""
-    shown = letters(rendered := render(chat))
-    by_role: dict[str, bool] = {}
-    for turn in chat:
-        if isinstance(turn["content"], str) and (text := letters(turn["content"])):
-            answer = letters(turn["content"].rpartition("</think>")[2])
-            is_shown = text[:_PROBE] in shown or answer[-_PROBE:] in shown
-            by_role[turn["role"]] = by_role.get(turn["role"], False) or is_shown
-    if by_role and not any(by_role.values()):
-        raise JobError(f"The chat template's rendering holds none of this chat's text. {_TEMPLATE_FIX}")
-    for role, is_shown in by_role.items():
-        if not is_shown:
-            raise JobError(f"The chat template leaves out the text of the {role!r} turns. {_TEMPLATE_FIX}")
-    if called := chats.functions_called(chat):
-        try:
-            without = render([{key: value for key, value in turn.items() if key != "tool_calls"} for turn in chat])
-        except Exception:  # the template needs the calls, so it reads them
-            return
-        if without == rendered:
-            raise JobError(f"The chat template cannot render the call of {called[0].get('name')!r}. {_TEMPLATE_FIX}")
 
 
 class Labelling:

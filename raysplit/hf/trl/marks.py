@@ -1,7 +1,8 @@
 """The marks by which a file says what has loss: on a turn, on a whole row, or as masks beside a row's tokens."""
 
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from raysplit.arrow.convert import Row
@@ -16,6 +17,13 @@ ON_A_TURN = {
 _WORDS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight")
 MASKS = ("completion_mask", "assistant_masks")
+_PICKING = ("train", "training", "trainable")  # if only these are true, they name all the turns that have loss
+_BESIDE_TOKENS = ("input_ids", "labels", "attention_mask", "loss_mask", *MASKS)
+_OF_TOKENIZERS = ("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "position_ids")
+_OF_LOSS = re.compile(r"(no|un)?(loss|mask|weight|train).*")  # a word of a name
+_OF_A_COUNT = re.compile(
+    r"id|idx|index|turn|round|step|seq|pos|position|number|num|n|count|tokens|time.*|ts|.*score|rating"
+)
 
 
 def as_bool(value: Any) -> bool | None:
@@ -49,24 +57,71 @@ def turns_with_loss(chat: Sequence[Row]) -> list[bool] | None:
     if all(mark is None for mark in marks):
         return None
     picks_turns = any(mark and turn.get("weight") is None for turn, mark in zip(chat, marks, strict=True))
+    if picks_turns:
+        _refuse_if_ambiguous(chat, marks)
     return [
         turn["role"] == "assistant" and not picks_turns if mark is None else mark
         for turn, mark in zip(chat, marks, strict=True)
     ]
 
 
+def _refuse_if_ambiguous(chat: Sequence[Row], marks: Sequence[bool | None]) -> None:
+    """Tools differ in what they make of an answer with no mark, beside one that is marked as trained."""
+    of_answers = {mark for turn, mark in zip(chat, marks, strict=True) if turn["role"] == "assistant"}
+    keys = {key for turn in chat for key in ON_A_TURN if turn.get(key) is not None}
+    if None in of_answers and (False in of_answers or not keys <= set(_PICKING)):
+        raise InputError(
+            f"Some of the chat's turns have {min(keys)!r}, and one of the assistant's has no mark, so it may be meant "
+            "to have loss or not. Give the mark to each of the assistant's turns."
+        )
+
+
+def _is_named(name: str, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.fullmatch(word.lower()) for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name))
+
+
 def refuse_unknown_marks(chat: Sequence[Row], template: str) -> None:
-    """Raises if a true/false key that nothing reads sets some turns apart from the others."""
-    keys = {key for turn in chat for key, value in turn.items() if isinstance(value, bool)}
-    for key in sorted(keys - ON_A_TURN.keys()):
-        if any(spelling in template for spelling in (f".{key}", f"'{key}'", f'"{key}"')):
-            continue
+    """Raises if a key of the turns looks like a mark, and neither raysplit nor the template reads it."""
+    for key in sorted({key for turn in chat for key in turn} - {"role", "content", *ON_A_TURN}):
         roles = {turn["role"] for turn in chat if turn.get(key) is not None}
-        if len({str(turn.get(key)) for turn in chat if turn["role"] in roles}) > 1:
-            raise InputError(
-                f"The key {key!r} differs between the chat's turns, and may say which of them have loss. If it does, "
-                f"rename it to train or masked. If not, pass --drop_columns {key}, or in a script remove it."
-            )
+        if not any(spelling in template for spelling in (f".{key}", f"'{key}'", f'"{key}"')):
+            _refuse_if_a_mark(key, [turn.get(key) for turn in chat if turn["role"] in roles], "turns")
+
+
+def refuse_marks_on_parts(text_parts: Sequence[Mapping[str, Any]]) -> None:
+    """Takes all those of one chat. Gemini's `thought` says what a part is."""
+    for key in sorted({key for part in text_parts for key in part} - {"thought"}):
+        _refuse_if_a_mark(key, [part.get(key) for part in text_parts], "parts")
+
+
+def _refuse_if_a_mark(key: str, values: Sequence[Any], where: str) -> None:
+    given = [value for value in values if value is not None]
+    said = f"The key {key!r} of the chat's {where}"
+    fix = "remove it, and mark whole turns with train: true or false, or give tokens with a loss_mask."
+    if _is_named(key, _OF_LOSS) and any(not isinstance(each, str) or as_bool(each) is not None for each in given):
+        raise InputError(f"{said} seems to say what has loss, and raysplit does not know it. Instead, {fix}")
+    are_flags = all(isinstance(each, int | float) and each in (0, 1) for each in given)
+    is_a_count = _is_named(key, _OF_A_COUNT) and not any(isinstance(each, bool) for each in given)
+    if are_flags and not is_a_count and len(set(values)) > 1:
+        raise InputError(
+            f"{said} differs between them, and may say which have loss. If it does, {fix} If not, pass "
+            f"--drop_columns {key}, or in a script remove it."
+        )
+
+
+def columns_like_marks(row: Row) -> Iterator[str]:
+    """Gives those of a row's columns that are marks, or look like them."""
+    tokens = row.get("input_ids")
+    for name, value in row.items():
+        if not isinstance(value, list):
+            if name in ROW_WEIGHTS or (as_bool(value) is not None and _is_named(name, _OF_LOSS)):
+                yield name
+        elif isinstance(tokens, list) and name not in (*_BESIDE_TOKENS, *_OF_TOKENIZERS) and _is_a_mask(value, tokens):
+            yield name
+
+
+def _is_a_mask(values: list[Any], tokens: list[int]) -> bool:
+    return len(values) == len(tokens) and all(each in (0, 1) for each in values) and not all(values)
 
 
 def with_unmarked_sides(row: Row, names: Sequence[str]) -> Row:
@@ -95,27 +150,67 @@ def with_unmarked_sides(row: Row, names: Sequence[str]) -> Row:
 class RowMarks:
     """Honours the marks of a whole row, before TRL prepares it. It gives None for a row that has no loss."""
 
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: Any, own_functions: Sequence[Callable[[Row], Any]]) -> None:
+        """A column that one of the user's `own_functions` makes text of is no mark."""
+        self._own_functions = own_functions
         self._keeps_columns = not args.remove_unused_columns  # then the user's own code may read a weight
         self._is_sft = hasattr(args, "completion_only_loss")
         self._ignores_completions = getattr(args, "completion_only_loss", None) is False
 
     def __call__(self, row: Row) -> Row | None:
-        for name in ROW_WEIGHTS:
-            if (weight := row.get(name)) is None or weight == "" or weight != weight:  # pandas saves a blank as NaN
+        for name in columns_like_marks(row):
+            value = row[name]
+            is_weight = name in ROW_WEIGHTS
+            is_blank = value is None or value == "" or value != value  # pandas saves a blank as NaN
+            if is_blank or (is_weight and as_bool(value)) or self._is_content(row, name):
                 continue
-            if as_bool(weight) is False:
+            if is_weight and as_bool(value) is False:
                 return None
-            if as_bool(weight) is None and not self._keeps_columns:
-                raise InputError(
-                    f"The row has {name} {weight}, and a row can only be trained, with 1, or left out, with 0. To "
-                    f"train all rows alike, pass --drop_columns {name}, or in a script remove that column."
-                )
+            if not self._keeps_columns:
+                raise _unknown_mark(name, value)
         if not self._is_sft or not isinstance(row.get("input_ids"), list):
             return row
         if self._ignores_completions:
             row.pop("completion_mask", None)
         return _with_masks_in_labels(_without_padding(row))
+
+    def _is_content(self, row: Row, name: str) -> bool:
+        """Whether another value in that column gives other text. A function that draws at random shows nothing."""
+        value = row[name]
+        if isinstance(value, list) or not self._own_functions:
+            return False
+        other = not value if isinstance(value, bool) else value + ("1" if isinstance(value, str) else 1)
+        for function in self._own_functions:
+            first, again, changed = (_made_beside(name, function, row | {name: each}) for each in (value, value, other))
+            if first == again != changed:
+                return True
+        return False
+
+
+def _made_beside(name: str, function: Callable[[Row], Any], row: Row) -> str | None:
+    """Returns the text that a formatting function gives, or all else of the rows that a map gives."""
+    try:
+        made = function(row)
+    except Exception:
+        return None
+    if isinstance(made, str):
+        return made
+    return repr([{key: value for key, value in each.items() if key not in (name, *ROW_WEIGHTS)} for each in made])
+
+
+def _unknown_mark(name: str, value: Any) -> InputError:
+    if isinstance(value, list):
+        return InputError(
+            f"The row's {name} is a list of 0 and 1 beside its tokens, and may say which have loss. Rename it to "
+            "loss_mask if 1 means loss, and otherwise remove it from the rows."
+        )
+    said = "and a row can only be trained, with a weight of 1, or left out, with 0"
+    if name not in ROW_WEIGHTS:
+        said = "which may say whether it is trained. If it does, write that as a weight of 1 or 0"
+    return InputError(
+        f"The row has {name} {value}, {said}. To train all rows alike, pass --drop_columns {name}, or in a script "
+        "remove that column."
+    )
 
 
 def _per_token(row: Row, name: str) -> list[Any]:
@@ -128,15 +223,17 @@ def _without_padding(row: Row) -> Row:
     """SFT makes its own attention mask, so it would attend to a row's padding, and train on it."""
     if row.get("attention_mask") is None or all(is_real := _per_token(row, "attention_mask")):
         return row
-    names = [name for name in ("input_ids", "labels", "attention_mask", *MASKS) if row.get(name) is not None]
+    names = [name for name in _BESIDE_TOKENS if row.get(name) is not None]
     return row | {name: list(itertools.compress(_per_token(row, name), is_real)) for name in names}
 
 
 def _with_masks_in_labels(row: Row) -> Row:
-    """SFT reads the masks only of rows that have no labels."""
+    """SFT reads its own masks only of rows that have no labels, and `loss_mask` never."""
+    if row.get("labels") is None and row.get("loss_mask") is not None:
+        row["labels"] = row["input_ids"]
     if row.get("labels") is None:
         return row
-    for name in MASKS:
+    for name in (*MASKS, "loss_mask"):
         if row.get(name) is not None:
             pairs = zip(_per_token(row, "labels"), _per_token(row, name), strict=True)
             row["labels"] = [label if has_loss else IGNORE_INDEX for label, has_loss in pairs]

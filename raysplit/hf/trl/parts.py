@@ -54,6 +54,10 @@ class Content:
             )
 
 
+def is_given(value: Any) -> bool:
+    return value is not None and (not isinstance(value, str | list | dict) or bool(value))
+
+
 def text_of(part: Any) -> str | None:
     """None unless this is plain text, or a part that holds nothing else."""
     if isinstance(part, Mapping):

@@ -4,11 +4,13 @@ import copy
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from raysplit.arrow.convert import Row
 from raysplit.errors import InputError
 from raysplit.hf.trl import chats, guards, parts
+from raysplit.hf.trl.left_out import MAY_BELONG_TO_A_PROMPT, Choice, RenderingCheck, check_prompt
 
 _OF_BATCHES = ("packing", "batch_rebalance", "group_by_length")
 EQUAL_SLICES = (
@@ -89,6 +91,7 @@ class Prompting:
         """The trainer's own tokenizer is in use on another thread."""
         self.processor = copy.deepcopy(trainer.processing_class)
         self._are_chats = are_chats
+        self._check_rendering = RenderingCheck()
         self._is_optional = getattr(trainer, "environment_factories", None) is not None
         self._settings = {
             "chat_template": getattr(trainer, "chat_template", None),
@@ -96,8 +99,8 @@ class Prompting:
         }
         self._settings["tools"] = None if self._is_optional else getattr(trainer, "tools", None) or None
 
-    def __call__(self, row: Row) -> Row:
-        if not guards.is_given(prompt := row.get("prompt")):
+    def __call__(self, choice: Choice, row: Row) -> Row:
+        if not parts.is_given(prompt := row.get("prompt")):
             if self._is_optional:
                 return {**row, "prompt_ids": [0]}
             raise InputError(f"The row has no 'prompt'. Its columns are {list(row)}.")
@@ -106,7 +109,10 @@ class Prompting:
             forms = ("a chat", "plain text")[:: 1 if self._are_chats else -1]
             raise InputError("The first row's prompt is {}, and this one's is {}. Give all one form.".format(*forms))
         prompt = prompt if self._are_chats else parts.decoded(prompt)
-        return {**row, "prompt": prompt, "prompt_ids": self._ids(prompt)}
+        ids = self._ids(prompt)
+        if not row.keys().isdisjoint(MAY_BELONG_TO_A_PROMPT) and not self._is_optional:
+            check_prompt(row, prompt, self.tokenizer.decode(ids), self._settings, choice)
+        return {**row, "prompt": prompt, "prompt_ids": ids}
 
     def _ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -117,9 +123,9 @@ class Prompting:
             return self.tokenizer(str([turn["content"] for turn in prompt]))["input_ids"]
         for turn in prompt:
             guards.check_turn(turn, str(self._settings["chat_template"] or self.processor.chat_template))
-        return self.processor.apply_chat_template(
-            prompt, add_generation_prompt=True, return_dict=True, **self._settings
-        )["input_ids"]
+        render = partial(self.processor.apply_chat_template, add_generation_prompt=True, **self._settings)
+        self._check_rendering(prompt, partial(render, tokenize=False))
+        return render(prompt, return_dict=True)["input_ids"]
 
     @property
     def tokenizer(self) -> Any:

@@ -11,16 +11,12 @@ from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.health.logs import logger, warn_once
 from raysplit.record.exclusion import Line
-from raysplit.record.notes import BAD, LEFT_OUT, SAME_SIDES, Note
+from raysplit.record.notes import BAD, EQUAL_SIDES, LEFT_OUT, SAME_SIDES, Note
 from raysplit.record.remarks import Remarks
 from raysplit.stream.read.bad_rows import BadRowCounts
 from raysplit.stream.read.left_out import LeftOutRows
 from raysplit.stream.read.skipping import SkipRules
 
-ALL_THE_SAME = (
-    "In all {:,} pairs that were read, chosen and rejected are equal once they are cut to max_length, so training "
-    "would change nothing. Raise --max_length, or check the two columns."
-)
 _MOST_LOGGED = 5  # bad rows
 _ROWS_BEFORE_WARNINGS = 1000  # so that a warning's count means something
 
@@ -87,7 +83,7 @@ class Findings:
             "bad": list(Counter(note.of_pass for note in bad).items()),
             "first": [[note.position, str(note)] for note in named],
             "remarks": source.remarks.summary(notes),
-            "useless": sum(note.kind in (*LEFT_OUT, SAME_SIDES) for note in notes),
+            "useless": sum(note.kind in (*LEFT_OUT, SAME_SIDES, EQUAL_SIDES) for note in notes),
         }
 
     def _log_bad_rows(self, rank: int, rows: Sequence[Sequence[Any]]) -> None:
@@ -145,9 +141,19 @@ class Findings:
 
     def check_pairs_differ(self) -> None:
         """Raises if every preference pair so far has had two equal sides."""
-        equal = sum(each.remarks.count(SAME_SIDES) for each in self._sources.values())
-        if equal and not any(each.has_sound_rows for each in self._sources.values()):
-            raise InputError(ALL_THE_SAME.format(equal))
+        equal, cut = (
+            sum(each.remarks.count(kind) for each in self._sources.values()) for kind in (EQUAL_SIDES, SAME_SIDES)
+        )
+        if equal + cut and not any(each.has_sound_rows for each in self._sources.values()):
+            raise all_the_same(equal + cut, cut)
+
+
+def all_the_same(pairs: int, by_the_cut: int) -> InputError:
+    how = "once they are cut to max_length" if by_the_cut else "in the file"
+    return InputError(
+        f"In all {pairs:,} pairs that were read, chosen and rejected are equal {how}, so training would change "
+        f"nothing. {'Raise --max_length' if by_the_cut else 'Check the two columns'}."
+    )
 
 
 def _first_of_all_ranks(meeting: Meeting, bad: Sequence[Note]) -> tuple[str, str]:
