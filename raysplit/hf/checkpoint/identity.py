@@ -16,6 +16,7 @@ Identity = dict[str, Any]  # a value of None cannot be told from any other
 _FIRST_WEIGHTS = 4  # of each matrix. Rank 0 has those however the model is sharded
 _FIRST_ROWS = 16
 _IN_A_LAYER = re.compile(r"\.\d+\.")
+_SET_BY_A_RUN = ("transformers_version", "architectures", "dtype", "use_cache")  # in a config, as it trains and saves
 _WORDS = {
     "weights": "began from other weights",
     "config": "had another model config",
@@ -29,8 +30,7 @@ _WORDS = {
 def of_the_model(model: Any) -> Identity:
     """Call it before the model is trained."""
     config = model.config.to_diff_dict() if hasattr(getattr(model, "config", None), "to_diff_dict") else {}
-    config.pop("transformers_version", None)
-    described = [type(model).__name__, repr(sorted(config.items()))]
+    described = [type(model).__name__, repr(sorted(each for each in config.items() if each[0] not in _SET_BY_A_RUN))]
     return {"weights": digest_of_value(list(_some_weights(model))), "config": digest_of_value(described)}
 
 

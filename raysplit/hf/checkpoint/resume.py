@@ -149,9 +149,10 @@ def _of_rank_0(trainer: TrainerMixin, value: Any) -> Any:
 
 
 def _began_from_other_weights(trainer: TrainerMixin, resume: Resume) -> bool:
-    """Collective. The stage before may have left no checkpoint, and this one's reference model is its result."""
+    """Collective. The stage before may have left no checkpoint, and its result is this one's reference or base model."""
     weights = _of_rank_0(trainer, trainer.raysplit.began_from["weights"])
-    return trainer.raysplit.kind.is_trls and weights != resume.manifest.identity["weights"]
+    needs_them = getattr(trainer, "ref_model", None) is not None or bool(getattr(trainer.model, "peft_config", None))
+    return needs_them and weights != resume.manifest.identity["weights"]
 
 
 def _choose(asked: Any, output_dir: str, call: Call, stack: contextlib.ExitStack) -> _Found | None:
