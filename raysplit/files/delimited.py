@@ -215,13 +215,19 @@ def _is_several_rows(cells: list[str], separator: str) -> bool:
 def _first_row(name: str, top: list[str], separators: str, dialect: Dialect) -> ParsedLine:
     """Of a table with no header."""
     wanted = len(dialect.column_names or ())
-    firsts = [
-        line for each in separators for line in itertools.islice(_parsed(top, each, dialect.quoting is not False), 1)
+    tables = [list(itertools.islice(_parsed(top, each, dialect.quoting is not False), 2)) for each in separators]
+    fitting = [
+        table for table in tables if table and len(table[0].cells) >= wanted and not any(table[0].cells[wanted:])
     ]
-    if found := next((line for line in firsts if len(line.cells) == wanted), None):
-        return found
-    cells = max(len(line.cells) for line in firsts)
-    raise InputError(f"column_names has {wanted} names, and the first row of {name} has {cells} cells. Give each one.")
+    if not fitting:
+        cells = max((len(table[0].cells) for table in tables if table), default=0)
+        raise InputError(
+            f"column_names has {wanted} names, and the first row of {name} has {cells} cells. Give each one."
+        )
+    first, *below = fitting[0]
+    if first.filled == 1 and any(line.filled > 1 for line in below):
+        raise InputError(f"{name}, line {first.above + 1} may be a title. Remove it, or if it is a row, move it down.")
+    return first
 
 
 def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -> ParsedLine:

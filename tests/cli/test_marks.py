@@ -319,5 +319,7 @@ def test_a_table_with_no_header_or_blank_headers_loses_nothing(command, shown, r
     named = "--text", "{q} {a}", "--shuffle_dataset", "false", "--column_names", "q", "a"
     assert shown(path, *named) == ["[In? No; out.<eos>]"] and planned(capsys, *command(path, *named))["rows"] == 2
     assert "has 3 names" in refusal(path, *named, "b")
+    path.write_text("Tides;\nIn?;No.\n")
+    assert "line 1 may be a title" in refusal(path, *named)
     path.write_text("text,,\na,b,c\n")
     assert shown(path, "--text", "{text} {column_2}") == ["[a b<eos>]"]
