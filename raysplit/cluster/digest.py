@@ -30,7 +30,10 @@ def digest_of(steps: Sequence[RayStep]) -> str:
 
 
 def digest_of_value(value: Any) -> str:
-    return xxh3_64_hexdigest(repr(list(_parts(value, set()))).encode())
+    try:
+        return xxh3_64_hexdigest(repr(list(_parts(value, set()))).encode())
+    except Exception:  # some part of it cannot be read or pickled, so nothing shows that it is the same
+        return secrets.token_hex(8)
 
 
 def _parts(thing: Any, seen: set[int]) -> Iterator[Any]:
@@ -99,7 +102,4 @@ def _pickled(thing: Any) -> str:
     """Returns a hash of any other value, such as a compiled pattern or a tokenizer."""
     from ray import cloudpickle
 
-    try:
-        return xxh3_64_hexdigest(cloudpickle.dumps(thing))
-    except Exception:  # then nothing shows that it is the same
-        return secrets.token_hex(8)
+    return xxh3_64_hexdigest(cloudpickle.dumps(thing))

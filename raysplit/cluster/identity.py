@@ -11,19 +11,24 @@ _OF_A_STEP = ("fn", "fn_args", "fn_kwargs", "fn_constructor_args", "predicate_ex
 
 def content_of(sources: Sequence[Any]) -> str | None:
     """Takes the operators that a plan starts from. Returns None if one of them cannot be told from others."""
-    described = list(map(_described, sources))
+    try:
+        described = list(map(_described, sources))
+    except Exception:  # a fault of the source's own comes again in the read
+        return None
     return digest_of_value(described) if all(described) else None
 
 
 def _described(source: Any) -> Any:
     import ray
+    from ray.data.block import BlockAccessor
 
     if own := getattr(getattr(source, "datasource", None), "raysplit_facts", None):
         return own.content
     known = source.infer_metadata()
     if bundles := getattr(source, "input_data", None):
-        first = ray.data.block.BlockAccessor.for_block(ray.get(bundles[0].block_refs[0])).to_arrow()
-        return known.num_rows, known.size_bytes, repr(first.slice(0, _FIRST_ROWS).to_pylist())
+        first = BlockAccessor.for_block(ray.get(bundles[0].block_refs[0]))
+        rows = BlockAccessor.for_block(first.slice(0, min(_FIRST_ROWS, first.num_rows()), False)).to_arrow()
+        return known.num_rows, known.size_bytes, repr(rows.to_pylist())
     files = known.input_files or getattr(source, "paths", None)
     return (sorted(files or ()), known.num_rows, known.size_bytes) if files or source.name == "ReadRange" else None
 

@@ -373,3 +373,19 @@ def test_a_state_whose_keys_are_those_of_the_steps_rows_still_resumes(tmp_path):
     rest = leg(shuffled(path).map_batches(own.tokenise), 2, sample["state"], stop=9)
     last = leg(shuffled(path).map_batches(own.tokenise), 1, rest[3])
     assert Counter(sample["yielded"]) + tokens(rest[0] + last[0]) == wanted(ROWS)
+
+
+def test_data_sets_are_told_apart_by_what_they_are_read_from_and_by_their_steps(catalogue, path):
+    makers = [
+        lambda: ray.data.from_items([{"n": 1}]),
+        lambda: ray.data.from_items([{"n": 2}]),
+        lambda: ray.data.range(5),
+        lambda: ray.data.range(6),
+        lambda: ray.data.read_parquet(str(catalogue / "rows.parquet")),
+        lambda: ray.data.read_parquet(str(catalogue / "rows.parquet")).filter(own.is_rare),
+        lambda: raysplit.read_files(path, shuffle=True),
+    ]
+    first, second = ([pipeline.get_ready(checked(make()), 60) for make in makers] for _ in range(2))
+    hashes = [(each.content, each.functions) for each in first]
+    assert hashes == [(each.content, each.functions) for each in second]
+    assert all(content for content, _ in hashes) and len(set(hashes)) == len(makers)

@@ -130,12 +130,9 @@ class Examples:
         if self.layout.keeps_rest:  # its prompt is checked once it is rendered
             return example
         left_out.check_columns(unread, example, Choice.NAMED if self.layout.is_chosen else Choice.GUESSED)
-        by_plain_name = {layouts.plain(name): name for name in unused}
-        with_tokens = {plain: row[name] for plain, name in by_plain_name.items()} | example
-        like_marks = [name for name in marks.columns_like_marks(with_tokens) if name not in example]
-        return example | {
-            name if name in marks.ROW_WEIGHTS else by_plain_name[name]: with_tokens[name] for name in like_marks
-        }
+        weights = {layouts.plain(name): row[name] for name in unused if layouts.plain(name) in marks.ROW_WEIGHTS}
+        others = {name: row[name] for name in unused if layouts.plain(name) not in weights} | example
+        return example | weights | {name: others[name] for name in marks.columns_like_marks(others)}
 
     def select(self, split: Split, held_out: bool, table: pa.Table) -> pa.Table:
         """The rows of one side."""

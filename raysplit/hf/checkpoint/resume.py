@@ -149,7 +149,7 @@ def _of_rank_0(trainer: TrainerMixin, value: Any) -> Any:
 
 
 def _began_from_other_weights(trainer: TrainerMixin, resume: Resume) -> bool:
-    """Collective. The stage before may have left no checkpoint, and its result is this one's reference or base model."""
+    """Collective. The stage before gives this one its reference or base model, and may have had to run again."""
     weights = _of_rank_0(trainer, trainer.raysplit.began_from["weights"])
     needs_them = getattr(trainer, "ref_model", None) is not None or bool(getattr(trainer.model, "peft_config", None))
     return needs_them and weights != resume.manifest.identity["weights"]

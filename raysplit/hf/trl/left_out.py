@@ -65,26 +65,28 @@ _PROBE = 24  # letters and digits
 def check_columns(unread: Row, example: Row, choice: Choice) -> None:
     """Raises if training on the `example` would lose the meaning of one of its row's `unread` columns."""
     for name, value in unread.items():
-        if parts.is_given(value) and (kind := _kind_of_loss(name.strip().casefold(), value, example)):
-            _stop_if_due(kind, name, list(example), choice)
+        plain = name.strip().casefold()
+        kind = _kind_of_loss(plain, value, example) if parts.is_given(value) else None
+        if kind and choice in _STOPS[kind].stops_under and not _holds(example, plain, value):
+            raise _error(kind, name, list(example))
 
 
 def check_prompt(row: Row, prompt: Any, rendered: str, settings: Row, choice: Choice) -> None:
     """The same for a trainer that generates, whose reward functions may read any other column."""
     for name, kind in _losses_of_a_prompt(row, prompt, letters(rendered), settings):
-        _stop_if_due(kind, name, ["prompt"], choice)
+        if choice in _STOPS[kind].stops_under:
+            raise _error(kind, name, ["prompt"])
 
 
-def _stop_if_due(kind: str, name: str, read: list[str], choice: Choice) -> None:
-    loss = _STOPS[kind]
-    if choice in loss.stops_under:
-        raise InputError(
-            f"The row has {name!r}, which training on {read} would leave out. {loss.fix.format(name=name)} "
-            f"To train without it, pass --drop_columns {name}, or in a script remove it."
-        )
+def _error(kind: str, name: str, read: list[str]) -> InputError:
+    return InputError(
+        f"The row has {name!r}, which training on {read} would leave out. {_STOPS[kind].fix.format(name=name)} "
+        f"To train without it, pass --drop_columns {name}, or in a script remove it."
+    )
 
 
 def _kind_of_loss(name: str, value: Any, example: Row) -> str | None:
+    """Returns what would be lost with this column, if the example does not hold it."""
     is_a_pair = "chosen" in example
     if name in parts.MEDIA:
         return "media"
@@ -92,10 +94,11 @@ def _kind_of_loss(name: str, value: Any, example: Row) -> str | None:
         turns = chats.turns_of(example)
         return "the only answer" if turns and turns[-1]["role"] != "assistant" else None
     if name in _VERDICTS and not is_a_pair:
-        if "text" in example:  # its label is its class
-            return "a verdict" if value is False else None
+        if "text" in example:
+            is_its_class = name in ("label", "labels") and value is not False
+            return None if is_its_class else "a verdict"
         return "a verdict against" if marks.as_bool(value) is False or value == -1 else "a verdict"
-    if "input_ids" in example or name not in (*_PARTS, *_CHATS) or _holds(example, name, value):
+    if "input_ids" in example:
         return None
     if is_a_pair and not example.get("prompt") and name in (*_QUESTIONS, *_CHATS) and _has_no_question(example):
         return "a pair's question" if isinstance(value, str) else "a pair's chat"
@@ -109,6 +112,8 @@ def _has_no_question(pair: Row) -> bool:
 def _holds(example: Row, name: str, value: Any) -> bool:
     if value != value:  # pandas saves a blank as NaN
         return True
+    if name not in (*_PARTS, *_CHATS):
+        return False
     if name in _ANSWERS and isinstance(value, str | int | float) and len(letters(str(value))) < _SHORT:
         return _ends_with(example, str(value))
     return _are_in(value, letters(" ".join(each.value for each in texts_of(example))))
@@ -121,7 +126,7 @@ def _are_in(value: Any, shown: str) -> bool:
 def _ends_with(example: Row, answer: str) -> bool:
     """Whether the part of the example that answers has this short answer. A plain text must end with it."""
     if "text" in example:
-        return letters(_ENDING_TAGS.sub("", example["text"][-400:])).endswith(letters(answer))
+        return letters(_ENDING_TAGS.sub("", str(example["text"])[-400:])).endswith(letters(answer))
     said = [turn["content"] for turn in chats.turns_of(example) if turn["role"] == "assistant"]
     said += [example[name] for name in ("completion", "chosen") if isinstance(example.get(name), str)]
     return any(letters(answer) in letters(str(each)) for each in said)
