@@ -30,6 +30,7 @@ class Pass:
         self._shard = copy.copy(shard) if compat.is_split(shard) else shard
         self._in_ray = threading.Lock()  # held while a block is fetched
         self._is_cut_off = False
+        self._tables: Any = None  # Ray's iterator
         if is_ray(shard):
             _on_ray.add(self)
             _end_reads_before_ray_stops()
@@ -45,13 +46,17 @@ class Pass:
 
     def _rays_tables(self) -> Iterator[pa.Table]:
         compat.never_start_ray_unasked()
-        tables = iter(self._shard.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
+        self._tables = iter(self._shard.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
         try:
-            while (table := self._fetch(tables)) is not None:
+            while (table := self._fetch(self._tables)) is not None:
                 yield table
         finally:
-            with contextlib.suppress(Exception):  # its cluster may have gone, and then there is nothing left to end
-                tables.close()
+            self._close_rays_iterator()
+
+    def _close_rays_iterator(self) -> None:
+        with contextlib.suppress(Exception):  # its cluster may have gone, and then there is nothing left to end
+            self._tables.close()
+        self._tables = None
 
     def _fetch(self, tables: Iterator[pa.Table]) -> pa.Table | None:
         with self._in_ray:
@@ -80,6 +85,7 @@ class Pass:
         with contextlib.suppress(Exception):  # it may be a read of an earlier cluster
             self.leave()
         if self._in_ray.acquire(timeout=max(0, deadline - time.monotonic())):
+            self._close_rays_iterator()  # it reports to Ray as it ends
             self._in_ray.release()
 
 

@@ -115,7 +115,7 @@ def test_the_other_methods_that_generate_train_and_evaluate(kept_ranks, flags, m
 @pytest.mark.parametrize("is_paired", [False, True])
 def test_kto_takes_the_steps_that_plan_said(kept_ranks, models, tmp_path, capsys, is_paired):
     rows = [
-        f"q{n},{text},{text[::-2] if is_paired else ['TRUE', 'no'][n % 2]}"
+        f"q{n} ,{text},{text[::-2] if is_paired else ['TRUE', 'no'][n % 2]}"
         for n, text in enumerate(tiny.texts(21, 4, 9))
     ]
     (path := tmp_path / "rows.csv").write_text(

@@ -47,7 +47,11 @@ def with_margin(text):
 
 
 def config_file(folder, models, rows, **settings):
-    given = {"model_name_or_path": str(models / "llama"), "data": str(write_rows(folder / "rows.jsonl", rows))}
+    given = {
+        "model_name_or_path": str(models / "llama"),
+        "chat": False,
+        "data": str(write_rows(folder / "rows.jsonl", rows)),
+    }
     (folder / "job.yaml").write_text(
         yaml.safe_dump({**given, "output_dir": str(folder / "out"), **EXACT, **SIZES, **settings})
     )

@@ -159,7 +159,7 @@ def test_the_plan_has_the_steps_and_the_useful_share_of_the_run(kept_ranks, mode
     words = ["--model", models / "llama", "--data", folder / ("pairs.jsonl" if is_dpo else "texts.jsonl"), *flags]
     words += ["--workers", 2, "--per_device_train_batch_size", 2, "--gradient_accumulation_steps", 4]
     words += ["--num_train_epochs", 1, "--output_dir", folder / "out"]
-    words += [] if is_dpo else ["--packing", "false"]
+    words += ["--chat", "false"] if is_dpo else ["--packing", "false"]
     report = planned(capsys, *words)
     metrics, steps = kept_ranks(as_the_command, words, world=2)[0]
     assert report["folded"] == ("false" not in flags) and report["steps"] == steps

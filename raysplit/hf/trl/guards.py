@@ -120,7 +120,10 @@ class Tokenizing:
 
     def _check_columns(self, row: Row, text_field: str) -> None:
         whole = "messages" if chats.is_chat(row.get("messages")) else text_field
-        names = [name for name in ("prompt", *_answers(row, self._is_sft, whole), "tools") if name in row]
+        answers = _answers(row, self._is_sft, whole)
+        if not row.keys() >= set(answers):  # TRL fails on it, and that error names the missing column
+            return
+        names = [name for name in ("prompt", *answers, "tools") if name in row]
         example = {"text" if name == text_field else name: row[name] for name in names}
         read = (*names, *["label"] * self._is_kto, *MASKS, "labels")
         choice = Choice.NAMED if self.choice is Choice.GUESSED and text_field != "text" else self.choice
