@@ -58,7 +58,8 @@ def test_another_model_trains_as_it_is_and_one_line_says_why(name, tmp_path):
 @pytest.mark.parametrize("name", architectures.ALL)
 def test_every_architecture_equals_itself_or_is_declined(name, tmp_path):
     try:
-        model = build(name)
+        # In fp32, rounding tips one of CTRL's many ReLUs over zero, and that changes a gradient.
+        model = build(name).double() if name == "ctrl" else build(name)
         stock = list(losses_and_gradients(trainer_of(model, tmp_path)))
         assert all(gradient.isfinite().all() for _, gradient in stock)
     except Exception as error:
@@ -66,7 +67,7 @@ def test_every_architecture_equals_itself_or_is_declined(name, tmp_path):
     with logged() as messages:
         tokens = architectures.tokens_computed_for(stock, model, tmp_path)
     assert (tokens == DISTINCT) == (not messages)
-    in_bf16 = raysplit.prepare_trainer(trainer_of(model, tmp_path, bf16=True)).raysplit.folder
+    in_bf16 = raysplit.prepare_trainer(trainer_of(model.float(), tmp_path, bf16=True)).raysplit.folder
     in_bf16.decide()
     assert bool(in_bf16.decoders) == (tokens == DISTINCT)
 
