@@ -1,6 +1,6 @@
 """A hash of the user's functions, by which a resume tells that they are the same.
 
-If it differs, the resume reads the files again and loses only time. So it errs on that side.
+If it differs, the resume reads the files again or is refused, and trains nothing wrong. So it errs on that side.
 """
 
 import functools

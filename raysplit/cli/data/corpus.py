@@ -126,9 +126,9 @@ class Examples:
             return None
         cells.refuse_empty_cells(row, self.needed)
         example = joining.joined(example, row, self.reading.chat, self.layout.keeps_rest)
-        unread = {name: row[name] for name in row if name in unused or layouts.plain(name) == "system"}
         if self.layout.keeps_rest:  # its prompt is checked once it is rendered
             return example
+        unread = {name: row[name] for name in row if name in unused or layouts.plain(name) == "system"}
         left_out.check_columns(unread, example, Choice.NAMED if self.layout.is_chosen else Choice.GUESSED)
         weights = {layouts.plain(name): row[name] for name in unused if layouts.plain(name) in marks.ROW_WEIGHTS}
         others = {name: row[name] for name in unused if layouts.plain(name) not in weights} | example

@@ -18,6 +18,7 @@ from raysplit.arrow.units import Units
 from raysplit.errors import InputError
 from raysplit.files.features import Decoder
 from raysplit.hf.data.dataset import StreamDataset
+from raysplit.hf.fold.models import without_adapters
 from raysplit.hf.fold.trainer import Tokens
 from raysplit.hf.trl import pairs
 from raysplit.hf.trl.prompts import Generations, Slicer
@@ -178,7 +179,7 @@ def _of_own_stream(trainer: Trainer, stream: Stream, batch: Mapping[str, Any]) -
 
 
 def _takes_use_cache(model: Any) -> bool:
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = without_adapters(model)
     return "use_cache" in inspect.signature(base.forward).parameters
 
 

@@ -48,7 +48,7 @@ class Folder:
         self._own_loss: OwnLoss | None = None
         self._told: set[str] = set()
         # Of the step under way:
-        self._from_the_host: dict[int, tuple[torch.Tensor, int, torch.Tensor]] | None = None  # by the sent one's id
+        self._from_the_host: dict[Any, tuple[torch.Tensor, int, torch.Tensor]] | None = None  # by _place_of
         self._batch: Mapping[str, Any] = {}  # as it was sent
         self._counts: list[Tokens] = []
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raysplit.errors import InputError
+from raysplit.hf.fold.models import without_adapters
 from raysplit.zero.config import data_parallel_size, tensor_parallel_size
 
 _INSTEAD = "Use DeepSpeed's AutoTP (tensor_parallel.autotp_size) or Ulysses (sp_size), FSDP2 or ZeRO-3."
@@ -72,7 +73,7 @@ def keep_head_whole(trainer: Any) -> None:
     settings = trainer.accelerator.state.deepspeed_plugin.deepspeed_config["tensor_parallel"]
     if "vocab_parallel_lm_head" in TPTrainingConfig.model_fields:  # a release without it cannot split the head so
         settings.setdefault("vocab_parallel_lm_head", False)
-    model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    model = without_adapters(trainer.model)
     heads = {name for name, module in model.named_modules() if module is model.get_output_embeddings()}
     if model.tp_plan:
         model.tp_plan.update(dict.fromkeys(heads, "replicated"))

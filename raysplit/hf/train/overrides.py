@@ -3,6 +3,7 @@
 from typing import Any
 
 from raysplit.errors import InputError
+from raysplit.hf.fold.models import without_adapters
 from raysplit.hf.trl.trainers import Kind
 
 _KNOWN_LIBRARIES = ("raysplit", "transformers", "trl", "sentence_transformers")  # a stream does what theirs do
@@ -23,7 +24,7 @@ def _overrides(trainer: Any, methods: tuple[str, ...]) -> list[str]:
 
 def has_own_loss(trainer: Any, kind: Kind) -> bool:
     """Whether code that raysplit does not know turns the model's states into the loss."""
-    model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    model = without_adapters(trainer.model)
     forward = type(model).forward
     return bool(
         _overrides(trainer, _FOR_THE_LOSS)

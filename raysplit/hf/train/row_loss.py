@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from raysplit.arrow import columns
 from raysplit.arrow.tokens import IGNORE_INDEX
+from raysplit.hf.fold.models import without_adapters
 from raysplit.hf.train.overrides import has_own_loss
 from raysplit.stream.batch.step import Span
 from raysplit.stream.options import BatchOptions
@@ -71,7 +72,7 @@ class RowLosses:
 def _model_with_a_known_loss(trainer: Any) -> Any:
     """Returns None unless the loss is the model's usual one."""
     args, kind = trainer.args, trainer.raysplit.kind
-    model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    model = without_adapters(trainer.model)
     is_changed = args.label_smoothing_factor or getattr(args, "loss_type", None) == "dft"
     if has_own_loss(trainer, kind) or is_changed or kind.row != "text":
         return None
