@@ -254,6 +254,11 @@ def fit_id() -> str | None:
     return _train_context().controller_actor._actor_id.hex() if in_train_worker() else None
 
 
+def storage_path() -> str:
+    """Returns `RunConfig.storage_path`, as it was given. Ray's storage context has it without a URI's options."""
+    return str(_train_context().train_run_context.run_config.storage_path)
+
+
 def is_being_preempted() -> bool:
     """Ray's public call asks all workers, which takes milliseconds. This reads what Ray has told this one."""
     notices = getattr(_train_context(), "preemption_context", None)  # older releases give none

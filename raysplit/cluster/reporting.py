@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from raysplit.cluster import compat, storage
 from raysplit.cluster import manifest as manifests
+from raysplit.cluster.remote import retrying
 
 FOLDER = "checkpoint"  # where Ray's own callback puts a Trainer's files
 
@@ -22,6 +23,20 @@ _calls = itertools.count()
 
 def is_active() -> bool:
     return compat.in_train_worker()
+
+
+def run_folder() -> storage.Folder | None:
+    """Returns the folder in which Ray keeps this run's checkpoints. None outside Ray Train."""
+    if not is_active():
+        return None
+    import ray.train
+
+    run = ray.train.get_context().get_storage()
+    if run.storage_filesystem.type_name == "local":
+        return storage.Folder.at(run.experiment_fs_path)
+    given = compat.storage_path()  # beside a file system of the user's own, it is no URI
+    place = storage.join(given, run.experiment_dir_name) if storage.is_uri(given) else None
+    return storage.Folder(retrying(run.storage_filesystem), run.experiment_fs_path, place)
 
 
 class Call(NamedTuple):
@@ -113,17 +128,26 @@ class Uploads:
 
         run = ray.train.get_context().get_storage()
         self._latest = folder = run.build_checkpoint_path_from_name(name)
-        storage.copy_files(Path(checkpoint.path), list_files(Path(checkpoint.path)), run.storage_filesystem, folder)
+        staging = Path(checkpoint.path)
+        names = list_files(staging)
+        parts = {name for name in names if name.startswith(storage.PARTS)}
+        storage.copy_files(staging, sorted(parts), run.storage_filesystem, run.experiment_fs_path)
+        storage.copy_files(staging, [name for name in names if name not in parts], run.storage_filesystem, folder)
         return ray.train.Checkpoint(folder, run.storage_filesystem)
 
 
-def staged(folder: Path, files: Sequence[str]) -> Path | None:
-    """Returns a folder with links to these files, which stay even if the checkpoint is rotated away."""
+def staged(folder: Path, files: Sequence[str], parts: Mapping[str, Path]) -> Path | None:
+    """Returns a folder with links to these files, which stay even if the checkpoint is rotated away.
+
+    The `parts` go to their paths in the run's folder, and do so first. So a checkpoint that is whole has them too.
+    """
     if not files:
         return None
     staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder.parent)).absolute()
     for name in files:
         storage.link(folder / name, staging / FOLDER / name)
+    for name, path in parts.items():
+        storage.link(path, staging / name)
     return staging
 
 

@@ -48,7 +48,7 @@ class ShardFacts:
     unsteady_steps: tuple[str, ...] = ()  # of its pipeline, whose order may depend on the cluster
     is_seeded: bool = True  # False if `read_files` shuffles it with no seed
     signature: str | None = None  # of its files, if a read can start from the mark of any of their rows
-    can_be_shuffled: bool = False  # its files are not, and a read can be told to shuffle them
+    can_be_shuffled: bool = False  # its files or its tables in memory are not, and a read can be told to shuffle them
 
     has_shares: bool = False  # its rows come in the order of `read_files`, and say how much of the files is read
     rows_at: Any = field(default=None, compare=False)  # `FileSet.rows_at`, if its rows can be followed from files
@@ -180,10 +180,16 @@ def is_ray(shard: Any) -> bool:
     return hasattr(shard, "iter_batches")
 
 
+def is_in_memory(shard: Any) -> bool:
+    return isinstance(shard, list | tuple) and all(isinstance(each, pa.Table) for each in shard)
+
+
 def describe(shard: Any, world: int, timeout: float) -> ShardFacts:
     """Makes a `checked` shard ready for its first read. It must be one of `world` parts of a data set."""
+    if isinstance(shard, BlocksInTurn):
+        return shard.facts
     if not is_ray(shard):
-        return shard.facts if isinstance(shard, BlocksInTurn) else ShardFacts()
+        return ShardFacts(can_be_shuffled=is_in_memory(shard))
     found = pipeline.get_ready(shard, timeout)
     label = _label(found.name)
     if not compat.is_split(shard) and world > 1:

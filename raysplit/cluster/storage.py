@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.fs
@@ -17,10 +17,11 @@ from raysplit.cluster import manifest as manifests
 from raysplit.cluster.manifest import DamagedManifestError, Manifest, latest_of
 from raysplit.cluster.remote import reaching, retrying
 from raysplit.errors import InputError, StoreError
-from raysplit.safe_text import with_quoted_credentials
+from raysplit.safe_text import with_quoted_credentials, without_credentials
 
 CONFIG_NAME = "raysplit_config.yaml"  # the command's settings
 EARLIER = "_raysplit_earlier"  # in output_dir: the files of earlier runs
+PARTS = "_raysplit_parts"  # beside a run's checkpoints in Ray's storage. See `record/parts.py`
 _WORKING_DIR = "working_dir_files"  # where Ray unpacks a job's --working-dir
 
 
@@ -53,9 +54,36 @@ def resolve(uri: str) -> tuple[Any, str]:
     return retrying(filesystem), path.rstrip("/")
 
 
-def files_in(filesystem: Any, folder: str, ending: str) -> list[str]:
-    entries = filesystem.get_file_info(pa.fs.FileSelector(folder, allow_not_found=True))
-    return sorted(each.path for each in entries if each.is_file and each.path.endswith(ending))
+class Folder(NamedTuple):
+    """A folder on a disk or in a store."""
+
+    filesystem: Any
+    path: str
+    place: str | None  # its full path or its URI. None if only the file system knows the way
+
+    @staticmethod
+    def at(place: str | Path) -> "Folder":
+        place = str(place) if is_uri(place) else os.path.abspath(place)
+        return Folder(*resolve(place), place)
+
+    @property
+    def public_place(self) -> str | None:
+        """The place as it may be stored."""
+        return self.place and without_credentials(self.place)
+
+    def below(self, name: str) -> "Folder":
+        return Folder(self.filesystem, f"{self.path}/{name}", self.place and join(self.place, name))
+
+    def parents(self) -> list["Folder"]:
+        """Returns the two folders above this one. If it is one of Ray's checkpoints, one of them is its run's."""
+        paths = [str(each) for each in PurePosixPath(self.path).parents if each.name][:2]
+        return [Folder(self.filesystem, path, self._place_above(levels)) for levels, path in enumerate(paths, 1)]
+
+    def _place_above(self, levels: int) -> str | None:
+        if self.place is None:
+            return None
+        base, mark, options = self.place.partition("?") if is_uri(self.place) else (self.place, "", "")
+        return f"{base.rstrip('/').rsplit('/', levels)[0]}{mark}{options}"
 
 
 def link(source: Path, target: Path) -> None:

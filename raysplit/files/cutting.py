@@ -27,13 +27,17 @@ class Piece(NamedTuple):
     header: Header | None = None  # of a table that has been cut between its rows
     first_item: int | None = None  # of a JSON array that has been cut between its items
     stride: tuple[int, int] | None = None  # it stands only for one of so many random parts of its rows
+    groups: parquet.Groups | None = None  # of Parquet or Arrow
 
 
 def by_row_groups(file: File, footer: parquet.Footer, size: int) -> list[Piece]:
     ends = columns.offsets_of(footer.sizes)
     count = len(footer.sizes)
-    starts = [0][:count] if file.compression else np.unique(ends[:-1] // size, return_index=True)[1].tolist()
-    return [Piece(file, a, b, int(ends[b] - ends[a])) for a, b in itertools.pairwise([*starts, count])]
+    starts = np.unique(ends[:-1] // size, return_index=True)[1].tolist() if footer.can_be_cut else [0][:count]
+    return [
+        Piece(file, a, b, int(ends[b] - ends[a]), groups=footer.groups(a, b))
+        for a, b in itertools.pairwise([*starts, count])
+    ]
 
 
 def by_bytes(file: File, dialect: Dialect, size: int, counts_lines: bool, may_scan: bool) -> list[Piece]:

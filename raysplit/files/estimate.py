@@ -15,7 +15,10 @@ from raysplit.files.rows import lines_at
 
 SAMPLE_CHARACTERS = 16 << 20  # that are parsed, over all files
 _LEAST_CHARACTERS = 128 << 10  # of one file
-_MOST_FILES, _MOST_FILES_OVER_HTTP = 1024, 32  # that are sampled. Any others are taken to be like them
+# The files that are sampled. Any others are taken to be like them.
+_MOST_LOCAL_FILES = 1024
+_MOST_STORED_FILES = 64
+_MOST_FILES_OVER_HTTP = 32
 _SPAN_BYTES = 256 << 10  # lines are counted for spans of this size
 _MOST_SAMPLED_SPANS = 256  # over all files, where there is too much data to count every line
 
@@ -26,6 +29,7 @@ class RowCurve(NamedTuple):
     offsets: Sequence[float]
     rows: Sequence[float]
     is_counted: bool = False  # the last number is exact
+    growth: float = 1.0  # the characters of its rows for each byte, where it is read from its start
 
     def before(self, offset: float) -> float:
         """It is called for every piece of a file, and `np.interp` would copy the whole curve each time."""
@@ -43,8 +47,7 @@ def estimate_rows(files: Sequence[File], dialect: Dialect, counts_lines: bool, p
     if not files:
         return {}
     size = max(1, sum(file.size for file in files))
-    most = _MOST_FILES_OVER_HTTP if files[0].is_over_http else _MOST_FILES
-    sampled = files[:: -(-len(files) // most)]
+    sampled = files[:: -(-len(files) // _most_sampled(files[0]))]
 
     def sample(file: File) -> RowCurve:
         share = file.size / size
@@ -55,26 +58,35 @@ def estimate_rows(files: Sequence[File], dialect: Dialect, counts_lines: bool, p
 
     curves = dict(zip((file.path for file in sampled), pool.map(sample, sampled), strict=True))
     rows_in_a_byte = sum(each.total for each in curves.values()) / max(1, sum(file.size for file in sampled))
+    growth = max(each.growth for each in curves.values())
     for file in files:
-        curves.setdefault(file.path, RowCurve([0, file.size], [0, file.size * rows_in_a_byte]))
+        curves.setdefault(file.path, RowCurve([0, file.size], [0, file.size * rows_in_a_byte], growth=growth))
     return curves
+
+
+def _most_sampled(file: File) -> int:
+    if file.is_local:
+        return _MOST_LOCAL_FILES
+    return _MOST_FILES_OVER_HTTP if file.is_over_http else _MOST_STORED_FILES
 
 
 def _curve(file: File, dialect: Dialect, characters: int, spans: int | None) -> RowCurve:
     """Parses so many characters, and counts the lines in so many spans of the file. With None, it counts all."""
     rows = 0
+    parsed = 0  # characters
     records = Records(file, dialect)
     for number, text in records:
         rows += 1
-        characters -= len(text) + 16
-        if characters >= 0:
+        parsed += len(text)
+        if parsed + 16 * rows <= characters:
             continue
         if file.compression or records.unit != "line" or spans == 0:
-            return RowCurve([0, file.size], [0, rows / records.share_read()])
+            share = records.share_read()
+            return RowCurve([0, file.size], [0, rows / share], growth=parsed / share / file.size)
         offsets, lines = _counted_lines(file) if spans is None else _sampled_lines(file, spans)
         rows_in_a_line = rows / number  # a row may have several, and a blank one is no row
         return RowCurve(offsets.tolist(), np.maximum(lines * rows_in_a_line, rows * offsets / file.size).tolist())
-    return RowCurve([0, file.size], [0, rows], is_counted=True)
+    return RowCurve([0, file.size], [0, rows], is_counted=True, growth=parsed / max(1, file.size))
 
 
 def _counted_lines(file: File) -> tuple[np.ndarray, np.ndarray]:
@@ -86,7 +98,7 @@ def _sampled_lines(file: File, spans: int) -> tuple[np.ndarray, np.ndarray]:
     """Cuts the file into equal parts, and takes each to be like a span from its middle."""
     offsets = np.linspace(0, file.size, spans + 1)
     lines = [0.0]
-    with reading(file), file.open(in_order=False) as (stream, _):
+    with reading(file), file.open(ahead=0) as (stream, _):
         for start, stop in zip(offsets, offsets[1:], strict=False):
             stream.seek(int(max(start, (start + stop - _SPAN_BYTES) / 2)))
             data = stream.read(_SPAN_BYTES)

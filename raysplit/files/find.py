@@ -7,9 +7,11 @@ import gzip
 import lzma
 import os
 import re
+import time
 import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
@@ -20,10 +22,10 @@ import pyzstd
 from fsspec.utils import glob_translate
 
 from raysplit.cluster import compat
-from raysplit.cluster.remote import patiently, reaching, retrying
+from raysplit.cluster.remote import reaching, retrying
 from raysplit.errors import InputError
 from raysplit.files import published, splits
-from raysplit.files.ranges import open_remote
+from raysplit.files.ranges import ListedFile, ask_a_web_server, open_remote
 from raysplit.health.logs import logger
 from raysplit.safe_text import with_quoted_credentials, without_credentials
 
@@ -52,16 +54,13 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 }
 # In a folder, these are no data, whatever their endings. `datasets` writes all but the first.
 _BESIDE_DATA = re.compile(r"/((readme|licen[cs]e|notice)\.txt|dataset_infos?\.json|cache-\w+\.arrow)$", re.IGNORECASE)
+_COMMIT = re.compile(r"@[0-9a-f]{40}/")
 _KNOWN = f"{', '.join(FORMATS)}, or one of those followed by {', '.join(_DECOMPRESSORS)}"
 
 
 @dataclass(frozen=True)
-class File:
-    filesystem: Any
-    path: str
-    size: int
-    name: str  # the full path or the URI, by which any node finds it again
-    changed_ns: int | None = None  # when, if its store says
+class File(ListedFile):
+    found_in: tuple[str, bool] | None = None  # the folder whose listing had it, and whether that was recursive
     is_table: bool = False  # though its name says text
 
     @cached_property
@@ -81,7 +80,7 @@ class File:
     @property
     def identity(self) -> str:
         """What stays the same however the file is named, and through whichever link."""
-        return os.path.realpath(self.path) if self.filesystem.type_name == "local" else self.name
+        return os.path.realpath(self.path) if self.is_local else self.name
 
     @property
     def format(self) -> str | None:
@@ -92,20 +91,23 @@ class File:
         return self.format in ("Parquet", "Arrow")
 
     @property
-    def is_over_http(self) -> bool:
-        """Whether it is read through fsspec, as on the Hub, where each request is slow and is counted."""
-        return isinstance(getattr(self.filesystem, "handler", None), pa.fs.FSSpecHandler)
+    def is_at_a_commit(self) -> bool:
+        """Whether it is on the Hub, under a path that will always give the same bytes."""
+        return self.name.startswith("hf://") and bool(_COMMIT.search(self.path))
 
     @contextlib.contextmanager
-    def open(self, in_order: bool = True) -> Iterator[tuple[Any, Any]]:
-        """The decompressed bytes, and the file under them, whose position says how much has been read."""
-        with reaching(self.name), self._open_raw(in_order or bool(self.compression)) as raw:
+    def open(self, ahead: int | None = None) -> Iterator[tuple[Any, Any]]:
+        """Gives the decompressed bytes, and the file under them, whose position says how much has been read.
+
+        A request for a remote file fetches at least `ahead` bytes. The default suits a look at its start.
+        """
+        if ahead == 0 and self.compression:
+            ahead = None
+        with reaching(self.name), self._open_raw(ahead) as raw:
             yield (_DECOMPRESSORS[self.compression](raw) if self.compression else raw), raw
 
-    def _open_raw(self, in_order: bool) -> Any:
-        if self.is_over_http:
-            return open_remote(self.filesystem.handler.fs, self.path, self.size, in_order)
-        return retrying(self.filesystem).open_input_file(self.path)
+    def _open_raw(self, ahead: int | None) -> Any:
+        return self.filesystem.open_input_file(self.path) if self.is_local else open_remote(self, ahead)
 
 
 def find_files(
@@ -137,28 +139,26 @@ def _of_place(place: str, split: str | None, subset: str | None, evaluated: set[
 
 
 def _find(place: str) -> list[File]:
+    listed_ns = time.time_ns()
     try:
-        if "://" in place:
-            with reaching(place):
-                filesystem, path = _resolve(place)
-        else:
-            filesystem = pa.fs.LocalFileSystem()
-            path = os.path.abspath(os.path.expanduser(place))
         with reaching(place):
+            if place.startswith(("http://", "https://")):
+                return [_with_a_format(place, _on_a_web_server(place, listed_ns))]
+            filesystem, path = _resolve(place)
             found = (asking := retrying(filesystem)).get_file_info(path)
             if found.type == pa.fs.FileType.File:
-                file = File(filesystem, path, found.size, _name(place, path), found.mtime_ns)
-                if file.format is None:
-                    raise InputError(f"The format of {place} cannot be told from its name. End it in {_KNOWN}.")
-                return [file]
+                file = File(filesystem, path, found.size, _name(place, path), found.mtime_ns, listed_ns=listed_ns)
+                return [_with_a_format(place, file)]
             is_folder = found.type == pa.fs.FileType.Directory
-            listed = _below(asking, path) if is_folder else _matching(asking, path)
+            found_in = (path, True) if is_folder else _folder_to_list(path)
+            listed = files_below(asking, *found_in) if found_in else []
     except InputError:
         raise
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"{place} cannot be read: {error}") from error
+    listed = listed if is_folder else _matching(listed, path)
     files = [
-        File(filesystem, each.path, each.size, _name(place, each.path), each.mtime_ns)
+        File(filesystem, each.path, each.size, _name(place, each.path), each.mtime_ns, None, listed_ns, found_in)
         for each in sorted(listed, key=lambda each: each.path)
     ]
     below = len(_folder_of(path, is_folder))
@@ -188,14 +188,31 @@ def _find(place: str) -> list[File]:
     return files
 
 
-def _resolve(uri: str) -> tuple[Any, str]:
-    if not uri.startswith(("http://", "https://")):
-        return compat.resolve_path(with_quoted_credentials(uri))
+def _with_a_format(place: str, file: File) -> File:
+    if file.format is None:
+        raise InputError(f"The format of {place} cannot be told from its name. End it in {_KNOWN}.")
+    return file
+
+
+def _resolve(place: str) -> tuple[Any, str]:
+    if "://" not in place:
+        return pa.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(place))
+    return compat.resolve_path(with_quoted_credentials(published.at_its_commit(place)))
+
+
+def _on_a_web_server(url: str, listed_ns: int) -> File:
+    from aiohttp import ClientError
     from fsspec.implementations.http import HTTPFileSystem
 
-    filesystem = HTTPFileSystem()
-    patiently(lambda: filesystem.info(uri))  # Arrow would take a server's bad moment for a missing file
-    return pa.fs.PyFileSystem(pa.fs.FSSpecHandler(filesystem)), uri
+    filesystem = pa.fs.PyFileSystem(pa.fs.FSSpecHandler(HTTPFileSystem()))
+    try:
+        size, version, _ = ask_a_web_server(filesystem, url)
+    except ClientError as error:
+        raise OSError(error) from error
+    changed_ns = None
+    with contextlib.suppress(ValueError):  # an ETag is no date
+        changed_ns = int(parsedate_to_datetime(version or "").timestamp()) * 10**9
+    return File(filesystem, url, size, _name(url, url), changed_ns, version, listed_ns)
 
 
 def _name(place: str, path: str) -> str:
@@ -213,15 +230,19 @@ def _folder_of(path: str, is_folder: bool) -> str:
     return path.rstrip("/") if is_folder else re.split(r"[*?[]", path)[0].rpartition("/")[0]
 
 
-def _below(filesystem: Any, folder: str, recursive: bool = True) -> list[Any]:
+def files_below(filesystem: Any, folder: str, recursive: bool) -> list[Any]:
     entries = filesystem.get_file_info(pa.fs.FileSelector(folder, allow_not_found=True, recursive=recursive))
     return [each for each in entries if each.is_file]
 
 
-def _matching(filesystem: Any, pattern: str) -> list[Any]:
+def _folder_to_list(pattern: str) -> tuple[str, bool] | None:
+    """Returns the folder that holds all that a glob can match, and whether its subfolders may. None for no glob."""
     if not (magic := re.search(r"[*?[]", pattern)):
-        return []
+        return None
     folder = pattern[: magic.start()].rpartition("/")[0]
-    is_deep = "**" in pattern or "/" in pattern[magic.start() :]
+    return folder or "/", "**" in pattern or "/" in pattern[magic.start() :]
+
+
+def _matching(listed: list[Any], pattern: str) -> list[Any]:
     wanted = re.compile(glob_translate(re.sub(r"/\*\*(?=[^/])", "/**/*", pattern)))
-    return [each for each in _below(filesystem, folder or "/", recursive=is_deep) if wanted.match(each.path)]
+    return [each for each in listed if wanted.match(each.path)]

@@ -14,7 +14,7 @@ TOO_DEEP = f"has lists or objects nested more than {MAX_NESTING} deep, which is 
 
 def too_big(place: str) -> InputError:
     return InputError(
-        f"{place} is over the limit of {MAX_ROW_SIZE:,} characters for a row. "
+        f"{place} is over the limit of {MAX_ROW_SIZE:,} characters for a row. A list item counts as one. "
         "Split it, or look for a missing line break or an unclosed quote."
     )
 

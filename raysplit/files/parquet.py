@@ -1,11 +1,14 @@
 """Parquet files, a row group at a time, and the Arrow files of `save_to_disk`, a batch at a time."""
 
 import contextlib
+import functools
 import io
 import itertools
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +21,7 @@ from raysplit.errors import InputError
 from raysplit.files.features import Decoder
 from raysplit.files.find import File
 from raysplit.files.limits import MAX_NESTING, MAX_ROW_SIZE, MAX_WHOLE_FILE, TOO_DEEP, too_big
+from raysplit.files.ranges import REQUEST_BYTES
 from raysplit.files.records import reading
 from raysplit.files.rows import with_places
 
@@ -25,16 +29,44 @@ _TABLE_BYTES = 4 << 20
 _MOST_BATCH_ROWS = 512  # how long rows are shows only once they are read, so no more are read at once
 
 
+_MAGIC = b"ARROW1"  # starts Arrow's file format, and not its stream format
+
+_making_a_slot = threading.Lock()
+
+
+class Groups(NamedTuple):
+    """Some neighbouring row groups or batches, with all that it takes to read them and nothing before them."""
+
+    numbers: range
+    first_row: int  # from 1
+    span: tuple[int, int] | None = None  # their bytes, in a remote Arrow file
+    stream_schema: pa.Schema | None = None  # if that has the stream format
+
+
 @dataclass(frozen=True)
 class Footer:
     schema: pa.Schema
     rows: list[int]  # by row group
     sizes: list[int]  # in bytes, uncompressed
+    can_be_cut: bool  # a later group can be read without the earlier ones
+    edges: list[int] | None = None  # of a remote Arrow file: the byte at which each batch starts, and the last ends
+    is_stream: bool = False
+
+    @cached_property
+    def _rows_before(self) -> list[int]:
+        return columns.offsets_of(self.rows).tolist()
+
+    def groups(self, start: int, stop: int) -> Groups:
+        groups = Groups(range(start, stop), self._rows_before[start] + 1)
+        if self.edges is None:
+            return groups
+        schema = self.schema if self.is_stream else None
+        return groups._replace(span=(self.edges[start], self.edges[stop]), stream_schema=schema)
 
 
 @contextlib.contextmanager
-def _seekable(file: File) -> Iterator[Any]:
-    with reading(file), file.open(in_order=False) as (stream, _):
+def _seekable(file: File, ahead: int = 0) -> Iterator[Any]:
+    with reading(file), file.open(REQUEST_BYTES if file.compression else ahead) as (stream, _):
         if file.compression:
             if file.size > MAX_WHOLE_FILE or len(whole := stream.read(MAX_WHOLE_FILE + 1)) > MAX_WHOLE_FILE:
                 raise InputError(
@@ -47,41 +79,107 @@ def _seekable(file: File) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[pq.ParquetFile]:
+    """Every piece needs the file's metadata, which grows with the number of pieces. So a remote one's is kept."""
     with _seekable(file) as stream:
-        yield pq.ParquetFile(stream, pre_buffer=file.is_over_http)  # which joins the columns' requests
+        if file.is_local or file.compression:
+            yield pq.ParquetFile(stream, pre_buffer=False)
+            return
+        with _making_a_slot:
+            slot = _metadata_slot(file)
+        with slot.lock:
+            slot.metadata = slot.metadata or pq.read_metadata(stream)
+        yield pq.ParquetFile(stream, metadata=slot.metadata, pre_buffer=True)  # which joins the columns' requests
+
+
+class _MetadataSlot:
+    """The threads of a task all open a file at once, and only one is to fetch its metadata."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.metadata: pq.FileMetaData | None = None
+
+
+@functools.lru_cache(128)
+def _metadata_slot(file: File) -> _MetadataSlot:
+    return _MetadataSlot()
+
+
+class _ArrowFile(NamedTuple):
+    schema: pa.Schema
+    batches: Callable[[range | None], Iterator[pa.RecordBatch]]  # gives those with these numbers, or all
+    stream: Any  # that they are read from
+    is_stream: bool
 
 
 @contextlib.contextmanager
-def _arrow_batches(file: File) -> Iterator[pa.RecordBatchReader]:
-    """Of Arrow's file format or its stream format. A local file is mapped, so that passing over a batch is free."""
-    is_local = file.filesystem.type_name == "local" and not file.compression
-    with reading(file), file.open() as (stream, _):
-        is_stream = stream.read(6) != b"ARROW1"
+def _arrow_file(file: File, ahead: int = REQUEST_BYTES) -> Iterator[_ArrowFile]:
+    """Of either format. A local file is mapped, so that passing over a batch is free."""
+    is_mapped = file.is_local and not file.compression
+    with reading(file), file.open(0) as (stream, _):
+        is_stream = stream.read(len(_MAGIC)) != _MAGIC
     if is_stream:
-        with reading(file), file.open() as (stream, _):
-            yield pa.ipc.open_stream(pa.memory_map(file.path) if is_local else stream)
+        with reading(file), file.open(ahead) as (stream, _):
+            reader = pa.ipc.open_stream(pa.memory_map(file.path) if is_mapped else stream)
+            yield _ArrowFile(reader.schema, partial(_from_a_stream, reader), stream, is_stream)
         return
-    with _seekable(file) as stream:
-        whole = pa.ipc.open_file(pa.memory_map(file.path) if is_local else stream)
-        yield pa.RecordBatchReader.from_batches(whole.schema, map(whole.get_batch, range(whole.num_record_batches)))
+    with _seekable(file, ahead) as stream:
+        whole = pa.ipc.open_file(pa.memory_map(file.path) if is_mapped else stream)
+        every = range(whole.num_record_batches)
+        yield _ArrowFile(whole.schema, lambda numbers: map(whole.get_batch, numbers or every), stream, is_stream)
+
+
+def _from_a_stream(reader: pa.RecordBatchReader, numbers: range | None) -> Iterator[pa.RecordBatch]:
+    return itertools.islice(reader, numbers.start, numbers.stop) if numbers else iter(reader)
 
 
 def read_footer(file: File) -> Footer:
-    if file.format == "Arrow":
-        with _arrow_batches(file) as batches:
-            counts = [(batch.num_rows, batch.nbytes) for batch in batches]
-            footer = Footer(batches.schema, [rows for rows, _ in counts], [size for _, size in counts])
-    else:
-        with _opened(file) as parquet:
-            groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
-            sizes = [each.total_byte_size for each in groups]
-            footer = Footer(parquet.schema_arrow, [each.num_rows for each in groups], sizes)
+    footer = _arrow_footer(file) if file.format == "Arrow" else _parquet_footer(file)
     for field in footer.schema:
         if columns.holds(field.type, canonical.is_pickled):
             raise InputError(f"{file.name} holds pickles in column {field.name!r}. Save it without that column.")
         if _depth(field.type) > MAX_NESTING:
             raise InputError(f"Column {field.name!r} of {file.name} {TOO_DEEP}")
     return footer
+
+
+def _parquet_footer(file: File) -> Footer:
+    with _opened(file) as parquet:
+        groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+        schema = parquet.schema_arrow
+    rows = [each.num_rows for each in groups]
+    if any(columns.holds(field.type, columns.is_list) for field in schema):
+        _check_items(file, groups)
+    return Footer(schema, rows, [each.total_byte_size for each in groups], can_be_cut=not file.compression)
+
+
+def _check_items(file: File, groups: list[pq.RowGroupMetaData]) -> None:
+    """Raises if a group has so many list items that one of its rows must be over the limit. Nothing is read."""
+    first = 1
+    for group in groups:
+        values = max(group.column(index).num_values for index in range(group.num_columns))
+        if values > MAX_ROW_SIZE * max(1, group.num_rows):
+            last = first + group.num_rows - 1
+            rows = f"row {first}" if first == last else f"one of the rows {first} to {last},"
+            raise too_big(f"{file.name}, {rows}")
+        first += group.num_rows
+
+
+def _arrow_footer(file: File) -> Footer:
+    """Arrow lists neither the rows of its batches nor their sizes, so the file is read through."""
+    rows = []
+    sizes = []
+    with _arrow_file(file) as arrow:
+        is_ranged = not (file.is_local or file.compression)
+        edges = [arrow.stream.tell() if is_ranged and arrow.is_stream else 0]
+        for batch in arrow.batches(None):
+            rows.append(batch.num_rows)
+            sizes.append(batch.nbytes)
+            edges.append(arrow.stream.tell() if is_ranged else 0)
+    # In a stream, a batch's dictionaries may lie anywhere before it.
+    has_dictionaries = any(columns.holds(field.type, pa.types.is_dictionary) for field in arrow.schema)
+    if file.compression or (is_ranged and arrow.is_stream and has_dictionaries):
+        return Footer(arrow.schema, rows, sizes, can_be_cut=False)
+    return Footer(arrow.schema, rows, sizes, True, edges if is_ranged else None, arrow.is_stream)
 
 
 def _depth(kind: pa.DataType) -> int:
@@ -98,48 +196,52 @@ def growth(file: File, footer: Footer) -> float:
     return max(1.0, row_bytes(pa.table(batch)) * footer.rows[first] / max(1, footer.sizes[first]))
 
 
-def read_groups(file: File, start: int, stop: int, as_records: bool) -> Iterator[pa.Table]:
+def read_groups(file: File, groups: Groups, as_records: bool) -> Iterator[pa.Table]:
     """`as_records` makes each row travel whole, for files whose columns Ray would otherwise have to merge."""
     decoder = None
-    for number, table in (_arrow_tables if file.format == "Arrow" else _parquet_tables)(file, start, stop):
-        if table.get_total_buffer_size() > MAX_ROW_SIZE:
-            _check_sizes(file, table, number)
+    number = groups.first_row
+    for table in (_arrow_tables if file.format == "Arrow" else _parquet_tables)(file, groups):
+        _check_sizes(file, table, number)
         if as_records:
             decoder = decoder or Decoder.of_schema(table.schema)
             table = pa.table({columns.RECORD: objects.from_values(decoder.rows(canonical.canonical(table)))})
         yield with_places(table, file.name, "row", np.arange(number, number + table.num_rows))
+        number += table.num_rows
 
 
 def _check_sizes(file: File, table: pa.Table, number: int) -> None:
-    """Raises if a row has too much text. The first has this `number`."""
-    sizes = sum((_characters(chunks.combine_chunks()) for chunks in table.columns), np.zeros(len(table), np.int64))
+    """Raises if a row has too many characters and list items. The first has this `number`."""
+    counts_text = table.get_total_buffer_size() > MAX_ROW_SIZE  # that takes time, and a small table has too little
+    sizes = np.zeros(len(table), np.int64)
+    for column in table.columns:
+        sizes += _sizes(columns.whole(column), counts_text)
     if sizes.max(initial=0) > MAX_ROW_SIZE:
         raise too_big(f"{file.name}, row {number + int(np.argmax(sizes > MAX_ROW_SIZE))}")
 
 
-def _characters(array: pa.Array) -> np.ndarray:
-    """Returns the length of all the text in each value."""
+def _sizes(array: pa.Array, counts_text: bool) -> np.ndarray:
+    """Returns the characters of text in each value. A list item that is no text counts as one."""
     kind = array.type
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+    if counts_text and (pa.types.is_string(kind) or pa.types.is_large_string(kind)):
         return pc.utf8_length(array).fill_null(0).to_numpy().astype(np.int64)
     if pa.types.is_dictionary(kind):
-        return np.append(_characters(array.dictionary), 0)[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
-    if columns.is_list(kind) and not columns.is_number(kind.value_type):
-        return np.diff(
-            columns.offsets_of(_characters(array.flatten()))[columns.offsets_of(columns.list_lengths(array))]
-        )
+        indices = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return np.append(_sizes(array.dictionary, counts_text), 0)[indices]
+    if columns.is_list(kind):
+        lengths = columns.list_lengths(array)
+        if columns.is_number(kind.value_type) or lengths.max(initial=0) > MAX_ROW_SIZE:
+            return lengths
+        of_items = _sizes(array.flatten(), counts_text).clip(min=1)
+        return np.diff(columns.offsets_of(of_items)[columns.offsets_of(lengths)])
     fields = array.flatten() if pa.types.is_struct(kind) else ()
-    return sum(map(_characters, fields), np.zeros(len(array), np.int64))
+    return sum((_sizes(field, counts_text) for field in fields), np.zeros(len(array), np.int64))
 
 
-def _parquet_tables(file: File, start: int, stop: int) -> Iterator[tuple[int, pa.Table]]:
-    """Each with the number of its first row."""
+def _parquet_tables(file: File, groups: Groups) -> Iterator[pa.Table]:
     with _opened(file) as parquet:
-        number = 1 + sum(parquet.metadata.row_group(index).num_rows for index in range(start))
-        for batches in _runs_of_batches(parquet, range(start, stop)):
+        for batches in _runs_of_batches(parquet, groups.numbers):
             table = pa.Table.from_batches(batches).combine_chunks()
-            yield number, table.replace_schema_metadata(parquet.schema_arrow.metadata)
-            number += len(table)
+            yield table.replace_schema_metadata(parquet.schema_arrow.metadata)
 
 
 def _runs_of_batches(parquet: pq.ParquetFile, groups: range) -> Iterator[list[pa.RecordBatch]]:
@@ -160,10 +262,16 @@ def _runs_of_batches(parquet: pq.ParquetFile, groups: range) -> Iterator[list[pa
         yield run
 
 
-def _arrow_tables(file: File, start: int, stop: int) -> Iterator[tuple[int, pa.Table]]:
-    with _arrow_batches(file) as batches:
-        number = 1
-        for index, batch in enumerate(itertools.islice(batches, stop)):
-            if index >= start:
-                yield number, pa.Table.from_batches([batch])
-            number += batch.num_rows
+def _arrow_tables(file: File, groups: Groups) -> Iterator[pa.Table]:
+    return (pa.Table.from_batches([batch]) for batch in _arrow_batches(file, groups))
+
+
+def _arrow_batches(file: File, groups: Groups) -> Iterator[pa.RecordBatch]:
+    start, stop = groups.span or (0, REQUEST_BYTES)
+    if groups.stream_schema is None:
+        with _arrow_file(file, ahead=max(1, stop - start)) as arrow:
+            yield from arrow.batches(groups.numbers)
+        return
+    with reading(file), file.open(0) as (stream, _):
+        stream.seek(start)
+        yield from pa.ipc.open_stream(groups.stream_schema.serialize().to_pybytes() + stream.read(stop - start))

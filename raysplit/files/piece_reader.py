@@ -17,6 +17,7 @@ from raysplit.files.cutting import WHOLE, Piece
 from raysplit.files.delimited import Dialect
 from raysplit.files.estimate import RowCurve
 from raysplit.files.find import File
+from raysplit.files.ranges import REQUEST_BYTES
 from raysplit.files.rows import with_places
 
 SIDE_BY_SIDE = 8  # pieces that a task reads at once
@@ -30,11 +31,15 @@ class PieceReader:
     check: Callable[[File], object] | None  # of each file, by the task that reads its start
     select: Callable[[pa.Table], pa.Table] | None = None  # keeps some of the rows
     table_characters: int = TABLE_CHARACTERS
+    ahead: int | None = REQUEST_BYTES  # as for `File.open`, where a file is read from its start
     # By path. With these, each row gets a `SHARE`: the number of rows that its bytes were expected to hold.
     curves: Mapping[str, RowCurve] | None = None
 
     def tables(self, piece: Piece) -> Iterator[pa.Table]:
         for table, expected in self._all_rows(piece):
+            if piece.stride:
+                table = _stride_of(table, *piece.stride)
+                expected = len(table) if piece.groups else expected / piece.stride[1]
             kept = self.select(table) if self.select else table
             if self.curves is not None:
                 kept = kept.append_column(columns.SHARE, pa.array(np.full(len(kept), expected / max(1, len(kept)))))
@@ -45,12 +50,11 @@ class PieceReader:
         file = piece.file
         if self.check and not piece.start:
             self.check(file)
-        if file.is_columnar:
-            for table in parquet.read_groups(file, piece.start, piece.stop, self.as_records):
-                table = _stride_of(table, *piece.stride) if piece.stride else table
+        if piece.groups:
+            for table in parquet.read_groups(file, piece.groups, self.as_records):
                 yield table, len(table)
         elif piece.stop == WHOLE:
-            found = iter(whole := records.Records(file, self.dialect))
+            found = iter(whole := records.Records(file, self.dialect, self.ahead))
             read = 0.0
             while batch := _take(found, self.table_characters):
                 before = read
@@ -124,6 +128,8 @@ def _table(file: File, unit: str, numbers: Sequence[int] | np.ndarray, texts: Se
 
 def _stride_of(table: pa.Table, part: int, parts: int) -> pa.Table:
     """Returns the rows that fall to one of some parts, by a hash of their numbers."""
+    if not len(table):
+        return table
     hashes = fingerprint.mix(table[columns.AT].to_numpy().view(np.uint64))
     return canonical(table).filter(hashes % np.uint64(parts) == part)
 

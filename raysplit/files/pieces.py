@@ -20,8 +20,8 @@ from xxhash import xxh3_64_hexdigest
 from raysplit.arrow import columns
 from raysplit.arrow.canonical import canonical
 from raysplit.cluster.shard import BlocksInTurn, ShardFacts, rows_in_a_block
-from raysplit.files import cutting, estimate, parquet
-from raysplit.files.contents import FileContent, check_unchanged, contents_of
+from raysplit.files import contents, cutting, estimate, parquet
+from raysplit.files.contents import FileContent
 from raysplit.files.cutting import WHOLE, Piece
 from raysplit.files.delimited import Dialect
 from raysplit.files.estimate import RowCurve
@@ -58,20 +58,21 @@ class FileSet:
 
         With `counts_lines`, rows are placed by their lines however large or remote the files are.
         """
-        self.files = files = dialect.applied_to(files)
         self.seed = seed
         self._window = window
         self._dialect = dialect
-        is_local = all(file.filesystem.type_name == "local" for file in files)
+        self._share = 1.0  # of the rows, that are kept
+        is_local = all(file.is_local for file in files)
         self._is_small = is_local and sum(file.size for file in files) <= _COUNTED_BYTES
         self._counts_lines = counts_lines or self._is_small
         with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
+            self.files = files = dialect.applied_to(contents.with_versions(files, pool))
             columnar = [file for file in files if file.is_columnar]
             footers = pool.map(parquet.read_footer, columnar)
             self._footers = dict(zip((file.path for file in columnar), footers, strict=True))
             others = [file for file in files if not file.is_columnar]
             self._curves = estimate.estimate_rows(others, dialect, self._counts_lines, pool)
-            self._contents = contents_of(files, self._is_small, pool)
+            self._contents = contents.contents_of(files, self._is_small, pool)
         self._pieces = self._cut()
 
         schemas = [footer.schema for footer in self._footers.values()]
@@ -86,6 +87,7 @@ class FileSet:
         self.size = sum(piece.size for piece in self._pieces)
         self.rows = round(sum(map(self._expected_rows, self._pieces)))  # an estimate unless `is_counted`
         self.is_counted = all(curve.is_counted for curve in self._curves.values())
+        self._shares_text = any(piece.stop == WHOLE for piece in self._few_large_pieces().values())
         self._most_block_rows = self._rows_where_longest()
 
     def _cut(self) -> list[Piece]:
@@ -106,10 +108,11 @@ class FileSet:
 
     def _expected_rows(self, piece: Piece) -> float:
         if piece.file.is_columnar:
-            rows = sum(self._footers[piece.file.path].rows[piece.start : piece.stop])
-            return rows / piece.stride[1] if piece.stride else rows
-        curve = self._curves[piece.file.path]
-        return curve.total if piece.stop == WHOLE else curve.before(piece.stop) - curve.before(piece.start)
+            rows: float = sum(self._footers[piece.file.path].rows[piece.start : piece.stop])
+        else:
+            curve = self._curves[piece.file.path]
+            rows = curve.total if piece.stop == WHOLE else curve.before(piece.stop) - curve.before(piece.start)
+        return rows / piece.stride[1] if piece.stride else rows
 
     def _rows_where_longest(self) -> float | None:
         """Returns the fewest rows that fill a block to its limit anywhere in the files, or None if none do."""
@@ -130,7 +133,9 @@ class FileSet:
     @property
     def signature(self) -> str | None:
         """While this stays the same, so do the rows and their order. None if that cannot be known."""
-        return self.content and f"{self.content} {self.seed}"
+        # Such files had another order in 0.2.0, and the places in its checkpoints do not hold for them.
+        order = " shared" if self._shares_text else ""
+        return self.content and f"{self.content} {self.seed}{order}"
 
     def shuffled(self, seed: int) -> "FileSet":
         """Returns the same rows, as they would have come with this seed."""
@@ -146,6 +151,7 @@ class FileSet:
         part._reader = replace(self._reader, select=select)
         part.seed = self.seed if shuffled else None
         part.rows = max(1, round(self.rows * share))
+        part._share = self._share * share
         part.size = round(self.size * share)
         part.is_counted = False
         return part
@@ -157,8 +163,9 @@ class FileSet:
 
     def _dealt(self, epoch: int) -> list[list[Piece]]:
         """Returns the pieces of each read task of one epoch. The number of tasks is the same in every epoch."""
-        shared = self._shared_pieces()
-        pieces = [piece for piece in self._pieces if not any(piece is each for each in shared)]
+        large = {} if self.seed is None else self._few_large_pieces()
+        shared = list(large.values())
+        pieces = [piece for index, piece in enumerate(self._pieces) if index not in large]
         limit, most = (_TASK_BYTES,) * 2 if self.seed is None else (self._window, self._window // SIDE_BY_SIDE)
         sizes = np.array([min(piece.size, most) for piece in pieces], np.int64)
         strides = min(_STRIDES, -(-sum(piece.size for piece in shared) // limit))
@@ -175,24 +182,41 @@ class FileSet:
             dealt[part * count // strides] += [piece._replace(stride=stride) for piece in shared]
         return dealt
 
-    def _shared_pieces(self) -> list[Piece]:
-        """Returns the row groups that are too large and too few for a shuffle. Several tasks each take part of them."""
-        if self.seed is None or self.size <= self._window:
-            return []
-        large = [each for each in self._pieces if each.file.is_columnar and each.size > self._window // SIDE_BY_SIDE]
-        return large if len(large) < _STRIDES else []
+    def _few_large_pieces(self) -> dict[int, Piece]:
+        """Returns, by their indices, the pieces that are too large and too few for a shuffle.
 
-    def _task(self, reader: PieceReader, pieces: list[Piece], epoch: int, number: int) -> Task:
+        They are row groups or compressed files. Several tasks each read all of them, and keep a part of their rows.
+        """
+        sizes = list(map(self._size_when_read, self._pieces))
+        if sum(sizes) * self._share <= self._window:
+            return {}
+        large = {
+            index: piece._replace(size=size)
+            for index, (piece, size) in enumerate(zip(self._pieces, sizes, strict=True))
+            if (piece.groups or piece.file.compression) and size > self._window // SIDE_BY_SIDE
+        }
+        return large if len(large) < _STRIDES else {}
+
+    def _size_when_read(self, piece: Piece) -> int:
+        """A compressed file's own size is a guess, and text may be far more repetitive than that."""
+        if piece.groups or not piece.file.compression:
+            return piece.size
+        return round(piece.file.size * self._curves[piece.file.path].growth)
+
+    def _task(self, reader: PieceReader, pieces: list[Piece], epoch: int, number: int, tasks: int) -> Task:
         if self.seed is None:
             task = partial(reader.in_order, pieces)
         else:
             task = partial(reader.shuffled, pieces, self._window, [self.seed, epoch, number])
-        contents = [self._contents[path] for path in dict.fromkeys(piece.file.path for piece in pieces)]
-        return partial(_if_unchanged, task, contents, False)
+        own = [self._contents[path] for path in dict.fromkeys(piece.file.path for piece in pieces)]
+        # Not every answer of a store shows an edit, so no pass ends before the store has been asked.
+        remote = [file for file in self.files if not file.is_local] if number == tasks - 1 else []
+        return partial(_while_unchanged, task, own, remote)
 
     def tasks(self, epoch: int) -> list[Task]:
         """The read tasks of one epoch."""
-        return [self._task(self._reader, pieces, epoch, n) for n, pieces in enumerate(self._dealt(epoch))]
+        dealt = self._dealt(epoch)
+        return [self._task(self._reader, pieces, epoch, number, len(dealt)) for number, pieces in enumerate(dealt)]
 
     def marked_tasks(self, epoch: int, mark: int = 0) -> list[Task]:
         """The tasks from the row with this mark on. Each row that they give has its own."""
@@ -203,11 +227,11 @@ class FileSet:
         for number, pieces in list(enumerate(dealt))[first:]:
             paths = {piece.file.path for piece in pieces} & self._curves.keys()
             curves = None if self.is_counted else {path: self._curves[path] for path in paths}
-            task = self._task(replace(self._reader, curves=curves), pieces, epoch, number)
+            task = self._task(replace(self._reader, curves=curves), pieces, epoch, number, len(dealt))
             task = partial(_with_shares, task, expected[number], expected[-1])
             tasks.append(partial(_marked, task, number, skipped if number == first else 0))
         if mark:  # the rows before it are passed over unseen
-            tasks[0] = partial(_if_unchanged, tasks[0], list(self._contents.values()), True)
+            tasks[0] = partial(_if_all_are_unchanged, tasks[0], list(self._contents.values()))
         return tasks
 
     def marked_tables(self, epoch: int, mark: int) -> Iterator[pa.Table]:
@@ -247,7 +271,8 @@ class FileSet:
                 yield from self._reader.in_order(list(pieces))
             else:
                 characters = head_size(file.size) // 2 if file.is_over_http else TABLE_CHARACTERS
-                yield from replace(self._reader, table_characters=characters).tables(Piece(file, 0, WHOLE, file.size))
+                looking = replace(self._reader, table_characters=characters, ahead=None)
+                yield from looking.tables(Piece(file, 0, WHOLE, file.size))
 
     def tables(self, epoch: int = 0) -> Iterator[pa.Table]:
         """What the tasks give, one after another."""
@@ -255,8 +280,16 @@ class FileSet:
             yield from task()
 
 
-def _if_unchanged(task: Task, contents: list[FileContent], distrusts_dates: bool) -> Iterator[pa.Table]:
-    check_unchanged(contents, distrusts_dates)
+def _while_unchanged(task: Task, own: list[FileContent], remote: list[File]) -> Iterator[pa.Table]:
+    contents.check_local(own)
+    yield from task()
+    contents.check_local(own)
+    contents.check_remote(remote)
+
+
+def _if_all_are_unchanged(task: Task, every: list[FileContent]) -> Iterator[pa.Table]:
+    contents.check_local(every, distrusts_dates=True)
+    contents.check_remote(each.file for each in every)
     yield from task()
 
 

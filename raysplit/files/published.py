@@ -5,6 +5,7 @@
 
 import os
 import re
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from raysplit.errors import InputError
 from raysplit.health.logs import logger
 
 _ON_THE_HUB = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)")
+_IN_A_REPOSITORY = re.compile(
+    r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?(?P<path>/.*|)"
+)
 _FILE_ENDING = re.compile(r"\.(parquet|pq|arrow|jsonl?|ndjson|[ct]sv|txt|gz|bz2|xz|zst|lz4)$", re.IGNORECASE)
 _FOR_EVALUATION = ("validation", "test")
 
@@ -22,6 +26,18 @@ def hub_name(place: str) -> str | None:
     found = _ON_THE_HUB.fullmatch(place)
     is_path = _FILE_ENDING.search(place) or os.path.exists(place.partition("/")[0])
     return found[1] if found and not is_path else None
+
+
+def at_its_commit(uri: str) -> str:
+    """Returns the URI of files on the Hub with the commit that its branch has now. Any other stays as it is."""
+    found = _IN_A_REPOSITORY.fullmatch(uri)
+    if not found or re.fullmatch("[0-9a-f]{40}", found["revision"] or ""):
+        return uri
+    import huggingface_hub
+
+    revision = found["revision"] and urllib.parse.unquote(found["revision"])
+    commit = huggingface_hub.dataset_info(found["name"], revision=revision, timeout=30).sha
+    return f"hf://datasets/{found['name']}@{commit}{found['path']}"
 
 
 def data_files(place: str, split: str | None, subset: str | None, is_usual_split: bool) -> list[str] | None:

@@ -52,8 +52,10 @@ def reading(file: File) -> Iterator[None]:
 class Records:
     """A file from its start. Iterating gives each row's number and its text."""
 
-    def __init__(self, file: File, dialect: delimited.Dialect) -> None:
+    def __init__(self, file: File, dialect: delimited.Dialect, ahead: int | None = None) -> None:
+        """`ahead` is as for `File.open`."""
         self._file = file
+        self._ahead = ahead
         self._dialect = dialect
         self.unit = "line"  # what the numbers count
         self.share_read: Callable[[], float] = lambda: 1.0
@@ -84,7 +86,7 @@ class Records:
     def _opened(self) -> Iterator[tuple[str, list[str], io.TextIOWrapper]]:
         """Gives the start of a JSON file, the first lines, and the text that follows them."""
         file = self._file
-        with reading(file), file.open() as (stream, raw):
+        with reading(file), file.open(self._ahead) as (stream, raw):
             self.share_read = lambda: 1.0 if raw.closed else raw.tell() / max(1, file.size)
             # A line break inside a quoted cell is part of its value.
             text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", "" if file.format == "CSV" else None)
@@ -126,7 +128,7 @@ def items_in_range(file: File, start: int, stop: int) -> list[str]:
 
 @contextlib.contextmanager
 def _text_of_range(file: File, start: int, stop: int, newline: str | None) -> Iterator[io.TextIOWrapper]:
-    with reading(file), file.open(in_order=False) as (raw, _):
+    with reading(file), file.open(ahead=0) as (raw, _):
         raw.seek(start)
         data = raw.read(min(stop - start, _LARGEST_RANGE))
         yield io.TextIOWrapper(io.BytesIO(data), "utf-8" if start else "utf-8-sig", "surrogateescape", newline)
@@ -226,7 +228,7 @@ def read_range(file: File, start: int, stop: int, line: int | None) -> tuple[np.
 
     `line` is the number of the one that holds the byte before `start`. Without it, rows are numbered by their bytes.
     """
-    with reading(file), file.open(in_order=False) as (raw, _):
+    with reading(file), file.open(ahead=0) as (raw, _):
         raw.seek(at := max(0, start - 1))
         data = raw.read(stop - at + (stop - at) // 32 + 3)  # so that the last line's end needs no request of its own
         # The line that began earlier belongs to the range before.

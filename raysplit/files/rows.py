@@ -72,6 +72,21 @@ def lines_at(file: File, offsets: Sequence[int]) -> list[int]:
     return found
 
 
+def span_of_line(file: File, number: int) -> range:
+    """Returns the bytes of the line with this number. There are none if the file is shorter."""
+    edges = [0] if number == 1 else []  # where it starts, and where the next does
+    breaks_before = 0
+    at = 0
+    with file.open() as (stream, _):
+        while len(edges) < 2 and (data := stream.read(1 << 20)):
+            starts = at + 1 + np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+            lines = breaks_before + 2 + np.arange(len(starts))
+            edges += starts[(lines == number) | (lines == number + 1)].tolist()
+            breaks_before += len(starts)
+            at += len(data)
+    return range(*[*edges, at, at][:2])
+
+
 def with_places(table: pa.Table, file: str, unit: str, numbers: Sequence[int] | np.ndarray) -> pa.Table:
     names = pa.DictionaryArray.from_arrays(np.zeros(table.num_rows, np.int32), [f"{unit} {file}"])
     return table.append_column(FILE, names).append_column(AT, pa.array(numbers, pa.int64()))

@@ -45,12 +45,13 @@ class Inputs:
         return next(iter(self.parts))
 
     def shuffled(self, seed: int) -> "Inputs":
-        """Returns the inputs with each source shuffled that is not yet: wholly for files, and else by a buffer."""
+        """Returns the inputs with each source shuffled that is not yet: wholly if it can be, and else by a buffer."""
         parts = {}
         for name, (shard, options) in self.parts.items():
+            needs_a_buffer = not shard.facts.shuffled and (shard.is_in_memory or not shard.facts.can_be_shuffled)
             if not shard.facts.shuffled and shard.facts.can_be_shuffled:
-                shard.shuffle_files(seed)
-            elif not shard.facts.shuffled and options.shuffle_buffer is None:
+                shard.shuffle(seed)
+            if needs_a_buffer and options.shuffle_buffer is None:
                 options = replace(options, shuffle_buffer=shard.buffer_rows, shuffle_seed=seed)
             parts[name] = Part(shard, options)
         return replace(self, parts=parts)

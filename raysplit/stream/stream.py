@@ -4,7 +4,6 @@ import math
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -16,6 +15,7 @@ from raysplit.errors import InputError
 from raysplit.health.logs import logger
 from raysplit.health.unprepared import refuse_length
 from raysplit.plan.mix import Mixing
+from raysplit.record.parts import PartFolder
 from raysplit.stream.agreement import Agreed, agree
 from raysplit.stream.batch.collate import Collator
 from raysplit.stream.batch.device import Placement
@@ -246,9 +246,9 @@ class Stream:
         """From now on, it keeps a note on every row that is left out, until `take_left_out` is called."""
         self._findings.left_out.keep_until_taken()
 
-    def keep_ledger_in(self, folder: Path) -> None:
+    def keep_ledger_in(self, folder: PartFolder) -> None:
         """From the next epoch on, the older keys of a large ledger are files in this folder, and not in the state."""
-        self._ledger_parts = LedgerParts(folder)
+        self._ledger_parts = LedgerParts(folder, len(self.sources))
 
     def keep_out(self, earlier: StoredExclusions) -> None:
         """Adds the exclusions that the run had before a resume."""
@@ -265,7 +265,8 @@ class Stream:
         partly = []
         for (name, source), facts in zip(self.sources.items(), all_facts, strict=True):
             size = source.shuffle_buffer
-            if size and size != before[name].shuffle_buffer and size < (facts.rows or math.inf):
+            is_new = size != before[name].shuffle_buffer
+            if size and is_new and size < (facts.rows or math.inf) and not facts.can_be_shuffled:
                 partly.append(name)
         return partly
 

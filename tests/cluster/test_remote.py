@@ -1,61 +1,19 @@
 """An S3 server on loopback that answers 503 for a while, or for good."""
 
-import contextlib
-import gzip
 import pickle
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow.fs
 import pytest
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
 
 from raysplit.cli.config.job import Job
 from raysplit.cluster import remote, storage
 from raysplit.errors import InputError, StoreError
 from tests.files.test_pieces import column, opened
+from tests.helpers.store import store  # noqa: F401
 
 pytestmark = pytest.mark.slow
-
-LINES = "".join(f'{{"n": {n}}}\n' for n in range(5000)).encode()
-
-
-class Store:
-    down_until = 0.0
-    requests = 0
-
-    def __init__(self):
-        self._app = DomainDispatcherApplication(create_backend_app)
-        self.server = make_server("127.0.0.1", 0, self, threaded=True)
-
-    def __call__(self, request, respond):
-        self.requests += 1
-        if time.monotonic() > self.down_until:
-            return self._app(request, respond)
-        respond("503 Service Unavailable", [("Content-Type", "application/xml")])
-        return [b"<Error><Code>SlowDown</Code><Message>Busy</Message></Error>"]
-
-    def uri(self, path):
-        options = f"endpoint_override=127.0.0.1:{self.server.server_port}&scheme=http&region=us-east-1"
-        return f"s3://me:secret@bucket/{path}?{options}&allow_bucket_creation=true"
-
-
-@pytest.fixture
-def store(monkeypatch):
-    for name, value in {"EC2_METADATA_DISABLED": "true", "ACCESS_KEY_ID": "me", "SECRET_ACCESS_KEY": "secret"}.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    made = Store()
-    threading.Thread(target=made.server.serve_forever, args=(0.02,), daemon=True).start()
-    filesystem, _ = pyarrow.fs.FileSystem.from_uri(made.uri(""))
-    filesystem.create_dir("bucket")
-    for name, content in {"a.jsonl": LINES, "cut.jsonl.gz": gzip.compress(LINES)[:-99]}.items():
-        with filesystem.open_output_stream(f"bucket/{name}", compression=None) as file:
-            file.write(content)
-    with contextlib.closing(made.server.socket):
-        yield made
-        made.server.shutdown()
 
 
 def test_reads_listings_and_uploads_outlast_eight_seconds_of_503(store, tmp_path):

@@ -29,7 +29,7 @@ def test_a_uri_keeps_its_options_at_its_end():
 def test_files_in_flight_outlive_the_rotation_of_their_checkpoint(tmp_path):
     (folder := tmp_path / "checkpoint-1").mkdir()
     (folder / "weights").write_text("abc")
-    staged = reporting.staged(folder, ["weights"])
+    staged = reporting.staged(folder, ["weights"], {})
     shutil.rmtree(folder)
     assert (staged / reporting.FOLDER / "weights").read_text() == "abc"
 

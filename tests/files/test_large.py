@@ -123,6 +123,13 @@ def test_the_limits_on_a_row_hold_for_parquet_and_for_cells_of_many_lines(tmp_pa
     with pytest.raises(raysplit.RaysplitError, match="a.csv, line 3 is over the limit"):
         read(tmp_path / "a.csv")
 
+    for name, size in {"by_its_footer": 3000, "among_others": 1500}.items():
+        pq.write_table(pa.table({"ids": [[1], [1] * size]}), tmp_path / f"{name}.parquet")
+    with pytest.raises(raysplit.RaysplitError, match="one of the rows 1 to 2, is over the limit"):
+        FileSet(find_files([str(tmp_path / "by_its_footer.parquet")]), Dialect())
+    with pytest.raises(raysplit.RaysplitError, match="row 2 is over the limit"):
+        read(tmp_path / "among_others.parquet")
+
     nested = 1
     for _ in range(33):
         nested = {"a": nested}

@@ -63,6 +63,20 @@ def test_a_stream_that_nothing_shuffles_is_shuffled_by_data_seed(tmp_path, sourc
         assert flat(as_read.tags) == tags[:600]
 
 
+def test_sorted_tables_of_many_buffers_are_shuffled_throughout_and_resume(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("raysplit.stream.read.shard._BUFFER_ROWS", 100)
+    rows = [{"input_ids": [n // 10] * 2, "n": n if n < 5000 else float(n)} for n in range(10_000)]
+    tables = [pa.Table.from_pylist(rows[start : start + 333]) for start in range(0, len(rows), 333)]
+
+    def order(**settings):
+        data = raysplit.as_dataset(tables, num_rows=len(rows))
+        return flat(train_tagged(data, tmp_path, per_device_train_batch_size=500, **settings).tags)
+
+    tags = order(stop=7) + order(resume=True)
+    assert sorted(tags) == [n // 10 for n in range(10_000)] and abs(np.corrcoef(tags, range(10_000))[0, 1]) < 0.1
+    assert "gets a buffer" not in caplog.text
+
+
 def test_the_rates_on_a_folder_of_unlike_files_are_those_of_a_run_that_knew_the_count(tmp_path, monkeypatch):
     monkeypatch.setattr(estimate, "SAMPLE_CHARACTERS", 1 << 14)
     (folder := tmp_path / "d").mkdir()

@@ -209,7 +209,7 @@ def test_a_push_has_all_that_the_model_saves_and_nothing_else(tmp_path, monkeypa
 
 def test_a_sharded_checkpoint_is_uploaded_with_its_metadata(tmp_path):
     dcp.save({"w": torch.ones(3)}, checkpoint_id=tmp_path / "checkpoint-1" / "optimizer_0")
-    staged = reporting.staged(tmp_path / "checkpoint-1", list(reporting.list_files(tmp_path / "checkpoint-1")))
+    staged = reporting.staged(tmp_path / "checkpoint-1", list(reporting.list_files(tmp_path / "checkpoint-1")), {})
     loaded = {"w": torch.zeros(3)}
     dcp.load(loaded, checkpoint_id=staged / reporting.FOLDER / "optimizer_0")
     assert loaded["w"].tolist() == [1, 1, 1]

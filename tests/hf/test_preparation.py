@@ -5,6 +5,7 @@ import threading
 from dataclasses import replace
 
 import pytest
+import pyzstd
 import torch
 
 import raysplit
@@ -71,7 +72,7 @@ def test_a_save_writes_only_the_new_part_of_the_ledger_and_a_resume_needs_all_on
 ):
     whole = kept_ranks(shelving, kit, path, world=3)[0]
     early, late = (list((kit.output / f"checkpoint-{step}" / ledger_parts.FOLDER).iterdir()) for step in (2, 5))
-    assert [each.stat().st_size for each in late] == [96, 96] and early[0].stat().st_ino in [
+    assert [len(pyzstd.decompress(each.read_bytes())) for each in late] == [96, 96] and early[0].stat().st_ino in [
         each.stat().st_ino for each in late
     ]
     stored = torch.load(kit.output / "checkpoint-5/raysplit_state.pt")["stream"]

@@ -132,17 +132,25 @@ def test_a_new_rate_that_the_optimizer_would_not_get_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("cut", [False, True])
-@pytest.mark.parametrize(
-    "name", ["rng_state.pth", "_raysplit_rows/part-000000.parquet", "_raysplit_ledger/*", "config.json"]
-)
-def test_any_file_that_is_missing_or_cut_is_refused_by_its_name(tmp_path, monkeypatch, name, cut):
-    monkeypatch.setattr(records, "_PART_LINES", 4)
+@pytest.mark.parametrize("name", ["rng_state.pth", "_raysplit_ledger/*", "config.json"])
+def test_any_needed_file_that_is_missing_or_cut_is_refused_by_its_name(tmp_path, monkeypatch, name, cut):
     monkeypatch.setattr("raysplit.stream.resume.ledger_parts.PART_BYTES", 1)
     train(tmp_path, stop=6)
     path = next((tmp_path / "checkpoint-6").glob(name))
     path.write_bytes(path.read_bytes()[:-3]) if cut else path.unlink()
     with pytest.raises(ValueError, match=path.name):
         train(tmp_path, True)
+
+
+def test_a_resume_whose_old_record_is_gone_says_so_and_goes_on(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(records, "_PART_LINES", 4)
+    train(tmp_path, stop=6)
+    before = raysplit.trained_rows(tmp_path)["key"].to_pylist()
+    (tmp_path / "checkpoint-6/_raysplit_rows/part-000000.parquet").unlink()
+    assert min(train(tmp_path, True).tags) == 7
+    after = raysplit.trained_rows(tmp_path)["key"].to_pylist()
+    assert "lacks 1 of its files, first _raysplit_rows/part-000000.parquet" in caplog.text
+    assert after[: len(before) - 4] == before[4:] and len(after) > len(before) and not set(before[:4]) & set(after)
 
 
 def test_a_save_that_ended_before_its_manifest_was_whole_does_not_count(tmp_path):

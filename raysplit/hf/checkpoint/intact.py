@@ -13,8 +13,8 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from raysplit.cluster.manifest import Manifest
 from raysplit.errors import InputError
 from raysplit.health.logs import current_rank, logger
+from raysplit.hf.checkpoint.parts import FOLDERS
 from raysplit.hf.trl.trainers import is_sharded
-from raysplit.record.folder import FOLDER as RECORD_FOLDER
 
 SHARDED_NAME = "raysplit_sharded.pt"
 
@@ -23,11 +23,13 @@ _FIX = "Restore it, or resume from an earlier checkpoint."
 
 
 def check_listed(folder: Path, manifest: Manifest, holdings: Sequence[Mapping[str, int]]) -> None:
-    """Raises unless some node has each file of the manifest, at its size. `holdings` are each node's files."""
-    has_no_record = manifest.is_pushed and not (folder / RECORD_FOLDER).exists()
+    """Raises unless some node has each file of the manifest, at its size. `holdings` are each node's files.
+
+    The record may be gone. So may a part of the ledger, which is refused only if it turns out to be needed.
+    """
     for name, size in sorted((manifest.files or {}).items()):
         sizes = {files[name] for files in holdings if name in files}
-        if not sizes and not (has_no_record and name.startswith(RECORD_FOLDER)):
+        if not sizes and not name.startswith(FOLDERS):
             raise InputError(f"{folder} lacks {name}. {_FIX}")
         if sizes and size not in sizes and not _is_whole_json(folder / name):
             raise InputError(f"{folder / name} is truncated or damaged. {_FIX}")

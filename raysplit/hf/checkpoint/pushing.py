@@ -21,6 +21,7 @@ from raysplit.health.logs import warn_once
 from raysplit.hf.checkpoint.resume import STATE_NAME
 from raysplit.hf.train.context import TrainerMixin
 from raysplit.record.folder import FOLDER as RECORD_FOLDER
+from raysplit.record.parts import INDEX
 from raysplit.safe_text import without_secrets
 
 _STAGING = "_raysplit-push"
@@ -53,7 +54,7 @@ class _ModelOnlyApi:
 
     def upload_folder(self, *, folder_path: str, token: str | None = None, **keywords: Any) -> Any:
         if keywords.get("path_in_repo"):  # a whole checkpoint, which `hub_strategy` has asked for
-            keywords["ignore_patterns"] = [f"{RECORD_FOLDER}/*"]
+            keywords["ignore_patterns"] = [f"{RECORD_FOLDER}/*", f"*/{INDEX}"]
         else:
             keywords["allow_patterns"] = list(map(glob.escape, [_CARD, *self._model_files()]))
         return self._api.upload_folder(folder_path=folder_path, token=token or self._token, **keywords)

@@ -59,6 +59,7 @@ class Resume:
     source: str  # where it was found
     original: Path  # the folder before any conversion
     kept: dict[str, Any]  # the settings that hold unless they are given again
+    stored_at: str  # the path or the URI of that folder, before any download
     is_converted: bool = False  # for another number of workers
     has_later_stages: bool = False  # its function has gone on to another train()
 
@@ -89,6 +90,7 @@ class Resume:
 class _Found(NamedTuple):
     folder: Path
     source: str
+    uri: str | None = None  # that it was downloaded from
 
 
 def find_resume(trainer: TrainerMixin, asked: Any, call: Call, stack: contextlib.ExitStack) -> Resume | None:
@@ -108,7 +110,7 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: Call, stack: contextlib
         manifest = manifest_of(found.folder)
         assert manifest is not None
         files = reporting.list_files(found.folder)
-        return {"folder": str(found.folder), "source": found.source, "order": manifest.order, "files": files}
+        return {**found._asdict(), "folder": str(found.folder), "order": manifest.order, "files": files}
 
     mine = context.at("fetching the checkpoint").transfer(fetch)
     everyone = context.at("finding the checkpoint").gather_json([leads_its_node, mine])
@@ -121,7 +123,7 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: Call, stack: contextlib
     own = next(found for leads, found in reversed(everyone[: comm.rank + 1]) if leads)
     with context.at("checking the checkpoint").working():
         holdings = [found["files"] for found in by_node]
-        resume = _read(trainer, _Found(Path(own["folder"]), own["source"]), holdings)
+        resume = _read(trainer, _Found(Path(own["folder"]), own["source"], own["uri"]), holdings)
         later = rays_manifest(call.latest) if resume.source in (_RAYS, _OF_AN_EARLIER_FIT) else None
         resume = replace(resume, has_later_stages=later is not None and (later.stage or 0) > call.number)
         if asked is True:
@@ -167,7 +169,7 @@ def _choose(asked: Any, output_dir: str, call: Call, stack: contextlib.ExitStack
     if asked is None:
         return None
     if storage.is_uri(asked):
-        return _Found(_downloaded(asked, stack), asked)
+        return _downloaded(asked, stack)
     folder = _asked_folder(asked, output_dir)
     return _Found(folder, str(folder))
 
@@ -212,7 +214,7 @@ def as_folder(checkpoint: Any, stack: contextlib.ExitStack) -> Path:
         return Path(stack.enter_context(patient.as_directory()))
 
 
-def _downloaded(uri: str, stack: contextlib.ExitStack) -> Path:
+def _downloaded(uri: str, stack: contextlib.ExitStack) -> _Found:
     import ray.train
 
     # Version 1 left no list of its files, so such a checkpoint has to be named itself.
@@ -223,7 +225,8 @@ def _downloaded(uri: str, stack: contextlib.ExitStack) -> Path:
         raise InputError(f"There is no complete checkpoint at {uri}: {error}") from error
     if found is uri and any(folder.rglob(manifests.NAME)) and not any(map(manifest_of, _with_rays_level(folder))):
         raise InputError(f"The upload of the checkpoint at {uri} was cut short. Name another.")
-    return _asked_folder(folder, "")
+    own = _asked_folder(folder, "")
+    return _Found(own, uri, found if own == folder else storage.join(found, reporting.FOLDER))
 
 
 def _with_rays_level(folder: Path) -> tuple[Path, Path]:
@@ -258,7 +261,8 @@ def _read(trainer: TrainerMixin, found: _Found, holdings: list[dict[str, int]]) 
             "resumable=False. To start its epoch again from the first row, set ignore_data_skip=True."
         )
     check_intact(trainer, folder, (state or {}).get("only_model"))
-    return Resume(folder, manifest, state, found.source, folder, trainer_state.settings_of(state) | manifest.settings)
+    kept = trainer_state.settings_of(state) | manifest.settings
+    return Resume(folder, manifest, state, found.source, folder, kept, found.uri or str(folder))
 
 
 def _converted(trainer: TrainerMixin, folder: Path, stack: contextlib.ExitStack) -> Path:

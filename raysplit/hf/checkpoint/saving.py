@@ -16,6 +16,7 @@ from raysplit.cluster.manifest import Manifest
 from raysplit.errors import InputError, RaysplitError
 from raysplit.hf.checkpoint import reference
 from raysplit.hf.checkpoint.folders import rotate
+from raysplit.hf.checkpoint.parts import uploaded_apart
 from raysplit.hf.checkpoint.resume import STATE_NAME, VERSION
 from raysplit.hf.train.context import TrainerMixin
 
@@ -54,6 +55,7 @@ class Saving:
         self._reported = 0  # entries of the log history
         self._is_holding_back = False  # the run's last checkpoint, until the last metrics are known
         self._staged: Path | None = None  # this rank's files of the checkpoint that is reported next
+        self._new_parts: dict[str, Path] = {}  # of the record and the ledger, in the checkpoint being saved
         self.latest: Path | None = None
         if self._uploads is not None:
             self._context.at("checking the storage").transfer(self._check_storage)
@@ -97,7 +99,7 @@ class Saving:
     def _upload(self, folder: Path, holdings: Sequence[dict[str, int]], is_last: bool) -> None:
         """Collective. Ray's `Result` has the metrics that came with the latest checkpoint."""
         self.finish_uploads()  # one at a time, or a slow store would fill the disk
-        self._staged = reporting.staged(folder, reporting.assign_files(holdings)[self._comm.rank])
+        self._staged = reporting.staged(folder, reporting.assign_files(holdings)[self._comm.rank], self._new_parts)
         self._is_holding_back = is_last
         if not is_last:
             self._report()
@@ -128,7 +130,7 @@ class Saving:
             if args.should_save:
                 torch.save(state, folder / STATE_NAME)
             if run:
-                run.recorder.copy_into(folder)
+                self._new_parts = run.files.copy_into(folder, manifest.start)
         if reference.is_synced(trainer):
             with self._context.at(label).working():
                 reference.save(trainer, folder)
@@ -137,7 +139,10 @@ class Saving:
         """Collective. Completes the checkpoint by listing its files in its manifest. Returns those of each rank."""
         meeting = self._context.at("the end of a save")
         meeting.gather()
-        holdings = meeting.gather_json(reporting.list_files(folder))
+        apart = uploaded_apart(folder)
+        holdings = meeting.gather_json(
+            {name: size for name, size in reporting.list_files(folder).items() if name not in apart}
+        )
         # With save_on_each_node, copies may differ. The first rank's counts.
         sizes = {name: size for own in reversed(holdings) for name, size in own.items() if name != manifests.NAME}
         with meeting.fail_together():

@@ -1,11 +1,9 @@
 """Keeping the record of a run: the rows of each batch with its loss, and the rows that were left out."""
 
 import math
-import shutil
 import time
 from concurrent.futures import Future
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +15,9 @@ from raysplit.arrow.units import from_bytes, to_bytes
 from raysplit.background import BackgroundThread
 from raysplit.dist.meeting import Meeting
 from raysplit.record import origins
-from raysplit.record.folder import FOLDER, LEFT_OUT, TRAINED_LINES, Parts, joined, replace_folder
+from raysplit.record.folder import LEFT_OUT, TRAINED_LINES, PartWriter, joined
+from raysplit.record.parts import PartFolder
 from raysplit.stream.batch.step import Span
-from raysplit.stream.resume import ledger_parts
 from raysplit.stream.stream import Stream
 
 _PAUSE_S = 10.0  # between two writes, at least, unless a checkpoint needs one
@@ -46,9 +44,8 @@ class _Handed(NamedTuple):
 class Recorder:
     """Each rank holds on to its batches. Now and then all hand theirs to rank 0, whose thread writes them."""
 
-    def __init__(self, output_dir: Path, stream: Stream, rank: int, group_size: int) -> None:
+    def __init__(self, stream: Stream, rank: int, group_size: int) -> None:
         """`group_size` neighbouring ranks share each batch."""
-        self._output_dir = output_dir
         self._stream = stream
         self._rank = rank
         self._group_size = group_size
@@ -58,12 +55,10 @@ class Recorder:
         self._writer: _Writer | None = None  # on rank 0
         stream.keep_left_out()
 
-    def begin(self, meeting: Meeting, checkpoint: Path | None) -> None:
-        """Collective. The record becomes that of the checkpoint, so that no update is in it twice."""
-        with meeting.fail_together():
-            if self._rank == 0:
-                _copy(checkpoint, self._output_dir)
-                self._writer = _Writer(self._output_dir / FOLDER, self._group_size)
+    def begin(self, record: PartFolder) -> None:
+        """New lines follow those that the `record` has."""
+        if self._rank == 0:
+            self._writer = _Writer(record, self._group_size)
 
     @property
     def has_paused(self) -> bool:
@@ -106,23 +101,18 @@ class Recorder:
         if self._writer:
             self._writer.wait()
 
-    def copy_into(self, checkpoint: Path) -> None:
-        if self._rank == 0:
-            _copy(self._output_dir, checkpoint)
-
     def close(self) -> None:
         if self._writer:
             self._writer.stop()
-            shutil.rmtree(self._output_dir / ledger_parts.FOLDER, ignore_errors=True)  # checkpoints have their own
         self._writer = None
 
 
 class _Writer:
     """Writes all ranks' lines, on a thread of its own."""
 
-    def __init__(self, folder: Path, group_size: int) -> None:
-        self._trained = Parts(folder)
-        self._left_out = Parts(folder / LEFT_OUT)
+    def __init__(self, record: PartFolder, group_size: int) -> None:
+        self._trained = PartWriter(record)
+        self._left_out = PartWriter(record, LEFT_OUT)
         self._group_size = group_size
         self._thread = BackgroundThread("raysplit-record")
         self._writing: Future[None] | None = None
@@ -170,13 +160,6 @@ def _row_losses(batches: list[_Batch]) -> np.ndarray:
 
 def _as_bytes(tables: list[pa.Table]) -> bytes:
     return to_bytes(joined(tables)) if tables else b""
-
-
-def _copy(source: Path | None, target: Path) -> None:
-    """The parts of the ledger go with the record, and in the same way."""
-    replace_folder(FOLDER, source, target)
-    if source and (source / ledger_parts.FOLDER).is_dir():
-        replace_folder(ledger_parts.FOLDER, source, target)
 
 
 def _lines(batches: list[_Batch]) -> list[pa.Table]:

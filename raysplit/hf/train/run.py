@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from raysplit.cluster import compat
+from raysplit.cluster.storage import Folder
 from raysplit.errors import BadRowError, InputError
 from raysplit.health.logs import logger
+from raysplit.hf.checkpoint.parts import GrowingFiles
 from raysplit.hf.checkpoint.resume import Resume
 from raysplit.hf.data.opening import TRAINING, data_seed, open_stream
 from raysplit.hf.data.steps import fitted_steps
@@ -27,7 +29,6 @@ from raysplit.hf.train.settings import order_warning, wants_random_order
 from raysplit.hf.train.source_loss import SourceLosses
 from raysplit.hf.train.weighing import weigh
 from raysplit.stream.batch.step import Step
-from raysplit.stream.resume import ledger_parts
 
 NO_LOSS_FIX = (
     "Every label is -100: max_length may cut each row before its answer starts, or the masks may be empty. "
@@ -48,13 +49,14 @@ class Run:
         self.resume = resume
         self.may_shuffle = resume.kept.get("may_shuffle", True) if resume else True
         self.stream = open_stream(trainer, self._context.kind, trainer.train_dataset, TRAINING)
+        self.files = GrowingFiles(Path(trainer.args.output_dir), self._context.comm.rank)
         self._set_up_stream()
         self.counting = self._counting()
         self.pace = Pace(trainer, self.stream, self.counting)
         self.stats = RunStats()
         comm = self._context.comm
         sharing = comm.world if self._context.kind.generates else self._context.parallelism.group_size
-        self.recorder = Recorder(Path(trainer.args.output_dir), self.stream, comm.rank, sharing)
+        self.recorder = Recorder(self.stream, comm.rank, sharing)
         self._row_losses = RowLosses(trainer, self.stream.batches)
         self.source_losses = SourceLosses(list(self.stream.sources))
         self.weight: BatchWeight | None = None  # of the latest batch
@@ -71,7 +73,7 @@ class Run:
         trainer, stream = self._trainer, self.stream
         data = trainer.train_dataset
         if stream is not data:  # the user may take the state of a stream of their own, and that must be whole
-            stream.keep_ledger_in(Path(trainer.args.output_dir, ledger_parts.FOLDER))
+            stream.keep_ledger_in(self.files.ledger)
         warning = order_warning(trainer, stream)  # every rank asks, since that is collective
         stream.keep_out(self.resume.kept.get("exclude", {}) if self.resume else {})
         if self.may_shuffle and wants_random_order(trainer, data):
@@ -117,8 +119,22 @@ class Run:
             self.pace.restore(saved.get("progress"))
             self._restore_stream(saved.get("stream"))
         self.stream.pass_finished_epoch()
-        self.recorder.begin(self._context.at("starting the record"), self.resume.original if self.resume else None)
+        self._begin_record()
         self.stats.begin(saved.get("stats"))
+
+    def _begin_record(self) -> None:
+        """Collective."""
+        meeting = self._context.at("starting the record")
+        if resume := self.resume:
+            listed = set() if resume.manifest.is_pushed else set(resume.manifest.files or ())
+            self.files.begin(meeting, resume.original, Folder.at(resume.stored_at), listed)
+        else:
+            self.files.begin(meeting, None, None, set())
+        self.recorder.begin(self.files.record)
+
+    def close(self) -> None:
+        self.recorder.close()
+        self.files.close()
 
     def _restore_stream(self, saved: dict[str, Any] | None) -> None:
         args, state = self._trainer.args, self._trainer.state

@@ -184,7 +184,7 @@ class Prepared(Evaluation, Pushing):
             if isinstance(self, Training):
                 context.run = (GenerationRun if context.kind.generates else Run)(self, resume)
                 stack.callback(context.run.stream.close)
-                stack.callback(context.run.recorder.close)
+                stack.callback(context.run.close)
                 stack.enter_context(self._stopping_on_sigterm())
             context.start = Start(self, resume, call.number)
             if not keywords.get("trial"):  # each has a folder of its own

@@ -143,7 +143,7 @@ class Passes:
             recorded=0 if self._ledger.misses_no_row else self._ledger.earlier_rows(of_pass),
             found=self._ledger.found(of_pass),
             read=self.pulled,
-            rows=self.expected_rows,
+            rows=self.expected_rows or self._shard.rows_in_memory,
             is_shuffled=self._shard.facts.shuffled,
         )
 
@@ -168,7 +168,8 @@ class Passes:
         records = self._ledger.stored(meeting)
         # Until all earlier rows have turned up at them, the stored positions may be those of other files.
         unconfirmed = {each for each in records if self._ledger.found(each) < self._ledger.earlier_rows(each)}
-        return self._seek_points.added_to(meeting, records, unconfirmed)
+        records = self._seek_points.added_to(meeting, records, unconfirmed)
+        return self._ledger.with_new_parts(meeting, records, can_seek=self._shard.facts.signature is not None)
 
     def added_to(self, position: SourcePosition) -> SourcePosition:
         """Returns the position with what later epochs need to know of the reads so far."""

@@ -4,10 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 from raysplit.cluster import pipeline
-from raysplit.cluster.shard import BlocksInTurn, ShardFacts, checked, describe, is_ray
+from raysplit.cluster.shard import BlocksInTurn, ShardFacts, checked, describe, is_in_memory, is_ray
 from raysplit.dist.meeting import Meeting
+from raysplit.plan.order import generator
 from raysplit.stream.read.reader import Reader
-from raysplit.stream.read.shuffle import BUFFER_BYTES
+from raysplit.stream.read.shuffle import BUFFER_BYTES, in_random_slices
 
 _BUFFER_ROWS = 8192  # of a shuffle that the user has not sized
 
@@ -30,6 +31,8 @@ class ShardInput:
     def __init__(self, shard: Any, peeked: Peeked | None = None) -> None:
         self._shard = checked(shard)
         self.facts = peeked.facts if peeked else ShardFacts()  # true once `describe` has been called
+        self.is_in_memory = is_in_memory(shard)
+        self.rows_in_memory: int | None = None  # over all ranks, once such tables have been shuffled
         self._is_described = peeked is not None
         self._open_reader = peeked.reader if peeked else None
         self._row_bytes = peeked.row_bytes if peeked else None
@@ -65,8 +68,8 @@ class ShardInput:
             self._open_reader.close()
         self._open_reader = None
 
-    def shuffle_files(self, seed: int) -> None:
-        """Makes every later read shuffle the files, as `read_files` would have with this seed."""
+    def shuffle(self, seed: int) -> None:
+        """Makes every later read shuffle its files, as `read_files` would have with this seed, or its tables."""
         self._seed = seed
         self.facts = self.facts.shuffled_by(seed)
         if isinstance(self._shard, BlocksInTurn):
@@ -110,6 +113,14 @@ class ShardInput:
             if reader:
                 reader.close()
             return Reader(self._shard.of_pass(of_pass, block_rows, mark), self._keeps_envelopes), first_read
+
+        if self.is_in_memory and self._seed is not None:
+            if reader:
+                reader.close()
+            self.rows_in_memory = int(meeting.gather([sum(map(len, self._shard))]).sum())
+            return Reader(
+                in_random_slices(self._shard, generator("tables", self._seed, of_pass, meeting.rank))
+            ), first_read
 
         reads = first_read + of_pass
         is_open_at_this_pass = reader is not None and reads == self.facts.reads

@@ -1,6 +1,7 @@
 """Where rows wait between being read and being used: a queue, or a shuffle buffer."""
 
 from collections import deque
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,27 @@ import pyarrow as pa
 from raysplit.arrow import columns, join
 
 BUFFER_BYTES = 256 << 20  # that a shuffle buffer holds on a rank, at most
+_SLICE_ROWS = 8
+_SLICES_AT_ONCE = 128
+
+
+def in_random_slices(tables: Sequence[pa.Table], rng: np.random.Generator) -> Iterator[pa.Table]:
+    """Gives a few neighbouring rows at a time, from anywhere in the tables, with no copy. A buffer parts them."""
+    schemas: list[pa.Schema] = []
+    for table in tables:
+        if table.schema not in schemas:
+            schemas.append(table.schema)
+    kinds = [schemas.index(table.schema) for table in tables]
+    slices_before = columns.offsets_of([-(-len(table) // _SLICE_ROWS) for table in tables])
+    order = rng.permutation(slices_before[-1])
+    for first in range(0, len(order), _SLICES_AT_ONCE):
+        numbers = order[first : first + _SLICES_AT_ONCE]
+        owners = np.searchsorted(slices_before, numbers, "right") - 1
+        starts = (numbers - slices_before[owners]) * _SLICE_ROWS
+        by_kind: dict[int, list[pa.Table]] = {}  # tables of different types stay apart until their rows are hashed
+        for owner, start in zip(owners.tolist(), starts.tolist(), strict=True):
+            by_kind.setdefault(kinds[owner], []).append(tables[owner].slice(start, _SLICE_ROWS))
+        yield from map(pa.concat_tables, by_kind.values())
 
 
 class RowQueue:

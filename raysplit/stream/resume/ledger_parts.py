@@ -1,46 +1,48 @@
 """Files beside the stored state that hold the older keys of a large ledger, so that a save writes only the new ones."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 
+import pyzstd
 from xxhash import xxh3_128_hexdigest
 
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
+from raysplit.record.parts import PartFolder
 from raysplit.stream.resume.position import Buffer
 
 FOLDER = "_raysplit_ledger"  # Trainer pushes nothing that starts with an underscore
-PART_BYTES = 8 << 20  # the keys in a state become a part whenever they have grown to this
+PART_BYTES = 4 << 20  # the most keys that a state holds, over all its sources
 
 _SENT_BYTES = 4 << 20  # to each rank at a time
+_COMPRESSED = ".zst"  # ends the name of a part of version 2. Scattered ids take 22 bytes each without it, and 8 with
 
 
 @dataclass(frozen=True)
 class LedgerParts:
     """A folder of parts, which only rank 0 uses. A part is named by its hash, and never changes."""
 
-    folder: Path
+    folder: PartFolder
+    sources: int  # that share it
+
+    def is_due(self, keys: Buffer, is_read_by_key: bool) -> bool:
+        """Whether these keys are to become a part. Those that even unchanged files are `read_by_key` stay longer."""
+        return len(keys) >= (PART_BYTES if is_read_by_key else max(1, PART_BYTES // self.sources))
 
     def put(self, meeting: Meeting, part: Buffer) -> str:
         """Collective. Writes the `part`, which every rank has, and returns its name."""
-        name = xxh3_128_hexdigest(part)
+        name = xxh3_128_hexdigest(part) + _COMPRESSED
         with meeting.fail_together():
             if meeting.rank == 0:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                (self.folder / name).unlink(missing_ok=True)  # a checkpoint may have a link to it
-                (self.folder / name).write_bytes(part)
+                path = self.folder.path / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.unlink(missing_ok=True)  # a checkpoint may have a link to it
+                path.write_bytes(pyzstd.compress(part))
         return name
 
     def get(self, meeting: Meeting, name: str) -> bytes:
         """Collective. Returns the part of this name on every rank."""
-        self.check(meeting, [name])
-        part = b""
-        with meeting.fail_together():
-            if meeting.rank == 0:
-                part = (self.folder / name).read_bytes()
-                if xxh3_128_hexdigest(part) != name:
-                    raise _lost(name)
+        part = meeting.transfer(lambda: self._read(name) if meeting.rank == 0 else b"")
         size = int(meeting.gather([len(part)]).sum())
         meeting.comm.pulse.note_progress()
         received = []
@@ -49,25 +51,25 @@ class LedgerParts:
             received.append(from_each_rank[0])
         return b"".join(received)
 
-    def check(self, meeting: Meeting, names: Iterable[str]) -> None:
-        """Collective. Raises if one of these parts is missing."""
-        with meeting.fail_together():
-            if meeting.rank != 0:
-                return
-            for name in names:
-                if not (name.isalnum() and (self.folder / name).is_file()):
-                    raise _lost(name)
+    def _read(self, name: str) -> bytes:
+        digest = name.removesuffix(_COMPRESSED)
+        part = self.folder.read(name) if digest.isalnum() else None
+        try:
+            part = pyzstd.decompress(part) if part and name != digest else part
+        except pyzstd.ZstdError as error:
+            raise _lost(name) from error
+        if part is None or xxh3_128_hexdigest(part) != digest:
+            raise _lost(name)
+        return part
 
     def keep_only(self, rank: int, names: Collection[str]) -> None:
-        if rank != 0:
-            return
-        for path in self.folder.glob("*"):
-            if path.name not in names:
-                path.unlink()
+        if rank == 0:
+            self.folder.keep_only(names)
 
 
 def _lost(name: str) -> InputError:
     return InputError(
-        f"{FOLDER}/{name} is missing or damaged, so the checkpoint does not say which rows were trained. "
-        "Resume from an earlier one."
+        f"{FOLDER}/{name} is missing or damaged, so the checkpoint does not say which rows were trained. Ray's "
+        "checkpoints have such files in _raysplit_parts beside them. Put it back, or resume from an earlier one. "
+        "A resume needs it unless the rows come from read_files, and the files are as they were."
     )

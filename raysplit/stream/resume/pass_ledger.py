@@ -9,7 +9,6 @@ from pyroaring import BitMap64
 
 from raysplit.dist.meeting import Meeting
 from raysplit.plan.items import positions_of
-from raysplit.stream.resume import ledger_parts
 from raysplit.stream.resume.done import ByKey, BySeek, Done
 from raysplit.stream.resume.ledger import as_bitmap, joined, open_ledger, read_bitmap
 from raysplit.stream.resume.ledger_parts import LedgerParts
@@ -53,11 +52,6 @@ class PassLedger:
         assert self.done.positions is not None
         self.done = BySeek(self.done.positions, self.earlier_rows)
 
-    def check_parts(self, meeting: Meeting) -> None:
-        """Collective. Raises if a file of its keys is missing, which a later resume might need."""
-        if self._parts and self._record.ledger_parts:
-            self._parts.check(meeting, self._record.ledger_parts)
-
     def add(self, items: np.ndarray) -> None:
         """Records these rows of this rank's as done."""
         self.new_keys.commit(items["key"].view(np.uint64))
@@ -68,19 +62,25 @@ class PassLedger:
     def share(self) -> Share:
         return Share(self._new_rows, self.new_keys.share(), self._new_positions.serialize())
 
-    def merged(self, meeting: Meeting, shares: Sequence[Share]) -> PassRecord:
-        """Collective. Returns the stored record with every rank's share in it."""
+    def merged(self, shares: Sequence[Share]) -> PassRecord:
+        """Returns the stored record with every rank's share in it."""
         keys = joined(self._id_column, [self._record.keys, *(each.keys for each in shares)])
         rows = self._record.rows + sum(each.rows for each in shares)
         record = replace(self._record, keys=keys, rows=rows)
-        if self._parts and len(keys) >= ledger_parts.PART_BYTES:
-            name = self._parts.put(meeting, keys)
-            record = replace(record, keys=b"", ledger_parts=[*record.ledger_parts, name])
-            self._record = record
-            self.new_keys.forget_share()
-            self._new_rows = 0
         if self.done.positions is None:
             return replace(record, positions=None, seek_point=None)
         positions = BitMap64.union(self.done.positions, *(read_bitmap(each.positions) for each in shares))
         positions.run_optimize()
         return replace(record, positions=positions.serialize())
+
+    def with_a_new_part(self, meeting: Meeting, record: PassRecord, can_seek: bool) -> PassRecord:
+        """Collective. Takes what `merged` has given, and moves its keys to a file if they are many."""
+        has_a_point = record.seek_point is not None and record.seek_point.position > 0
+        is_read_by_key = can_seek and record.positions is not None and not has_a_point
+        if self._parts is None or not self._parts.is_due(record.keys, is_read_by_key):
+            return record
+        name = self._parts.put(meeting, record.keys)
+        self._record = replace(record, keys=b"", ledger_parts=[*record.ledger_parts, name])
+        self.new_keys.forget_share()
+        self._new_rows = 0
+        return self._record

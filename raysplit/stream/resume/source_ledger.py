@@ -67,8 +67,6 @@ class SourceLedger:
 
     def begin_read(self, meeting: Meeting, of_pass: int, seeks: bool) -> Ledger:
         """Collective. Chooses how this pass's trained rows are found, and returns the ledger for its new keys."""
-        for each in self._resumed.values():
-            each.check_parts(meeting)
         ledger = self._of_pass(of_pass)
         if seeks:
             ledger.find_by_seek()
@@ -191,7 +189,15 @@ class SourceLedger:
         with meeting.fail_together():
             mine = {of_pass: each.share() for of_pass, each in self._passes.items()}
         by_pass = _gather_shares(meeting, mine)
-        return {of_pass: self._of_pass(of_pass).merged(meeting, by_pass[of_pass]) for of_pass in sorted(by_pass)}
+        return {of_pass: self._of_pass(of_pass).merged(by_pass[of_pass]) for of_pass in sorted(by_pass)}
+
+    def with_new_parts(
+        self, meeting: Meeting, records: Mapping[int, PassRecord], can_seek: bool
+    ) -> dict[int, PassRecord]:
+        """Collective. Takes what `stored` has given."""
+        return {
+            number: self._of_pass(number).with_a_new_part(meeting, each, can_seek) for number, each in records.items()
+        }
 
 
 def _gather_shares(meeting: Meeting, mine: Mapping[int, Share]) -> dict[int, list[Share]]:
