@@ -18,9 +18,10 @@ SECTIONS += (
     "peers",
     "scale",
     "row_loss",
+    "record",
 )
 
-WITHOUT_RAY = ("values", "files", "balance", "trainer_path", "maps", "scale", "row_loss")
+WITHOUT_RAY = ("values", "files", "balance", "trainer_path", "maps", "scale", "row_loss", "record")
 
 
 def main():

@@ -87,7 +87,8 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 def select(table: pa.Table, rows: np.ndarray) -> pa.Table:
     """As `take`, but rows that come in long runs are not copied. They then keep all of `table` alive."""
     starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
-    if not 0 < len(starts) * _LONG_RUN <= len(rows):
+    is_one_run = len(starts) == 1  # `take` would first join all the table's chunks, however few rows it takes
+    if not (is_one_run or 0 < len(starts) * _LONG_RUN <= len(rows)):
         return table.take(rows)
     return pa.concat_tables(map(table.slice, rows[starts].tolist(), np.diff(starts, append=len(rows)).tolist()))
 

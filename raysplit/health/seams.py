@@ -90,6 +90,7 @@ _OF_EVERY_RUN = (
     Seam(f"{_TRAIN}.exceptions", has="UserExceptionWithTraceback"),
     Seam(f"{_TRAIN}.execution.context", has="get_train_context"),
     Seam(f"{_TRAIN}.execution.context:TrainContext", uses="controller_actor execution_context train_run_context"),
+    Seam(f"{_TRAIN}.execution.context:TrainRunContext", uses="run_config"),
     Seam(f"{_TRAIN}.execution.storage:StorageContext", has="_check_validation_file"),
     Seam(f"{_TRAIN}.execution.worker_group.thread_runner:ThreadRunner", has="get_exception_queue"),
 )

@@ -34,6 +34,7 @@ class CountRound(NamedTuple):
     rules: Rules
     held: int  # the units in all pools when it was planned
     prepared_to: int  # the place in the pass up to which those were made
+    fits_steps: bool  # to the widest row so far
 
     def after(self, backlog: Backlog, steps: int) -> Backlog:
         trained = int(self.schedule.sizes[:steps].sum())
@@ -47,10 +48,14 @@ class CountRound(NamedTuple):
             counter=backlog.counter + self.schedule.updates_in(steps) * self.rules.counts_per_update,
             begun=int(self.schedule.is_in_mid_update(steps)),
             has_steps=True,
-            widest=int(
-                self.schedule.items["padded"][self.schedule.assignment.step < steps].max(initial=backlog.widest)
-            ),
+            widest=self._widest(backlog, steps),
         )
+
+    def _widest(self, backlog: Backlog, steps: int) -> int:
+        if not self.fits_steps:
+            return backlog.widest
+        trained = self.schedule.items["padded"][self.schedule.assignment.step < steps]
+        return int(trained.max(initial=backlog.widest))
 
     def _tally(self, backlog: Backlog, trained: int) -> np.ndarray:
         """The units that were held are taken to be spread evenly over the source rows that they were made of."""
@@ -99,7 +104,8 @@ class CountPlanning:
         if self._batching.deals_by_length and schedule.steps:
             schedule = self._balanced(schedule, meeting, step, backlog.widest)
         held = int((ranks.pool_units + plan.opens).sum())
-        return Attempt(backlog, CountRound(schedule, self._rules, held, self._prepared_to(backlog)))
+        fits_steps = self._batching.room is not None
+        return Attempt(backlog, CountRound(schedule, self._rules, held, self._prepared_to(backlog), fits_steps))
 
     def _prepared_to(self, backlog: Backlog) -> int:
         if self._source.frontier.of_pass > backlog.epoch:
@@ -129,7 +135,7 @@ class CountPlanning:
     def _update_ends(self, first_step: int, steps: int) -> np.ndarray:
         update_steps = self._batching.update_steps
         first_end = -first_step % self._batching.multiple or update_steps
-        ends = np.unique([*range(first_end, steps, update_steps), steps])
+        ends = np.append(np.arange(first_end, steps, update_steps), steps)
         return ends[ends > 0]
 
     def _balanced(self, own: Schedule, meeting: Meeting, step: int, widest: int) -> Schedule:

@@ -22,8 +22,18 @@ from tests.helpers import generating
 from tests.helpers.places import ROOT
 from tests.helpers.trainers import classifier, sft
 
-SUFFIXES = {"_dataset", "_ids", "_loss", "_ray", "_raysplit_ledger", "_raysplit_rows", "_reward", "_strategy"}
-PYTHONS = {"_actions", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
+SUFFIXES = {
+    "_dataset",
+    "_ids",
+    "_loss",
+    "_ray",
+    "_raysplit_ledger",
+    "_raysplit_parts",
+    "_raysplit_rows",
+    "_reward",
+    "_strategy",
+}
+PYTHONS = {"_actions", "_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
 # A release of Ray that lacks this has no checkpointing of its own to refuse, and one of TRL that lacks the second
 # cannot have it overridden. The others are raysplit's own.
 OPTIONAL = {

@@ -10,6 +10,8 @@ import torch
 
 import raysplit
 from raysplit import Packing
+from raysplit.cluster.storage import Folder
+from raysplit.record.parts import PartFolder
 from tests.helpers.places import SAMPLES
 from tests.helpers.threads import deal, documents, outcomes, run
 from tests.helpers.values import through_a_file
@@ -158,3 +160,15 @@ def test_stored_states_resume(case, version):
     rest, _ = leg(rows, 2, sample["state"], None, batch_size=2, **arguments)
     assert sample["state"]["version"] == version
     assert rest and Counter(sample["yielded"]) + rest == Counter(expected)
+
+
+@pytest.mark.parametrize(("version", "checkpoint"), [(1, "."), (2, "checkpoint")])
+def test_stored_parts_of_a_ledger_resume(tmp_path, version, checkpoint):
+    """The first 25 rows were trained. Version 2 has its parts uploaded beside the checkpoint, which has their index."""
+    run_folder = SAMPLES / f"ledger_v{version}"
+    ledger = PartFolder(tmp_path, "_raysplit_ledger")
+    assert not ledger.start_from(run_folder / checkpoint, [Folder.at(run_folder)], will_upload=False)
+    stream = raysplit.iter_torch_batches([pa.table({"value": list(range(41))[::-1]})], batch_size=5)
+    stream.keep_ledger_in(ledger)
+    stream.load_state_dict(torch.load(run_folder / "stream.pt", weights_only=True))
+    assert sorted(value for batch in stream for value in batch["value"].tolist()) == list(range(25, 41))
