@@ -91,6 +91,7 @@ class Job:
     is_trainer: bool = True  # otherwise it may stop in mid-update
     keeps_sources: bool = True  # in memory, as a mix does with small ones
     epochs: int = 2
+    is_revised: bool = False  # its rows or its steps change at a resume, which may lose their order
 
     def rows(self, number):
         own = [row // 2 if self.duplicates and not self.ids else row for row in range(self.sizes[number])]
@@ -114,7 +115,7 @@ class Job:
         blocks = [tables(world)[0].slice(start, 11) for start in range(0, len(table), 11)]
         return [block for turn, block in enumerate(blocks) if turn * turn % world == rank]
 
-    def stream(self, ranks, comm):
+    def stream(self, ranks, comm, **more):
         shards = {NAMES[n]: self.shard(n, comm.rank, comm.world) for n in range(len(self.sizes))}
         each_update = 1 if self.is_trainer else ranks.update_steps
         stages = {3 * n * each_update: dict(zip(shards, own, strict=False)) for n, own in enumerate(self.weights)}
@@ -126,12 +127,12 @@ class Job:
             batch_size=None if self.max_tokens else GLOBAL_BATCH // ranks.width // ranks.update_steps,
             **{"accumulation" if self.is_trainer else "steps_multiple_of": ranks.update_steps},
             **{name: getattr(self, name) for name in ("packing", "max_tokens", "balance", "drop_last")},
-            transform=TRANSFORMS[self.transform],
             shuffle_buffer=self.buffer,
             shuffle_seed=3,
             id_column="id" if self.ids else None,
             leader=comm.rank - comm.rank % ranks.group,
             timeout=30,
+            **{"transform": TRANSFORMS[self.transform]} | more,
         )
 
 
@@ -165,7 +166,7 @@ def run_ranks(job, ranks, state, dropped=None):
                 if is_over := len(steps) >= (ranks.steps or np.inf) and (stream.step.ends_update or not job.is_trainer):
                     break
             stats.append(stream.stats)
-        assert stream.repeatable == bool(job.block_rows)
+        assert job.is_revised or stream.repeatable == bool(job.block_rows)
         saved = stream.state_dict()
         stream.close()
         return steps, stats, saved

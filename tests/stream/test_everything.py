@@ -45,9 +45,9 @@ def test_each_row_is_trained_once_through_edits_new_settings_and_going_back(**cy
 
 
 @pytest.mark.slow
-def test_a_seed_gives_the_updates_that_it_gave_before():
+def test_a_seed_gives_the_updates_forecasts_states_and_warnings_that_it_gave_before():
     stored = json.loads((SAMPLES / "golden_traces.json").read_text())
-    found = {seed: traces.digests(int(seed))[:2] for seed in stored}
+    found = {seed: traces.digests(int(seed)) for seed in stored}
     assert len(stored) > 20 and found == stored
 
 
@@ -58,6 +58,6 @@ def test_it_gives_them_also_where_items_are_gathered_a_few_at_a_time(monkeypatch
         monkeypatch.setattr(f"raysplit.stream.read.{module}.GATHERED_ROWS", 3)
     monkeypatch.setattr("raysplit.dist.meeting._MOST_PADDING", 0)
     stored = json.loads((SAMPLES / "golden_traces.json").read_text())
-    repeatable = [seed for seed in stored if traces.is_repeatable(int(seed))]
+    repeatable = [seed for seed in stored if int(seed) < traces.FIRST_REVISED and traces.is_repeatable(int(seed))]
     assert len(repeatable) > 10
     assert {seed: traces.digests(int(seed))[0] for seed in repeatable} == {seed: stored[seed][0] for seed in repeatable}
