@@ -13,7 +13,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 import raysplit
 from benchmarks import data
 from benchmarks.harness import Figure, on_workers, ratio, seconds, stream, take_turns
-from raysplit.stream.batch.stats import Stats
+from raysplit.stream.stats import Stats
 
 WORKERS, TURNS, BATCH = 3, 5, 8
 LENGTHS = {"shuffled": 2048, "in file order": 2048, "gsm8k": 512}

@@ -11,14 +11,13 @@ from benchmarks.harness import Figure, on_workers, ratio, seconds, take_turns
 from raysplit.dist.comm import shared_comm
 from raysplit.plan.counts import Holding, plan_round
 from raysplit.plan.deal import Batching
-from raysplit.stream.agreement import agree
 from raysplit.stream.batch.move import move_units
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.opening import Opening
+from raysplit.stream.notes.findings import Findings
+from raysplit.stream.opening import Opening, agree
 from raysplit.stream.options import BatchOptions, Options, SourceOptions
-from raysplit.stream.read.findings import Findings
-from raysplit.stream.read.transform import Made, Transform
-from raysplit.stream.resume.position import Position
+from raysplit.stream.position import Position
+from raysplit.stream.transform import Made, Transform
 
 ROUNDS, TURNS = 50, 5
 

@@ -19,13 +19,12 @@ from raysplit.dist.groups import Groups
 from raysplit.dist.meeting import Meeting
 from raysplit.health.pulse import Pulse
 from raysplit.plan.items import ITEM, ROW, places_at
-from raysplit.stream.agreement import agree
 from raysplit.stream.batch.move import move_units
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.opening import Opening
+from raysplit.stream.notes.findings import Findings
+from raysplit.stream.opening import Opening, agree
 from raysplit.stream.options import BatchOptions, Options, SourceOptions
-from raysplit.stream.read.findings import Findings
-from raysplit.stream.resume.position import Position
+from raysplit.stream.position import Position
 
 WORLD, BLOCK_ROWS, PACK, STEPS, TURNS = 1024, 2048, 2048, 200, 3
 

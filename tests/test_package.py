@@ -13,6 +13,8 @@ import raysplit
 PACKAGE = Path(raysplit.__file__).parent
 # Each may import only those before it.
 LAYERS = ["arrow", "plan", "cluster", "health", "dist", "files", "record", "zero", "legacy", "stream", "hf", "cli"]
+STREAM_LAYERS = ["values", "notes", "resume", "read", "schedule", "batch", "top"]
+STREAM_VALUES = ["mix", "options", "position", "reports", "stats", "transform"]
 
 
 def imports(path):
@@ -30,6 +32,20 @@ def test_imports_point_one_way():
         for path in (PACKAGE / layer).rglob("*.py"):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("raysplit.")}
             assert used <= {"errors", "background", "safe_text", "turns", "legacy", *LAYERS[: height + 1]}, path
+
+
+def part_of_the_stream(module):
+    """A module's folder in `stream/`. Those beside the folders are shared values, or else come above them all."""
+    name = module.split(".")[2]
+    return name if name in STREAM_LAYERS else "values" if name in STREAM_VALUES else "top"
+
+
+def test_the_folders_of_the_stream_import_one_way():
+    assert {path.parent.name for path in PACKAGE.glob("stream/*/__init__.py")} == set(STREAM_LAYERS[1:-1])
+    for path in (PACKAGE / "stream").rglob("*.py"):
+        own = part_of_the_stream(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
+        used = {part_of_the_stream(name) for name in imports(path) if name.startswith("raysplit.stream.")}
+        assert used <= set(STREAM_LAYERS[: STREAM_LAYERS.index(own) + 1]), path
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -10,10 +10,9 @@ import numpy as np
 from raysplit.errors import InputError
 from raysplit.plan.mix import ONE_SOURCE, WHOLE, Mixing
 from raysplit.stream.mix import Mix
-from raysplit.stream.options import SourceOptions
+from raysplit.stream.options import SourceOptions, StoredExclusions, keeping_exclusions
+from raysplit.stream.position import Position, SourcePosition
 from raysplit.stream.read.shard import ShardInput
-from raysplit.stream.read.skipping import StoredExclusions, keeping_exclusions
-from raysplit.stream.resume.position import Position, SourcePosition
 
 
 class Part(NamedTuple):

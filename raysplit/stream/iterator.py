@@ -15,10 +15,9 @@ from raysplit.stream.batch.collate import Collator, TensorCollator, UserCollator
 from raysplit.stream.batch.device import Placement
 from raysplit.stream.inputs import Inputs
 from raysplit.stream.mix import Mix
-from raysplit.stream.options import Balance, BatchOptions, Options, SourceOptions
-from raysplit.stream.read.skipping import SkipRules
-from raysplit.stream.read.transform import ColumnTransform
+from raysplit.stream.options import Balance, BatchOptions, Options, SkipRules, SourceOptions
 from raysplit.stream.stream import Stream
+from raysplit.stream.transform import ColumnTransform
 
 
 class _Default(int):

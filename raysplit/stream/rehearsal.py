@@ -9,16 +9,15 @@ from raysplit.plan.backlog import Rules
 from raysplit.plan.items import are_firsts
 from raysplit.plan.schedule import Schedule
 from raysplit.plan.updates import Updates
-from raysplit.stream.agreement import agree
-from raysplit.stream.batch import counts
-from raysplit.stream.batch.stats import Stats
-from raysplit.stream.by_items import ItemRound
+from raysplit.stream.batch.epoch_stats import count_by_source, count_cuts, count_dropped
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.opening import Opening
+from raysplit.stream.notes.findings import Findings
+from raysplit.stream.opening import Opening, agree
 from raysplit.stream.options import Options
-from raysplit.stream.read.findings import Findings
-from raysplit.stream.resume.position import Position
-from raysplit.stream.scheduler import Scheduler
+from raysplit.stream.position import Position
+from raysplit.stream.schedule.by_items import ItemRound
+from raysplit.stream.schedule.scheduler import Scheduler
+from raysplit.stream.stats import Stats
 
 
 class RehearsedRound(NamedTuple):
@@ -62,7 +61,8 @@ def _stats(schedule: Schedule, scheduler: Scheduler, options: Options) -> Stats:
         capacity=int(schedule.sizes.sum()) * packing.max_length if packing else 0,
     )
     if options.batches.is_mixed:
-        stats.add(Stats(sources=counts.by_source(items, [source.name for source in scheduler.sources])))
-    stats.add(counts.cuts(items, packing))
-    stats.add(counts.dropped(schedule.dropped, [source.pool for source in scheduler.sources], options).stats)
+        stats.add(Stats(sources=count_by_source(items, [source.name for source in scheduler.sources])))
+    stats.add(count_cuts(items, packing))
+    dropped, _ = count_dropped(schedule.dropped, [source.pool for source in scheduler.sources], options)
+    stats.add(dropped)
     return stats

@@ -16,22 +16,19 @@ from raysplit.health.logs import logger
 from raysplit.health.unprepared import refuse_length
 from raysplit.plan.mix import Mixing
 from raysplit.record.parts import PartFolder
-from raysplit.stream.agreement import Agreed, agree
 from raysplit.stream.batch.collate import Collator
 from raysplit.stream.batch.device import Placement
 from raysplit.stream.batch.epoch import Epoch
-from raysplit.stream.batch.stats import Stats
 from raysplit.stream.batch.step import Step
-from raysplit.stream.batch.waiting import WaitWatch
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.opening import Opening
-from raysplit.stream.options import BatchOptions, FittedSteps, Options, SourceOptions
-from raysplit.stream.read.findings import Findings
-from raysplit.stream.read.skipping import StoredExclusions
+from raysplit.stream.notes.findings import Findings
+from raysplit.stream.opening import Agreed, Opening, agree
+from raysplit.stream.options import BatchOptions, FittedSteps, Options, SourceOptions, StoredExclusions
+from raysplit.stream.position import Position, SourcePosition
 from raysplit.stream.resume import settings, state
 from raysplit.stream.resume.ledger_parts import LedgerParts
-from raysplit.stream.resume.position import Position, SourcePosition
-from raysplit.stream.scheduler import Scheduler
+from raysplit.stream.schedule.scheduler import Scheduler
+from raysplit.stream.stats import Stats, WaitWatch
 
 
 class RowsRead(NamedTuple):

@@ -17,7 +17,7 @@ from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.plan.pack import Packing, Wrapping
 from raysplit.stream.batch.collate import Collator
-from raysplit.stream.read.transform import ColumnTransform
+from raysplit.stream.transform import ColumnTransform
 from tests.helpers.streams import make_stream
 from tests.helpers.threads import each, shared_comms
 from tests.helpers.values import through_a_file

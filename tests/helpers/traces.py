@@ -24,7 +24,7 @@ from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.plan.items import UNTRACED
 from raysplit.plan.pack import Packing, Wrapping
-from raysplit.stream.read.skipping import SkipRules
+from raysplit.stream.options import SkipRules
 from raysplit.stream.resume import state as states
 from tests.helpers import everything
 from tests.helpers.jobs import logged

@@ -7,7 +7,7 @@ import pytest
 
 import raysplit
 from raysplit.errors import BadRowError
-from raysplit.stream.batch import waiting
+from raysplit.stream import stats as waiting
 from tests.helpers import threads
 from tests.helpers.records import file_shard, line_numbers, write_lines
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import raysplit
 from raysplit import Packing, RaysplitError
-from raysplit.stream.read.reader import ROUND_BYTES
+from raysplit.stream.options import ROUND_BYTES
 from tests.helpers.threads import deal, documents, new_comms, outcomes, run
 
 

@@ -19,7 +19,7 @@ from PIL import Image
 from ray.data.block import BlockAccessor
 
 import raysplit
-from raysplit.stream.read.reader import ROUND_BYTES
+from raysplit.stream.options import ROUND_BYTES
 from tests.helpers import values
 from tests.helpers.places import SAMPLES
 from tests.helpers.threads import outcomes, run

@@ -26,7 +26,7 @@ from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.train import global_batch
 from raysplit.hf.trl.trainers import BY_METHOD, Kind
 from raysplit.stream.mix import mix
-from raysplit.stream.read.skipping import SkipRules, StoredExclusions, keeping_exclusions
+from raysplit.stream.options import SkipRules, StoredExclusions, keeping_exclusions
 from raysplit.zero.config import batch_sizes
 
 _COPIES = ("num_generations", "num_generations_eval")

@@ -32,9 +32,9 @@ from raysplit.hf.trl.left_out import Choice
 from raysplit.legacy.command_rows import RecordedExamples
 from raysplit.plan.items import ITEM
 from raysplit.record.notes import EMPTY_TEXT, Note, sift
-from raysplit.stream.read.bad_rows import TO_PASS_OVER
-from raysplit.stream.read.skipping import SkipRules
-from raysplit.stream.read.transform import Made
+from raysplit.stream.notes.findings import TO_PASS_OVER
+from raysplit.stream.options import SkipRules
+from raysplit.stream.transform import Made
 
 _SAMPLE_BYTES = 2 << 20
 _EMPTY_BYTES = 64 << 20  # that are searched for any text in a column that a template names

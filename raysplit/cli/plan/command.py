@@ -48,10 +48,9 @@ from raysplit.record.notes import (
     VALUE_MISSING,
     Note,
 )
-from raysplit.stream.batch.stats import Stats
-from raysplit.stream.options import Options
-from raysplit.stream.read.findings import all_the_same
-from raysplit.stream.read.skipping import SkipRules
+from raysplit.stream.notes.findings import all_the_same
+from raysplit.stream.options import Options, SkipRules
+from raysplit.stream.stats import Stats
 from raysplit.zero.config import hidden_size
 
 MAX_WORKERS = 1024

@@ -9,12 +9,12 @@ from raysplit.arrow.tokens import token_counts
 from raysplit.cli.data.corpus import Corpus
 from raysplit.cli.plan.measure import Measured, measured_footprints
 from raysplit.plan import deal
-from raysplit.stream.batch.stats import SourceStats, Stats
 from raysplit.stream.inputs import Inputs, Part
 from raysplit.stream.mix import Mix
 from raysplit.stream.options import Balance, Options, SourceOptions
 from raysplit.stream.read.shard import ShardInput
 from raysplit.stream.rehearsal import RehearsedRound, rehearse
+from raysplit.stream.stats import SourceStats, Stats
 
 # For each way to plan: the strategies that it stands for, and whether each deals by cost.
 _WAYS: dict[Balance, dict[str, bool]] = {

@@ -22,10 +22,10 @@ from raysplit.plan.items import ITEM, NO_ITEMS, UNTRACED, joined
 from raysplit.record.exclusion import Line
 from raysplit.record.notes import BAD, EXCLUDED, Note
 from raysplit.record.remarks import Remarks
-from raysplit.stream.batch.stats import Stats
 from raysplit.stream.options import Footprints, Options
-from raysplit.stream.read.transform import Made, Transform, products_of
 from raysplit.stream.resume.keys import RowKeys
+from raysplit.stream.stats import Stats
+from raysplit.stream.transform import Made, Transform, products_of
 
 
 @dataclass

@@ -15,7 +15,7 @@ from raysplit.hf.data.recipe import Recipe
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.hf.trl.accounting import Cut, Side, sides_of
 from raysplit.plan.items import ITEM
-from raysplit.stream.batch.stats import Stats
+from raysplit.stream.stats import Stats
 
 TOKEN_COLUMNS = ("input_ids", "labels", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from raysplit.cli import launch, tables
 from raysplit.safe_text import printable
-from raysplit.stream.batch.stats import Stats
+from raysplit.stream.stats import Stats
 
 _ESTIMATED = "{l_bar}{bar}| {n_fmt}/~{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
 

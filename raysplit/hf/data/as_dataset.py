@@ -14,7 +14,7 @@ from raysplit.hf.data.dataset import MixedDataset, StreamDataset
 from raysplit.hf.data.recipe import Recipe
 from raysplit.hf.data.source import BEFORE_THE_GROUP, PeekedShard
 from raysplit.stream.mix import Mix
-from raysplit.stream.read.skipping import SkipRules
+from raysplit.stream.options import SkipRules
 
 
 def as_dataset(

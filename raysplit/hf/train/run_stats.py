@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from raysplit.hf.fold.trainer import Tokens
-from raysplit.stream.batch import waiting
-from raysplit.stream.batch.stats import Stats
+from raysplit.stream.stats import Stats
 
 _LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "dropped_tokens", "truncated", "filler", "bad", "excluded")
 
@@ -23,7 +22,7 @@ class RunStats:
         self._shared_tokens = 0
         self._paid_tokens = 0  # that all ranks computed or waited for
         self._logged_at = time.monotonic()
-        self._waited_by_then = waiting.causes(Stats())
+        self._waited_by_then = Stats().waits
 
     def begin(self, saved: Mapping[str, Any] | None) -> None:
         """Starts the clock, and takes up a checkpoint's counts."""
@@ -71,7 +70,7 @@ class RunStats:
     def waiting_shares(self) -> dict[str, float]:
         """Returns the share of the time since the last call that the average rank has waited for data, by cause."""
         now = time.monotonic()
-        waited = waiting.causes(Stats.total(self.by_rank))
+        waited = Stats.total(self.by_rank).waits
         rank_seconds = len(self.by_rank) * (now - self._logged_at)
         shares = {cause: (waited[cause] - self._waited_by_then[cause]) / rank_seconds for cause in waited}
         self._logged_at = now

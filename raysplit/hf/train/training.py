@@ -19,7 +19,7 @@ from raysplit.hf.train.noise import noise_by_document
 from raysplit.hf.train.recorder import MOST_UPDATES
 from raysplit.hf.train.run import Run
 from raysplit.plan.pack import Wrapping
-from raysplit.stream.batch.stats import Stats
+from raysplit.stream.stats import Stats
 
 _ENDLESS = 10**12  # the updates that Trainer is told an epoch has, so that it never ends one by counting
 _NO_BATCH: dict[str, Any] = {}

@@ -21,14 +21,13 @@ from raysplit.stream.batch.device import Placement
 from raysplit.stream.batch.epoch_stats import EpochStats
 from raysplit.stream.batch.gather import Gathering
 from raysplit.stream.batch.move import Delivery, move_units
-from raysplit.stream.batch.stats import Stats
 from raysplit.stream.batch.step import RoundLabels, Span, Step
-from raysplit.stream.batch.waiting import WaitWatch
 from raysplit.stream.batch.windows import BatchMaker
+from raysplit.stream.notes.left_out import LeftOutRows
 from raysplit.stream.options import Options
-from raysplit.stream.read.left_out import LeftOutRows
-from raysplit.stream.resume.position import Position
-from raysplit.stream.scheduler import Scheduler
+from raysplit.stream.position import Position
+from raysplit.stream.schedule.scheduler import Scheduler
+from raysplit.stream.stats import Stats, WaitWatch
 
 
 class Epoch:

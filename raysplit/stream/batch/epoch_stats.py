@@ -8,13 +8,48 @@ from raysplit.dist.groups import Groups
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
+from raysplit.plan.items import are_firsts
+from raysplit.plan.pack import Packing
 from raysplit.plan.schedule import Schedule
-from raysplit.stream.batch import counts
-from raysplit.stream.batch.stats import SourceStats, Stats
+from raysplit.record.notes import DROPPED, Note
+from raysplit.record.origins import origins_of
 from raysplit.stream.batch.step import Step
+from raysplit.stream.notes.left_out import LeftOutRows
 from raysplit.stream.options import Options
-from raysplit.stream.read.left_out import LeftOutRows
+from raysplit.stream.read.pool import Pool
 from raysplit.stream.read.source import Source
+from raysplit.stream.stats import SourceStats, Stats
+
+
+def count_cuts(items: np.ndarray, packing: Packing | None) -> Stats:
+    """Counts the tokens that these items' rows have lost, and the rows that were split over packs."""
+    is_row = are_firsts(items)
+    split = int((items["total"][is_row] > packing.max_length).sum()) if packing else 0
+    return Stats(truncated=int(items["cut"][is_row].sum()), split=split)
+
+
+def count_dropped(items: np.ndarray, pools: Sequence[Pool], options: Options) -> tuple[Stats, dict[int, list[Note]]]:
+    """Returns the counts of what `drop_last` has left over, and notes by source. The rows must be in these pools."""
+    packing = options.batches.packing
+    stats = count_cuts(items, packing)
+    stats.dropped = int(are_firsts(items).sum())
+    notes = {}
+    for source in np.unique(items["source"]).tolist():
+        rows = pools[source].take(items.compress(items["source"] == source), are_documents=packing is not None)
+        stats.dropped_tokens += int(options.tokens(rows).sum())
+        notes[source] = [Note(DROPPED, "drop_last left it over.", origin) for origin in origins_of(rows)]
+    return stats, notes
+
+
+def count_by_source(items: np.ndarray, names: Sequence[str]) -> dict[str, SourceStats]:
+    """Counts the items of each source that has any."""
+    sources = np.ascontiguousarray(items["source"])
+    rows = np.bincount(sources, are_firsts(items), len(names))
+    tokens = np.bincount(sources, items["length"], len(names))
+    passes = np.zeros(len(names), np.int64)
+    np.maximum.at(passes, sources, items["pass"] + 1)
+    present = np.flatnonzero(passes).tolist()
+    return {names[n]: SourceStats(int(rows[n]), int(tokens[n]), int(passes[n])) for n in present}
 
 
 class EpochStats:
@@ -32,7 +67,8 @@ class EpochStats:
         self._stats = Stats(sources={each.name: SourceStats() for each in sources if each.name})
         self._schedule: Schedule | None = None
         self._counted_steps = 0  # of that schedule
-        self._dropped = counts.Dropped(Stats(), {})
+        self._dropped = Stats()
+        self._dropped_notes: dict[int, list[Note]] = {}
 
     def add(self, stats: Stats) -> None:
         self._stats.add(stats)
@@ -51,7 +87,7 @@ class EpochStats:
             if packing := self._options.batches.packing:
                 stats.capacity += step.size * packing.max_length
         if step.is_last:
-            self._count_dropped()
+            self._add_dropped()
 
     def after(self, steps: int) -> Stats:
         """Returns the stats once so many steps of the round are yielded. The dearer counts are made only now."""
@@ -66,29 +102,31 @@ class EpochStats:
             return Stats()
         steps, ranks = schedule.assignment
         is_among = (steps >= start) & (steps < stop)
-        stats = counts.cuts(schedule.items.compress(is_among & self._was_read_here(schedule.items)), batches.packing)
+        stats = count_cuts(schedule.items.compress(is_among & self._was_read_here(schedule.items)), batches.packing)
         if batches.is_mixed and self.counts_batches:
             trained_here = schedule.items.compress(is_among & (ranks == self._dp_rank))
-            stats.add(Stats(sources=counts.by_source(trained_here, [each.name for each in self._sources])))
+            stats.add(Stats(sources=count_by_source(trained_here, [each.name for each in self._sources])))
         return stats
 
     def _was_read_here(self, items: np.ndarray) -> np.ndarray:
         return items["slot"] % self._meeting.world == self._meeting.rank
 
-    def _count_dropped(self) -> None:
-        self._stats.add(self._dropped.stats)
-        for source, notes in self._dropped.notes.items():
+    def _add_dropped(self) -> None:
+        self._stats.add(self._dropped)
+        for source, notes in self._dropped_notes.items():
             self._left_out.add(source, notes)
 
     def close(self, last: Schedule, has_had_steps: bool, is_first_epoch: bool) -> None:
         """Collective, before the epoch's last round is trained. It tells the user what the epoch has lost."""
         own_dropped = last.dropped.compress(self._was_read_here(last.dropped))
         # These count only from the last batch on, since a resume may yet train them.
-        self._dropped = counts.dropped(own_dropped, [each.pool for each in self._sources], self._options)
-        own = Stats.total([self._stats, self._dropped.stats, self._of_items(last, 0, last.steps)])
+        self._dropped, self._dropped_notes = count_dropped(
+            own_dropped, [each.pool for each in self._sources], self._options
+        )
+        own = Stats.total([self._stats, self._dropped, self._of_items(last, 0, last.steps)])
         in_all = self._meeting.gather([own.dropped, own.dropped_tokens, own.truncated]).sum(axis=0)
         if not last.steps:
-            self._count_dropped()
+            self._add_dropped()
             if not has_had_steps:
                 raise self._no_batches()
         if self._meeting.rank != 0:

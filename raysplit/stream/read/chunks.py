@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from raysplit.arrow.columns import PASS, POSITION
 from raysplit.plan.items import UNTRACED, joined
-from raysplit.stream.batch.stats import Stats
 from raysplit.stream.read.shuffle import RowQueue, ShuffleBuffer
-from raysplit.stream.read.transform import Made, Transform, as_untraced
+from raysplit.stream.stats import Stats
+from raysplit.stream.transform import Made, Transform, as_untraced
 
 _CHUNK_ROWS = 128  # a tokenizer holds the GIL while it converts its output: for 30 ms of a step with 1,024 rows
 

@@ -13,8 +13,8 @@ from raysplit.files.rows import expanded, records_of
 from raysplit.plan.items import ROW, joined
 from raysplit.record import origins
 from raysplit.record.notes import DROPPED
-from raysplit.stream.batch.stats import Stats
-from raysplit.stream.read.transform import Made, as_untraced
+from raysplit.stream.stats import Stats
+from raysplit.stream.transform import Made, as_untraced
 
 _TAKEN_OUT = (DROPPED, "A step in Ray Data took it out.")
 

@@ -6,7 +6,8 @@ import pyarrow as pa
 from raysplit.arrow import join
 from raysplit.arrow.units import from_bytes, to_bytes
 from raysplit.dist.meeting import Meeting
-from raysplit.stream.read.reader import SMALL_BYTES, Reader
+from raysplit.stream.options import SMALL_BYTES
+from raysplit.stream.read.reader import Reader
 from raysplit.stream.resume.keys import RowKeys
 
 

@@ -8,9 +8,9 @@ from raysplit.arrow import columns, tokens
 from raysplit.errors import InputError
 from raysplit.plan.pack import Packing
 from raysplit.record.notes import DROPPED
-from raysplit.stream.batch.stats import Stats
 from raysplit.stream.options import Options
-from raysplit.stream.read.transform import Made
+from raysplit.stream.stats import Stats
+from raysplit.stream.transform import Made
 
 _MAKE_ROOM = "Raise max_tokens, or truncate the rows: with a trainer's max_length, in a map or in `transform`."
 

@@ -15,8 +15,8 @@ from raysplit.plan.order import Frontier, Shuffle, generator, in_turns
 from raysplit.stream.options import Options, SourceOptions
 from raysplit.stream.read.chunks import Chunker, FixedChunks, QueuedChunks
 from raysplit.stream.read.reader import Cursor
-from raysplit.stream.read.reports import Reports
 from raysplit.stream.read.shuffle import RowQueue, ShuffleBuffer
+from raysplit.stream.reports import Reports
 
 
 class Order(Protocol):

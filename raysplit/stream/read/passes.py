@@ -10,15 +10,15 @@ import pyarrow as pa
 from raysplit.dist.meeting import Meeting
 from raysplit.plan.order import Frontier
 from raysplit.stream.options import Options, SourceOptions
+from raysplit.stream.position import PassRecord, SourcePosition
 from raysplit.stream.read import keeping
 from raysplit.stream.read.order import ByPosition, Order
 from raysplit.stream.read.reads import MemoryRead, Read, ShardRead
-from raysplit.stream.read.reports import Reports
 from raysplit.stream.read.row_estimate import RowEstimate
 from raysplit.stream.read.rows import KeptRows
 from raysplit.stream.read.shard import ShardInput
+from raysplit.stream.reports import Reports
 from raysplit.stream.resume.ledger import open_ledger
-from raysplit.stream.resume.position import PassRecord, SourcePosition
 from raysplit.stream.resume.progress import ResumeProgress
 from raysplit.stream.resume.seek import SeekPoints
 from raysplit.stream.resume.source_ledger import SourceLedger

@@ -18,15 +18,15 @@ from raysplit.files.rows import expanded
 from raysplit.plan.items import ITEM, NO_ITEMS, STARTS_BLOCK, UNTRACED, joined, places_at
 from raysplit.record.exclusion import Matcher
 from raysplit.record.notes import EXCLUDED
-from raysplit.stream.batch.stats import Stats
 from raysplit.stream.options import Options, SourceOptions
 from raysplit.stream.read import envelopes
 from raysplit.stream.read.chunks import Chunker
 from raysplit.stream.read.measure import measured
 from raysplit.stream.read.rows import Rows
-from raysplit.stream.read.transform import Made, Transform
 from raysplit.stream.resume.claims import MaybeDone
 from raysplit.stream.resume.source_ledger import SourceLedger
+from raysplit.stream.stats import Stats
+from raysplit.stream.transform import Made, Transform
 
 
 class Request(NamedTuple):

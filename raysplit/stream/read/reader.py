@@ -15,9 +15,8 @@ from raysplit.cluster import compat
 from raysplit.cluster.reading import Pass
 from raysplit.errors import RaysplitError
 from raysplit.files import parcels
+from raysplit.stream.options import ROUND_BYTES, SMALL_BYTES
 
-ROUND_BYTES = 8 << 20
-SMALL_BYTES = 4 << 20  # over all ranks: a source of a mix that is no larger is kept in memory
 _BLOCK_BYTES = 1 << 10  # what a block costs beside its rows
 
 TAKEN_OVER = "A newer iter() has taken over this shard. Read a shard with one loop at a time."

@@ -10,13 +10,13 @@ from raysplit.background import BackgroundThread
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import RaysplitError
 from raysplit.plan.order import Frontier
+from raysplit.stream.position import SeekPoint
 from raysplit.stream.read.order import ByPosition, Order
 from raysplit.stream.read.prepare import Supply
 from raysplit.stream.read.reader import Reader
-from raysplit.stream.read.reports import Reports
 from raysplit.stream.read.row_estimate import SAMPLE
 from raysplit.stream.read.rows import KeptRows, ShardRows
-from raysplit.stream.resume.position import SeekPoint
+from raysplit.stream.reports import Reports
 from raysplit.stream.resume.seek import BlockStart
 from raysplit.stream.resume.source_ledger import SourceLedger
 

@@ -11,8 +11,8 @@ from raysplit.health.pulse import Pulse
 from raysplit.plan.items import ROW
 from raysplit.plan.order import Frontier
 from raysplit.stream.read.prepare import PreparedRows, Request, RowPreparer
-from raysplit.stream.read.reports import Report, Reports
 from raysplit.stream.read.rows import Rows
+from raysplit.stream.reports import Report, Reports
 from raysplit.stream.resume.claims import MaybeDone
 from raysplit.stream.resume.source_ledger import SourceLedger
 

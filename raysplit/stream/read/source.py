@@ -22,10 +22,9 @@ from raysplit.health.logs import logger
 from raysplit.plan.items import ROW, STARTS_BLOCK, UNTRACED
 from raysplit.plan.order import Frontier
 from raysplit.record.notes import BAD, EMPTY_TEXT, EXCLUDED
-from raysplit.stream.batch.stats import Stats
+from raysplit.stream.notes.findings import ASSUMED_ROWS, Findings
 from raysplit.stream.options import Options, SourceOptions
-from raysplit.stream.read.bad_rows import ASSUMED_ROWS
-from raysplit.stream.read.findings import Findings
+from raysplit.stream.position import Buffer, SourcePosition
 from raysplit.stream.read.measure import measured
 from raysplit.stream.read.new_items import GATHERED_ROWS, NewItems
 from raysplit.stream.read.order import choose_order
@@ -34,17 +33,17 @@ from raysplit.stream.read.pool import Pool
 from raysplit.stream.read.prepare import PreparedRows, RowPreparer, without_excluded
 from raysplit.stream.read.reader import TAKEN_OVER
 from raysplit.stream.read.reads import Read
-from raysplit.stream.read.reports import Report, Reports
 from raysplit.stream.read.requests import Growth, Requests
 from raysplit.stream.read.shard import ShardInput
-from raysplit.stream.read.transform import Made
+from raysplit.stream.reports import Report, Reports
 from raysplit.stream.resume import state
 from raysplit.stream.resume.filters import Filters
 from raysplit.stream.resume.keys import RowKeys
 from raysplit.stream.resume.ledger_parts import LedgerParts
-from raysplit.stream.resume.position import Buffer, SourcePosition
 from raysplit.stream.resume.ray_steps import RaySteps
 from raysplit.stream.resume.source_ledger import SourceLedger
+from raysplit.stream.stats import Stats
+from raysplit.stream.transform import Made
 
 _FIRST_ROWS = 8
 

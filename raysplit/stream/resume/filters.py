@@ -12,9 +12,9 @@ from xxhash import xxh3_64_intdigest
 from raysplit.errors import InputError, name_source
 from raysplit.health.logs import logger
 from raysplit.record.notes import DROPPED
-from raysplit.stream.read.transform import Made
+from raysplit.stream.position import SourcePosition
 from raysplit.stream.resume.ledger import Ledger
-from raysplit.stream.resume.position import SourcePosition
+from raysplit.stream.transform import Made
 
 
 def salted(keys: np.ndarray, digest: str) -> np.ndarray:

@@ -14,7 +14,7 @@ from pyroaring import BitMap64
 
 from raysplit.arrow import columns, fingerprint
 from raysplit.errors import InputError, missing_column
-from raysplit.stream.resume.position import Buffer
+from raysplit.stream.position import Buffer
 
 _OF_BAD_ROWS = 0xBAD0BAD0
 _KEYS_IN_A_BUCKET = 4

@@ -9,7 +9,7 @@ from xxhash import xxh3_128_hexdigest
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.record.parts import PartFolder
-from raysplit.stream.resume.position import Buffer
+from raysplit.stream.position import Buffer
 
 FOLDER = "_raysplit_ledger"  # Trainer pushes nothing that starts with an underscore
 PART_BYTES = 4 << 20  # the most keys that a state holds, over all its sources

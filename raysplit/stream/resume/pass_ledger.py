@@ -9,10 +9,10 @@ from pyroaring import BitMap64
 
 from raysplit.dist.meeting import Meeting
 from raysplit.plan.items import positions_of
+from raysplit.stream.position import Buffer, PassRecord
 from raysplit.stream.resume.done import ByKey, BySeek, Done
 from raysplit.stream.resume.ledger import as_bitmap, joined, open_ledger, read_bitmap
 from raysplit.stream.resume.ledger_parts import LedgerParts
-from raysplit.stream.resume.position import Buffer, PassRecord
 
 
 class Share(NamedTuple):

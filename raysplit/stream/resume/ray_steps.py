@@ -17,9 +17,9 @@ from raysplit.errors import InputError, name_source
 from raysplit.files import parcels
 from raysplit.health.logs import logger
 from raysplit.legacy.stream_state import OF_VERSION_4
+from raysplit.stream.position import NOT_FOLLOWED, SourcePosition
 from raysplit.stream.resume.filters import salted
 from raysplit.stream.resume.ledger import Ledger
-from raysplit.stream.resume.position import NOT_FOLLOWED, SourcePosition
 
 _AGAIN = "Or start the epoch again with ignore_data_skip=True, or in a torch loop load no state."
 

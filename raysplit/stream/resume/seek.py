@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from raysplit.dist.meeting import Meeting
-from raysplit.stream.read.reader import SMALL_BYTES
+from raysplit.stream.options import SMALL_BYTES
+from raysplit.stream.position import PassRecord, SeekPoint
 from raysplit.stream.resume.ledger import read_bitmap
-from raysplit.stream.resume.position import PassRecord, SeekPoint
 
 
 class BlockStart(NamedTuple):

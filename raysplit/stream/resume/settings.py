@@ -6,7 +6,7 @@ from typing import Any
 
 from raysplit.errors import InputError
 from raysplit.stream.options import BatchOptions, SourceOptions
-from raysplit.stream.resume.position import Position
+from raysplit.stream.position import Position
 from raysplit.stream.resume.state import packing_values
 
 MULTIPLE, EXCLUDED = "steps_multiple_of", "exclude"  # the names of two more settings, which may change

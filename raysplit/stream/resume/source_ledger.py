@@ -12,6 +12,7 @@ from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.plan.items import UNTRACED
 from raysplit.plan.order import Frontier
+from raysplit.stream.position import PassRecord
 from raysplit.stream.resume import claims, ledger_parts
 from raysplit.stream.resume.claims import CLAIM, MaybeDone
 from raysplit.stream.resume.done import Done
@@ -20,7 +21,6 @@ from raysplit.stream.resume.keys import RowKeys
 from raysplit.stream.resume.ledger import IdLedger, Ledger
 from raysplit.stream.resume.ledger_parts import LedgerParts
 from raysplit.stream.resume.pass_ledger import PassLedger, Share
-from raysplit.stream.resume.position import PassRecord
 from raysplit.stream.resume.ray_steps import RaySteps
 
 _NOT_AS_BEFORE = "does not come in the order that it had before the resume"

@@ -22,7 +22,7 @@ from raysplit.legacy import stream_state
 from raysplit.plan.backlog import TALLY, Rules
 from raysplit.plan.items import ITEM
 from raysplit.plan.pack import Packing, Wrapping
-from raysplit.stream.resume.position import Buffer, PassRecord, Position, SeekPoint, SourcePosition, StoredPlan
+from raysplit.stream.position import Buffer, PassRecord, Position, SeekPoint, SourcePosition, StoredPlan
 
 VERSION = 5
 

@@ -12,8 +12,8 @@ from raysplit.arrow.columns import offsets_of
 from raysplit.plan import order
 from raysplit.plan.backlog import TALLY, Backlog, Rules
 from raysplit.plan.items import NO_ITEMS, ROW, Bundles
+from raysplit.stream.position import Position, SourcePosition, StoredPlan
 from raysplit.stream.resume import state
-from raysplit.stream.resume.position import Position, SourcePosition, StoredPlan
 
 
 def without_bundles(backlog: Backlog, signature: str) -> StoredPlan:

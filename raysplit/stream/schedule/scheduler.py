@@ -16,13 +16,13 @@ from raysplit.plan.backlog import Backlog, Rules
 from raysplit.plan.deal import Batching
 from raysplit.plan.forecast import forecast, reached_by_count
 from raysplit.plan.items import NO_ITEMS, joined
-from raysplit.stream.by_count import CountPlanning
-from raysplit.stream.by_items import ArrivalPlanning, RepeatablePlanning
-from raysplit.stream.planning import Planning, Round
-from raysplit.stream.read.rounds import JointReads
+from raysplit.stream.position import Position, SourcePosition
 from raysplit.stream.read.source import Source
 from raysplit.stream.resume import state, stored_plan
-from raysplit.stream.resume.position import Position, SourcePosition
+from raysplit.stream.schedule.by_count import CountPlanning
+from raysplit.stream.schedule.by_items import ArrivalPlanning, RepeatablePlanning
+from raysplit.stream.schedule.planning import Planning, Round
+from raysplit.stream.schedule.reading import JointReads
 
 
 class Scheduler:

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from raysplit.dist.meeting import Meeting
-from raysplit.errors import InputError
+from raysplit.errors import BadRowError, InputError
 from raysplit.health.logs import logger, warn_once
 from raysplit.record.exclusion import Line
 from raysplit.record.notes import BAD, EQUAL_SIDES, LEFT_OUT, SAME_SIDES, Note
 from raysplit.record.remarks import Remarks
-from raysplit.stream.read.bad_rows import BadRowCounts
-from raysplit.stream.read.left_out import LeftOutRows
-from raysplit.stream.read.skipping import SkipRules
+from raysplit.stream.notes.left_out import LeftOutRows
+from raysplit.stream.options import SkipRules
+
+ASSUMED_ROWS = 10_000  # what a share is taken of, until more have been read of a source whose size is not known
+TO_PASS_OVER = "To pass over such rows, raise max_bad_rows (--max_bad_rows). `raysplit plan` lists them all."
 
 _MOST_LOGGED = 5  # bad rows
 _ROWS_BEFORE_WARNINGS = 1000  # so that a warning's count means something
@@ -23,19 +25,36 @@ _ROWS_BEFORE_WARNINGS = 1000  # so that a warning's count means something
 
 @dataclass
 class _OfSource:
-    rules: SkipRules | None = None  # None until it is first opened
+    rules: SkipRules = field(default_factory=SkipRules)  # its own, once it has been opened
+    bad: Counter[int] = field(default_factory=Counter)  # rows, by pass
+    rows: int = 0  # in a pass, as far as that is known
     remarks: Remarks = field(default_factory=Remarks)
     rows_seen: int = 0  # that the remarks are about
     is_read: bool = False  # to the end of a pass
     has_sound_rows: bool = False  # that would change the model
 
+    def add_bad(self, new: Counter[int]) -> None:
+        """A mix may make endless passes over a small source. Only the worst and the latest matter."""
+        counts = self.bad + new
+        worst = counts.most_common(1)
+        latest = sorted(counts.items())[-2:]
+        self.bad = Counter(dict([*worst, *latest]))
+
+    def error(self, bad: int, first_row: str = "", trace: str = "") -> BadRowError:
+        rows = "1 bad row" if bad == 1 else f"{bad:,} bad rows"
+        said = f"That makes {rows} in this epoch, and max_bad_rows is {self.rules.max_bad_rows:g}. {TO_PASS_OVER}"
+        if first_row:
+            said = f"{first_row.rstrip('.')}. {said}"
+        return BadRowError(f"{said}\n\n{trace}" if trace else said)
+
 
 class Findings:
+    """But for `left_out`, it is the same on every rank. Only the training thread calls it."""
+
     def __init__(self, sources: Sequence[str], is_evaluation: bool) -> None:
         self.left_out = LeftOutRows(sources)
         self._sources = {name: _OfSource() for name in sources}
         self._is_evaluation = is_evaluation
-        self._bad_rows = BadRowCounts()
         self._logged = 0  # bad rows
         self._matched: set[Line] = set()  # of `exclude`
 
@@ -44,10 +63,11 @@ class Findings:
         source = self._sources[name]
         source.rules = rules
         source.has_sound_rows = is_resumed or source.is_read
-        self._bad_rows.begin(name, rules, bad)
+        source.bad = Counter({pair[0]: pair[1] for pair in bad})
+        source.rows = 0
 
     def bad_rows_by_pass(self, name: str) -> list[tuple[int, int]]:
-        return self._bad_rows.by_pass(name)
+        return list(self._sources[name].bad.items())
 
     def judge(self, meeting: Meeting, name: str, notes: Sequence[Note], has_any: bool, used: int, rows: int) -> None:
         """Takes in this rank's new notes on a source's rows, or raises if too many are bad.
@@ -58,10 +78,10 @@ class Findings:
         bad = [note for note in notes if note.kind == BAD]
         everyone = meeting.gather_json(self._summary(source, notes, bad)) if has_any else []
         new_bad = sum((Counter(dict(each["bad"])) for each in everyone), Counter[int]())
-        self._bad_rows.note_size(name, rows)
-        if too_many := self._bad_rows.over_the_limit(name, new_bad):
-            raise self._bad_rows.error(name, too_many, *_first_of_all_ranks(meeting, bad))
-        self._bad_rows.add(name, new_bad)
+        source.rows = rows
+        if too_many := self._over_the_limit(source, new_bad):
+            raise source.error(too_many, *_first_of_all_ranks(meeting, bad))
+        source.add_bad(new_bad)
         self._log_bad_rows(meeting.rank, sorted(entry for each in everyone for entry in each["first"]))
         self.left_out.add(list(self._sources).index(name), notes)
 
@@ -75,6 +95,17 @@ class Findings:
         if source.rows_seen >= _ROWS_BEFORE_WARNINGS:
             self._warn(meeting.rank, name)
             self.check_pairs_differ()
+
+    def _over_the_limit(self, source: _OfSource, new: Counter[int]) -> int:
+        """Returns how many bad rows the `new` ones would make, if that is too many, and otherwise 0.
+
+        The limit holds for each pass. Of sources that share one, the worst passes are added up.
+        """
+        sharing = [each for each in self._sources.values() if each.rules is source.rules]
+        counts = [each.bad + new if each is source else each.bad for each in sharing]
+        bad = sum(max(each.values(), default=0) for each in counts)
+        rows = sum(each.rows or ASSUMED_ROWS for each in sharing)
+        return 0 if source.rules.allows(bad, rows) else bad
 
     def _summary(self, source: _OfSource, notes: Sequence[Note], bad: Sequence[Note]) -> dict[str, Any]:
         # Naming a row may mean counting a file's lines, so only those are named that will be logged.
@@ -95,16 +126,16 @@ class Findings:
 
     def end_read(self, meeting: Meeting, name: str, rows: int, has_matched: np.ndarray) -> None:
         """Collective. A pass of so many rows has been read. `has_matched` marks this rank's lines of `exclude`."""
-        self._bad_rows.note_size(name, max(1, rows))
-        if too_many := self._bad_rows.over_the_limit(name, Counter()):
-            raise self._bad_rows.error(name, too_many)
         source = self._sources[name]
+        source.rows = max(1, rows)
+        if too_many := self._over_the_limit(source, Counter()):
+            raise source.error(too_many)
         if source.is_read:
             return
         source.is_read = True
         self._warn(meeting.rank, name)
         self.check_pairs_differ()
-        if source.rules and source.rules.exclusion.lines:
+        if source.rules.exclusion.lines:
             self._check_exclusion(meeting, name, source.rules, has_matched)
 
     def _check_exclusion(self, meeting: Meeting, name: str, rules: SkipRules, has_matched: np.ndarray) -> None:

@@ -1,16 +1,32 @@
-"""What a stream counts."""
+"""What a stream counts, and the warning when too much of its time goes to waiting for data."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from raysplit.health.logs import logger
 
 # Users read these names, and checkpoints store them.
 _STORED = (
     *("steps", "rows", "tokens", "capacity", "moved", "dropped", "dropped_tokens", "truncated", "split", "filler"),
     *("skipped", "missing", "bad", "excluded", "empty", "waited_s", "waited_for_ray_s", "waited_for_ranks_s"),
 )
+_MOST_WAITING = 0.1
+WINDOW_S = 60.0
+_ADVICE = {
+    "ray": (
+        "Ray Data does not deliver rows fast enough. Give the cluster more CPUs beside the workers', speed up the "
+        "steps of its pipeline, or bring the files nearer."
+    ),
+    "preparation": (
+        "this rank's own maps, tokenising or collating are too slow. Set dataloader_num_workers, or move the slow "
+        "step into Ray Data."
+    ),
+    "ranks": "other ranks are later than this one. Look for a node that is slow to read or to prepare its rows.",
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +70,12 @@ class Stats:
         """The share of the packs that tokens took up, or None without packing."""
         return self.tokens / self.capacity if self.capacity else None
 
+    @property
+    def waits(self) -> dict[str, float]:
+        """The seconds that were waited, by what for."""
+        own = self.waited_s - self.waited_for_ray_s - self.waited_for_ranks_s
+        return {"ray": self.waited_for_ray_s, "preparation": max(0.0, own), "ranks": self.waited_for_ranks_s}
+
     def state(self) -> dict[str, Any]:
         """Returns the counts as checkpoints and results store them."""
         sources = {
@@ -83,3 +105,28 @@ class Stats:
         for part in parts:
             total.add(part)
         return total
+
+
+class WaitWatch:
+    """Warns once, when a rank has waited for over a tenth of a minute. It starts with the first batch."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+        self._waited = Stats()
+        self._has_warned = False
+
+    def note(self, waited: Stats) -> None:
+        now = time.monotonic()
+        if self._since is None or self._has_warned:
+            self._since = now
+            return
+        self._waited.add(waited)
+        if (seconds := now - self._since) < WINDOW_S:
+            return
+        if (share := self._waited.waited_s / seconds) > _MOST_WAITING:
+            self._has_warned = True
+            by_cause = self._waited.waits
+            advice = _ADVICE[max(by_cause, key=by_cause.__getitem__)]
+            logger.warning("%.0f%% of the last %.0f s went to waiting for data: %s", 100 * share, seconds, advice)
+        self._since = now
+        self._waited = Stats()

@@ -11,9 +11,9 @@ from raysplit.dist.meeting import Meeting
 from raysplit.plan.backlog import Backlog
 from raysplit.plan.order import Frontier
 from raysplit.plan.schedule import Schedule
-from raysplit.stream.read.rounds import Wanted
+from raysplit.stream.position import StoredPlan
 from raysplit.stream.read.source import Source
-from raysplit.stream.resume.position import StoredPlan
+from raysplit.stream.schedule.reading import Wanted
 
 ReadMore = Callable[[Backlog, Sequence[int]], Backlog]  # collective. Reads the sources with these numbers
 

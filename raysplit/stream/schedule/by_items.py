@@ -17,12 +17,11 @@ from raysplit.plan.items import NO_BUNDLES, ROW, joined
 from raysplit.plan.order import Frontier
 from raysplit.plan.schedule import Schedule
 from raysplit.plan.updates import Updates
-from raysplit.stream.planning import Attempt, ReadMore
-from raysplit.stream.read.read_ahead import ReadAhead
-from raysplit.stream.read.rounds import Wanted
+from raysplit.stream.position import StoredPlan
 from raysplit.stream.read.source import Source
 from raysplit.stream.resume import stored_plan
-from raysplit.stream.resume.position import StoredPlan
+from raysplit.stream.schedule.planning import Attempt, ReadMore
+from raysplit.stream.schedule.reading import ReadAhead, Wanted
 
 
 class ItemRound(NamedTuple):

@@ -19,7 +19,7 @@ from raysplit.files import following
 from raysplit.plan.items import ITEM, NO_ITEMS, ROW, UNTRACED, joined
 from raysplit.record.notes import BAD, DROPPED, EMPTY_TEXT, EXCLUDED, Note, reason_and_trace, sift
 from raysplit.record.origins import Origin, glimpse, origins_of
-from raysplit.stream.batch.stats import Stats
+from raysplit.stream.stats import Stats
 from raysplit.turns import users_code
 
 T = TypeVar("T")

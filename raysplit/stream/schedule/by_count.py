@@ -19,12 +19,12 @@ from raysplit.plan.items import NO_ITEMS, ROW, STARTS_BLOCK, Bundles, joined
 from raysplit.plan.order import Frontier
 from raysplit.plan.schedule import UNIT, Schedule
 from raysplit.plan.updates import Updates
-from raysplit.stream.planning import Attempt, ReadMore
-from raysplit.stream.read.reader import ROUND_BYTES
-from raysplit.stream.read.reports import Reports
-from raysplit.stream.read.rounds import Wanted
+from raysplit.stream.options import ROUND_BYTES
+from raysplit.stream.position import StoredPlan
 from raysplit.stream.read.source import Source
-from raysplit.stream.resume.position import StoredPlan
+from raysplit.stream.reports import Reports
+from raysplit.stream.schedule.planning import Attempt, ReadMore
+from raysplit.stream.schedule.reading import Wanted
 
 _BALANCED_AT_ONCE = 1 << 14  # rows over all ranks, so that what a rank gathers does not grow with their number
 
