@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import raysplit
 PACKAGE = Path(raysplit.__file__).parent
 # Each may import only those before it.
 LAYERS = ["arrow", "plan", "cluster", "health", "dist", "files", "record", "zero", "legacy", "stream", "hf", "cli"]
-STREAM_LAYERS = ["values", "notes", "resume", "read", "schedule", "batch", "top"]
+STREAM_LAYERS = ["values", "notes", "resume", "prepare", "source", "schedule", "batch", "top"]
 STREAM_VALUES = ["mix", "options", "position", "reports", "stats", "transform"]
 
 
@@ -46,6 +47,13 @@ def test_the_folders_of_the_stream_import_one_way():
         own = part_of_the_stream(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
         used = {part_of_the_stream(name) for name in imports(path) if name.startswith("raysplit.stream.")}
         assert used <= set(STREAM_LAYERS[: STREAM_LAYERS.index(own) + 1]), path
+
+
+def test_nothing_that_reads_or_prepares_rows_knows_how_a_resume_finds_them():
+    paths = [*PACKAGE.glob("stream/source/*.py"), *PACKAGE.glob("stream/prepare/*.py")]
+    assert paths and not [
+        path.name for path in paths if re.search("claim|seek|ledger", path.read_text(), re.IGNORECASE)
+    ]
 
 
 def test_no_modules_import_each_other_in_a_circle():

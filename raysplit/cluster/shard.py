@@ -58,7 +58,7 @@ class ShardFacts:
     files: str | None = None  # their signature, also where a read cannot start from any row
     content: str | None = None  # see `identity.py` for these two
     functions: str = ""
-    is_tied: bool = False  # see `stream/resume/ray_steps.py`
+    is_tied: bool = False  # see `stream/resume/functions.py`
     obstacle: str | None = None  # the reader or the step that keeps it from having all that `read_files` gives
 
     def shuffled_by(self, seed: int) -> "ShardFacts":

@@ -63,7 +63,7 @@ def look(pulse: Pulse, rank: int, thread: int, allowed_s: float, closely: bool) 
     helper = list(stacks.get(pulse.helper or 0, []))
     zeros = [frame for frame in own if _within([frame], "deepspeed/runtime/zero/")]
     status.in_zero = bool(zeros)
-    if _within(helper, "raysplit/stream/read/reader.py") or _within(own, "ray/data/"):
+    if _within(helper, "raysplit/stream/source/reader.py") or _within(own, "ray/data/"):
         status.doing = "data"
     elif helper:
         own = helper

@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raysplit.arrow import canonical, columns, fingerprint, objects, tensors
+from raysplit.files.spelling import keys_by_value
 
 BY_TEXT, OF_VERSION_1 = "by text", "of version 1"  # the kinds of key that a state may name
 
@@ -30,6 +31,14 @@ _MOST_FORMS = 512  # of a row, which has a form for each choice in each of its c
 def by_text(rows: pa.Table) -> np.ndarray:
     """The keys up to version 3. A row that lacks its id came here with its file's full name, and its line."""
     return fingerprint.fingerprints(rows)
+
+
+def of_rows_with_no_id(rows: pa.Table) -> np.ndarray:
+    """In version 4, a row whose id could not be read was known by its line too, and by its file without the folder."""
+    if columns.FILE in rows.column_names:
+        names = pc.replace_substring_regex(rows[columns.FILE], "^.*/", "")
+        rows = rows.set_column(rows.column_names.index(columns.FILE), columns.FILE, names)
+    return keys_by_value(rows)
 
 
 def as_recorded(

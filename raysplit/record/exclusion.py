@@ -136,6 +136,10 @@ class Matcher:
             self.has_matched[numbers + self._keyed.get((key, None), [])] = True
         return found
 
+    def note_matches(self, table: pa.Table) -> None:
+        """Marks the lines that these rows match, for rows that will not go through `matches`."""
+        self.matches(table)
+
     def _with_listed_keys(self, table: pa.Table) -> Iterator[tuple[int, int, str | None]]:
         """Gives the index, the key and the place of each row whose key some line has."""
         if not self._keyed or not len(table):

@@ -12,7 +12,7 @@ from raysplit.plan.mix import ONE_SOURCE, WHOLE, Mixing
 from raysplit.stream.mix import Mix
 from raysplit.stream.options import SourceOptions, StoredExclusions, keeping_exclusions
 from raysplit.stream.position import Position, SourcePosition
-from raysplit.stream.read.shard import ShardInput
+from raysplit.stream.source.shard import ShardInput
 
 
 class Part(NamedTuple):

@@ -15,14 +15,22 @@ from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.health.agreement import require_agreement
 from raysplit.health.logs import warn_once
+from raysplit.plan.mix import Mixing
 from raysplit.stream.inputs import Inputs
 from raysplit.stream.notes.findings import Findings
 from raysplit.stream.options import Lengths, Options, SourceOptions
-from raysplit.stream.position import Position
-from raysplit.stream.read.source import Source, SourceSetup
+from raysplit.stream.position import Position, SourcePosition
+from raysplit.stream.resume.catch_up import CatchUp
+from raysplit.stream.resume.functions import Functions
+from raysplit.stream.resume.keys import RowKeys
 from raysplit.stream.resume.ledger_parts import LedgerParts
+from raysplit.stream.resume.resumed import Resumed
 from raysplit.stream.resume.settings import fixed_settings
+from raysplit.stream.resume.trained import Trained
 from raysplit.stream.schedule.scheduler import Scheduler
+from raysplit.stream.source.order import choose_order
+from raysplit.stream.source.passes import Passes
+from raysplit.stream.source.source import Source
 
 _OF_BATCHES = ("batch_size", "drop_last", "steps_multiple_of", "balance", "max_tokens", "step_room", "cost_model")
 
@@ -81,21 +89,51 @@ class Opening:
             for part in self.inputs.parts.values():
                 if shortfall := part.shard.facts.shortfall():
                     warn_once(shortfall)
-        sources = []
         with meeting.fail_together():
-            for number, (name, part) in enumerate(self.inputs.parts.items()):
-                options = replace(self.options, lengths=self._lengths(name))
-                setup = SourceSetup(name, number, part.shard, agreed.sources[name], options, self.ledger_parts)
-                sources.append(Source(setup, start.sources[name], self.findings, meeting))
-        batches = self.options.batches
-        is_repeatable = all(source.order.block_rows for source in sources)
-        mixing = self.inputs.mixing(self.options.is_evaluation)
-        rules = batches.rules(mixing, width, for_any_ranks=is_repeatable, seed=sources[0].setup.own.seed)
-        return Scheduler(sources, rules, batches.batching(width), agreed.groups, start)
+            sources = [
+                self._source(meeting, number, name, own, start.sources[name])
+                for number, (name, own) in enumerate(agreed.sources.items())
+            ]
+        return Scheduler(sources, self.options.batches, self._mixing, agreed.groups, width, start)
+
+    @property
+    def _mixing(self) -> Mixing:
+        return self.inputs.mixing(self.options.is_evaluation)
+
+    def _source(self, meeting: Meeting, number: int, name: str, own: SourceOptions, at: SourcePosition) -> Source:
+        """This is the one place that asks whether a source is resumed."""
+        options = replace(self.options, lengths=self._lengths(name))
+        shard = self.inputs.parts[name].shard
+        facts = shard.facts
+        functions = Functions(name, facts, own, at, meeting.rank)
+        at = functions.what_still_holds(at)
+        shard.keep_envelopes(functions.has_envelopes)
+        order = choose_order(name, facts, functions.has_envelopes, own, options, meeting)
+        keys = RowKeys(functions.id_column, at.key_kind, own.legacy_rows)
+        excluded = keys.matcher(own.skip_rules.exclusion.lines_for(name), facts.rows_at)
+        trained = Trained(facts, keys, functions, at, self.ledger_parts, meeting)
+        catch_up = CatchUp(name, facts, trained, order.has_positions, meeting.rank)
+        if at.is_from_a_state:
+            catch_up = Resumed(
+                name, facts, trained, order.has_positions, own.id_column, at, self.ledger_parts, excluded, meeting
+            )
+        return Source(
+            name=name,
+            number=number,
+            own=own,
+            options=options,
+            passes=Passes(name, shard, order, own, options, trained.with_keys, at),
+            trained=trained,
+            catch_up=catch_up,
+            excluded=excluded,
+            findings=self.findings,
+            at=at,
+            meeting=meeting,
+        )
 
     def _lengths(self, source: str) -> Lengths:
         batches = self.options.batches
-        if self.inputs.mixing(self.options.is_evaluation).by == "tokens":
+        if self._mixing.by == "tokens":
             return partial(_naming_the_source, source, self.options.lengths)
         if batches.balance or batches.max_tokens:
             return self.options.lengths

@@ -1,4 +1,4 @@
-"""Where a stream stands, as plain values. `state.py` turns these into what is stored, and back."""
+"""Where a stream stands, as plain values. `resume/state.py` turns these into what is stored, and back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +8,20 @@ Buffer = bytes | memoryview
 NOT_FOLLOWED = "not followed"  # the keys are those of the rows that came out of Ray's steps, if it had any
 
 
+class BlockStart(NamedTuple):
+    """The first row of a block from `read_files`. By default it is the first of a pass."""
+
+    position: int = 0
+    mark: int = 0  # by which `read_files` finds it
+    line: int = 0  # in its file
+
+
 class SeekPoint(NamedTuple):
     """A row of a pass from which a resume can read, because every row before it has been trained."""
 
     position: int
-    mark: int  # by which `read_files` finds it
-    line: int  # in its file, to check that it was found
+    mark: int
+    line: int  # to check that it was found
     signature: str  # of the files, which must not have changed
 
 
@@ -41,10 +49,10 @@ class SourcePosition:
     id_column: str | None = None
     key_kind: str = ""  # that new rows get, as in `PassRecord`
     ray_steps: str = ""  # a hash of the steps in Ray Data that its rows were followed through, or `NOT_FOLLOWED`
-    filters: Sequence[str] = ()  # the hashes of those that its open passes have had. See `filters.py`
+    filters: Sequence[str] = ()  # the hashes of those that its open passes have had. See `resume/functions.py`
     files: str | None = None  # their signature, if they have one
     content: str | None = None  # a hash of what it is read from, in any order
-    is_tied: bool = False  # see `ray_steps.py`
+    is_tied: bool = False  # see there too
     first_read: int | None = None  # how often Ray had read the data set before pass 0. None if not known yet
     rows: int | None = None  # in the latest pass that was read to its end
     bad: Sequence[Sequence[int]] = ()  # pairs of a pass and its bad rows so far
@@ -58,6 +66,11 @@ class SourcePosition:
     @property
     def has_keys(self) -> bool:
         return any(len(record.keys) or record.ledger_parts for record in self.records.values())
+
+    @property
+    def is_from_a_state(self) -> bool:
+        """Whether it says more than one epoch hands on to the next."""
+        return bool(self.records or self.untraced or self.held or len(self.pieces) or self.content or self.files)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +86,16 @@ class StoredPlan:
     carried: int = 0  # how many of the bundles are the carry
     grouped: int = 0
     begun: int = 0
-    longest: int = 0  # the length of the longest row of an update that has begun. If none has, the backlog's `widest`
+    longest: int = 0  # one of the two numbers below. A state has room for one, and never needs both
     ended: bool = False
+
+    @property
+    def longest_in_update(self) -> int:
+        return self.longest if self.begun else 0
+
+    @property
+    def widest(self) -> int:
+        return 0 if self.begun else self.longest
 
 
 @dataclass(frozen=True, kw_only=True)

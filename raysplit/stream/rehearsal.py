@@ -47,8 +47,7 @@ def rehearse(inputs: Inputs, options: Options, width: int) -> Iterator[Rehearsed
             if planned.schedule.is_last:
                 return
     finally:
-        for source in scheduler.sources:
-            source.close()
+        scheduler.close()
 
 
 def _stats(schedule: Schedule, scheduler: Scheduler, options: Options) -> Stats:

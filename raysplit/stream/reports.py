@@ -18,12 +18,12 @@ class Report(NamedTuple):
     used: int = 0  # how many of those have been prepared
     row_bytes: int = 1
     lacking: int = 0  # rows that its shuffle buffer is short of
-    unsettled: int = 0  # tables with rows that may have been trained before the resume
+    set_aside: int = 0  # tables with rows that may have been trained before a resume
     read_pass: int = 0  # where its next row will stand
     read_place: int = 0
     prepared_pass: int = 0  # where its first row stands that has not been prepared
     prepared_place: int = 0
-    has_stranger: int = 0  # a row that was not trained stands at a position that was
+    has_moved: int = 0  # after a resume, a row that was not trained stands at a position that was
     is_irregular: int = 0  # a block did not have the size that it should
     notes: int = 0  # on the rows that it has just prepared
     pool_units: int = 0  # what batches count of the rows that it holds
@@ -53,6 +53,11 @@ class Reports:
     def is_over(self) -> bool:
         """Whether every rank has prepared the last of its rows."""
         return bool(self.by_rank.has_prepared_all.all())
+
+    @property
+    def has_first_block(self) -> bool:
+        """Whether the read has given its first block, which goes to rank 0, or has none."""
+        return bool(self.by_rank.pulled[0] or self.by_rank.has_pulled_all[0])
 
     @property
     def read_to(self) -> Frontier:

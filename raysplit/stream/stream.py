@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
@@ -28,14 +28,8 @@ from raysplit.stream.position import Position, SourcePosition
 from raysplit.stream.resume import settings, state
 from raysplit.stream.resume.ledger_parts import LedgerParts
 from raysplit.stream.schedule.scheduler import Scheduler
+from raysplit.stream.source.size import SourceSize
 from raysplit.stream.stats import Stats, WaitWatch
-
-
-class RowsRead(NamedTuple):
-    """How large a source has turned out to be."""
-
-    rows: int
-    is_all: bool  # a whole pass has been read
 
 
 class Stream:
@@ -99,7 +93,7 @@ class Stream:
         if not self.has_one_order or not all(each.is_repeatable for each in self.facts):
             return False
         is_unseeded = any(each.is_unseeded for each in self.sources.values())
-        has_lost_order = self._epoch is not None and not all(each.is_in_order for each in self._epoch.sources)
+        has_lost_order = self._epoch is not None and not all(each.catch_up.is_in_order for each in self._epoch.sources)
         return not (is_unseeded or has_lost_order)
 
     def __iter__(self) -> Iterator[Any]:
@@ -185,14 +179,20 @@ class Stream:
         """Collective, the first time. Whether all rows are placed by their positions."""
         return all(each.block_rows for each in self.facts) and self.options.keeps_order
 
-    def count_in_footers(self, source: str) -> tuple[int | None, bool]:
-        """Collective. Returns a source's rows by Parquet's footers, and whether that is exact. It takes seconds."""
-        return self._inputs.parts[source].shard.count_in_footers(self._at("reading the files' row counts"))
+    def sizes(self, footers: bool) -> dict[str, SourceSize]:
+        """Collective. Returns each source's size before it is read. Asking Parquet's `footers` takes seconds."""
+        sizes = {}
+        for (name, part), facts in zip(self._inputs.parts.items(), self.facts, strict=True):
+            size = SourceSize(facts, part.options.expected_rows)
+            if footers and not size.at_the_start:
+                size.at_the_start, size.is_exact = part.shard.count_in_footers(
+                    self._at("reading the files' row counts")
+                )
+            sizes[name] = size
+        return sizes
 
-    def rows_read(self) -> list[RowsRead]:
-        """Returns how large each source has turned out to be so far."""
-        passes = [source.passes for source in self._latest_epoch().sources]
-        return [RowsRead(each.rows or each.pulled, is_all=bool(each.rows)) for each in passes]
+    def sizes_as_read(self) -> list[SourceSize]:
+        return [source.size for source in self._latest_epoch().sources]
 
     def forecast(self, expected: Sequence[int | None], epochs: int) -> list[float] | None:
         """Returns the rows or packs left in this epoch, and those of some of the `epochs` after it. None if unknown.
@@ -333,7 +333,7 @@ class Stream:
         self._absent = {name: each for name, each in start.sources.items() if name not in self._inputs.parts}
         opening = Opening(self._inputs, self.options, self._findings, self._ledger_parts)
         scheduler = opening.scheduler(meeting, agreed, start, agreed.groups.width)
-        if self._inputs.mix:
+        if scheduler.outlasts_epochs:
             self._mix_scheduler = scheduler
         return scheduler
 
@@ -351,8 +351,7 @@ class Stream:
 
     def _close_mix(self) -> None:
         if self._mix_scheduler:
-            for source in self._mix_scheduler.sources:
-                source.close()
+            self._mix_scheduler.close()
 
     def _seek(self, position: Position) -> None:
         self._stop_iterating()

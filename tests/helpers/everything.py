@@ -173,7 +173,7 @@ def run_ranks(job, ranks, state, dropped=None):
 
     with pytest.MonkeyPatch.context() as patch:
         is_kept = job.keeps_sources or min(job.sizes) < 10
-        for name, value in (SMALL | ({} if is_kept else {"stream.read.keeping.SMALL_BYTES": 0})).items():
+        for name, value in (SMALL | ({} if is_kept else {"stream.source.passes.SMALL_BYTES": 0})).items():
             patch.setattr(f"raysplit.{name}", value)
         results = each(rank_main, shared_comms(ranks.width * ranks.group))
     for error in (result for result in results if isinstance(result, Exception)):

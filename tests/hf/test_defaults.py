@@ -64,7 +64,7 @@ def test_a_stream_that_nothing_shuffles_is_shuffled_by_data_seed(tmp_path, sourc
 
 
 def test_sorted_tables_of_many_buffers_are_shuffled_throughout_and_resume(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("raysplit.stream.read.shard._BUFFER_ROWS", 100)
+    monkeypatch.setattr("raysplit.stream.source.shard._BUFFER_ROWS", 100)
     rows = [{"input_ids": [n // 10] * 2, "n": n if n < 5000 else float(n)} for n in range(10_000)]
     tables = [pa.Table.from_pylist(rows[start : start + 333]) for start in range(0, len(rows), 333)]
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import raysplit
 from raysplit.files import pieces
-from raysplit.stream.resume import turnout
+from raysplit.stream.resume import resumed
 from raysplit.stream.resume.keys import RowKeys
 from tests.helpers import threads, values
 from tests.helpers.places import SAMPLES
@@ -128,7 +128,7 @@ def noisy(count, share=1.0):
 
 @pytest.mark.parametrize(("count", "share"), [(80, 1), (80, 0.7), (60_000, 1)])
 def test_a_random_step_stops_the_resume_before_its_first_batch(monkeypatch, count, share):
-    monkeypatch.setattr(turnout, "MOST_HELD_BYTES", 1 << 16)
+    monkeypatch.setattr(resumed, "MOST_HELD_BYTES", 1 << 16)
     shard_of = noisy(count, share)
     _, state, _ = leg(shard_of, 2, stop=8, batch_size=4)
     with pytest.raises(raysplit.RaysplitError, match="of the 64 rows that were trained before the resume.*id_column"):

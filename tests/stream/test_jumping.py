@@ -10,8 +10,8 @@ import raysplit
 from raysplit.files import pieces
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
-from raysplit.stream.read import keeping
-from raysplit.stream.resume import pass_ledger, progress, seek
+from raysplit.stream.resume import resumed, seek
+from raysplit.stream.source import passes
 from tests.helpers import threads
 from tests.helpers.records import file_shard, write_lines
 from tests.helpers.streams import make_stream
@@ -35,7 +35,7 @@ def path(tmp_path, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """The pieces of files that are read, and the ledgers that are opened."""
-    counts, read, open_ledger = Counter(), pieces.PieceReader.tables, pass_ledger.open_ledger
+    counts, read, open_ledger = Counter(), pieces.PieceReader.tables, resumed.open_ledger
 
     def reading(reader, piece):
         counts["pieces"] += 1
@@ -46,7 +46,7 @@ def reads(monkeypatch):
         return open_ledger(id_column, record)
 
     monkeypatch.setattr(pieces.PieceReader, "tables", reading)
-    monkeypatch.setattr(pass_ledger, "open_ledger", opening)
+    monkeypatch.setattr(resumed, "open_ledger", opening)
     return counts
 
 
@@ -88,7 +88,7 @@ def test_two_resumes_read_only_what_is_left_and_train_as_the_unbroken_run(path, 
 def test_a_file_that_has_changed_is_read_whole_and_the_user_hears_how_far_that_has_got(
     path, reads, monkeypatch, caplog
 ):
-    monkeypatch.setattr(progress, "INTERVAL_S", 0)
+    monkeypatch.setattr(resumed, "PROGRESS_INTERVAL_S", 0)
     first, state, _ = leg(of(path), 2, stop=100)
     second, state, _ = leg(of(path), 2, state, stop=100)
     write_lines(path, rows := [{"input_ids": [999]}, *ROWS[::-1]])
@@ -115,7 +115,7 @@ def test_a_change_that_keeps_the_size_and_the_date_loses_nothing(path):
 
 
 def test_each_source_of_a_mix_skips_its_own_part(path, tmp_path, reads, monkeypatch):
-    for module in (seek, keeping):
+    for module in (seek, passes):
         monkeypatch.setattr(module, "SMALL_BYTES", 1 << 16)
     paths = {
         "a": path,
@@ -152,7 +152,7 @@ def test_a_filter_that_has_narrowed_repeats_nothing(path):
 
 
 def test_a_resume_between_two_passes_of_a_source_misses_nothing(path, tmp_path, monkeypatch, caplog):
-    for module in (seek, keeping):
+    for module in (seek, passes):
         monkeypatch.setattr(module, "SMALL_BYTES", 0)
     paths = {"a": write_lines(tmp_path / "a.jsonl", ROWS[:300]), "b": write_lines(tmp_path / "b.jsonl", ROWS[:70])}
 

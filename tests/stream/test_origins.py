@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import raysplit
-from raysplit.stream.read import shuffle
+from raysplit.stream.prepare import chunks
 from tests.helpers.records import file_shard, line_numbers, write_lines
 from tests.helpers.threads import documents, run
 
@@ -105,7 +105,7 @@ def test_a_loop_has_the_same_updates_whatever_its_steps_multiple_of(tmp_path, ba
 
 
 def test_a_shuffle_buffer_holds_fewer_rows_when_they_are_large(monkeypatch):
-    monkeypatch.setattr(shuffle, "BUFFER_BYTES", 50_000)
+    monkeypatch.setattr(chunks, "BUFFER_BYTES", 50_000)
     pulled = []
 
     class Blocks:

@@ -7,7 +7,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raysplit.stream.read.shuffle import ShuffleBuffer
+from raysplit.stream.prepare.chunks import ShuffleBuffer
 
 
 @given(sizes=st.lists(st.integers(0, 40), max_size=8), size=st.integers(0, 30))

@@ -12,8 +12,8 @@ from raysplit.plan import deal
 from raysplit.stream.inputs import Inputs, Part
 from raysplit.stream.mix import Mix
 from raysplit.stream.options import Balance, Options, SourceOptions
-from raysplit.stream.read.shard import ShardInput
 from raysplit.stream.rehearsal import RehearsedRound, rehearse
+from raysplit.stream.source.shard import ShardInput
 from raysplit.stream.stats import SourceStats, Stats
 
 # For each way to plan: the strategies that it stands for, and whether each deals by cost.

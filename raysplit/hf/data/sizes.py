@@ -9,12 +9,6 @@ from raysplit.stream.stream import Stream
 _MOST_ERROR = 0.1
 
 
-class SourceSize(NamedTuple):
-    rows: int | None
-    is_counted: bool  # and not estimated
-    corrects_itself: bool  # as its files are read
-
-
 class Misjudged(NamedTuple):
     """A source that has turned out to have another number of rows than it was taken to have."""
 
@@ -35,44 +29,33 @@ class Size:
     def __init__(self, stream: Stream, footers: bool) -> None:
         """Collective. `footers` allows the seconds that it takes to count Parquet rows."""
         self._stream = stream
-        self._sources = _source_sizes(stream, footers)
-        self.by_source = [each.rows for each in self._sources.values()]
-        is_mixed = stream.batches.is_mixed
-        self.rows = _rows_of_a_mix(stream.mixing, self.by_source) if is_mixed else self.by_source[0]
-        self.is_counted = not is_mixed and self._sources[""].is_counted
+        self._sources = stream.sizes(footers)
+        self.by_source = [each.at_the_start for each in self._sources.values()]
+        self.rows = _rows_of_an_epoch(stream.mixing, self.by_source)
+        self.is_counted = not stream.batches.is_mixed and self._sources[""].is_exact
 
     @property
     def uncounted(self) -> str | None:
         """Names the data whose rows keep the epoch's from being known."""
         if self.rows is not None:
             return None
-        name = next(name for name, each in self._sources.items() if not each.rows)
+        name = next(name for name, each in self._sources.items() if not each.at_the_start)
         return f"the source {name!r}" if name else "the training set"
 
     def errors(self) -> Iterator[Misjudged]:
         """Gives each source whose size has turned out wrong, and that does not correct it by itself."""
-        for (name, size), read in zip(self._sources.items(), self._stream.rows_read(), strict=True):
-            if not size.rows or not read.rows or size.corrects_itself:
+        for (name, size), read in zip(self._sources.items(), self._stream.sizes_as_read(), strict=True):
+            expected = size.at_the_start
+            found = read.counted or read.pulled
+            if not expected or not found or size.corrects_itself:
                 continue
-            is_larger = read.rows * (1 - _MOST_ERROR) > size.rows
-            is_smaller = read.is_all and read.rows * (1 + _MOST_ERROR) < size.rows
+            is_larger = found * (1 - _MOST_ERROR) > expected
+            is_smaller = read.counted and found * (1 + _MOST_ERROR) < expected
             if is_larger or is_smaller:
-                yield Misjudged(name, size.rows, read.rows, is_counted=read.is_all)
+                yield Misjudged(name, expected, found, is_counted=bool(read.counted))
 
 
-def _source_sizes(stream: Stream, footers: bool) -> dict[str, SourceSize]:
-    sizes = {}
-    for (name, options), facts in zip(stream.sources.items(), stream.facts, strict=True):
-        rows = facts.rows or options.expected_rows or facts.estimate
-        is_counted = facts.rows is not None
-        if footers and not rows:
-            rows, is_counted = stream.count_in_footers(name)
-        corrects_itself = facts.has_shares and not options.expected_rows
-        sizes[name] = SourceSize(rows, is_counted, corrects_itself)
-    return sizes
-
-
-def _rows_of_a_mix(mixing: Mixing, sizes: list[int | None]) -> int | None:
+def _rows_of_an_epoch(mixing: Mixing, sizes: list[int | None]) -> int | None:
     weights = mixing.weights_at(0)
     is_used = (weights > 0) | mixing.come_later(0)
     if any(used and not size for size, used in zip(sizes, is_used, strict=True)):

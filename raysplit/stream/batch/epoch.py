@@ -84,9 +84,8 @@ class Epoch:
         self._pulse.helper = None
         self._pulse.loops -= 1
         maker.close()
-        if not self._options.batches.is_mixed:  # a mix's sources go on into the next epoch
-            for source in self.sources:
-                source.close()
+        if not self._scheduler.outlasts_epochs:
+            self._scheduler.close()
 
     def _next_round(self, watch: WaitWatch) -> tuple[Schedule, Delivery]:
         self._stats.after(self._round_steps)

@@ -16,8 +16,8 @@ from raysplit.record.origins import origins_of
 from raysplit.stream.batch.step import Step
 from raysplit.stream.notes.left_out import LeftOutRows
 from raysplit.stream.options import Options
-from raysplit.stream.read.pool import Pool
-from raysplit.stream.read.source import Source
+from raysplit.stream.source.pool import Pool
+from raysplit.stream.source.source import Source
 from raysplit.stream.stats import SourceStats, Stats
 
 
@@ -98,7 +98,7 @@ class EpochStats:
 
     def _of_items(self, schedule: Schedule, start: int, stop: int) -> Stats:
         batches = self._options.batches
-        if not (batches.is_mixed or batches.packing or self._sources[0].setup.own.transform):
+        if not (batches.is_mixed or batches.packing or self._sources[0].own.transform):
             return Stats()
         steps, ranks = schedule.assignment
         is_among = (steps >= start) & (steps < stop)

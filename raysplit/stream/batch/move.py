@@ -13,7 +13,7 @@ from raysplit.dist.groups import Groups
 from raysplit.dist.meeting import Meeting
 from raysplit.plan.items import are_firsts
 from raysplit.plan.schedule import UNIT, Schedule
-from raysplit.stream.read.pool import Pool
+from raysplit.stream.source.pool import Pool
 
 
 class Delivery(NamedTuple):

@@ -1,24 +1,25 @@
 """Giving rows their keys. A row's key says what it is: it is its id, or else a hash of its values."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from raysplit.arrow import columns
-from raysplit.arrow.columns import FILE, FILE_KEY, ID, ID_TEXT, KEY, PASS, POSITION, RECORD
+from raysplit.arrow import columns, fingerprint
+from raysplit.arrow.columns import FILE_KEY, ID, ID_TEXT, KEY, PASS, POSITION, RECORD
+from raysplit.errors import InputError
 from raysplit.files.rows import expanded
-from raysplit.files.spelling import keys_by_value
+from raysplit.files.spelling import keys_by_value, with_texts
 from raysplit.legacy import row_keys
 from raysplit.record import origins
 from raysplit.record.exclusion import Line, Matcher, RowsAt
 from raysplit.record.notes import sift
-from raysplit.stream.resume.added_keys import refuse_rows_that_gained_keys
 from raysplit.stream.resume.ledger import Ledger, are_of_bad_rows, as_of_bad_rows, open_ledger
 
 _ADDED_BY_THE_STREAM = (KEY, PASS, POSITION, ID, ID_TEXT)
+Without = Iterator[tuple[list[str], np.ndarray]]  # some names, and the keys that the rows would have without them
 
 
 @dataclass(frozen=True)
@@ -49,23 +50,18 @@ class RowKeys:
 
     def as_recorded(self, table: pa.Table, stored: Ledger, kind: str, has_positions: bool) -> np.ndarray:
         """Returns the keys by which a `stored` ledger with this `kind` of keys would know these rows."""
-        if not (kind or self.kind):
-            return self._with_lines_of_bad_rows(table, stored)
-        known_by = self._known_by(table)
-        return row_keys.as_recorded(table, known_by, stored, kind, has_positions, self.legacy_rows)
-
-    def _with_lines_of_bad_rows(self, table: pa.Table, stored: Ledger) -> np.ndarray:
-        """Up to state version 4, a row whose id could not be read was known by its file and its line too."""
+        if kind or self.kind:
+            return row_keys.as_recorded(table, self._known_by(table), stored, kind, has_positions, self.legacy_rows)
         keys = table[KEY].to_numpy().copy()
         if self.id_column is not None and len(bad := np.flatnonzero(are_of_bad_rows(keys))):
-            old = keys_by_value(_without_folders(columns.without(table, _ADDED_BY_THE_STREAM).take(bad)))
-            keys[bad] = np.where(stored.find(old)[0], old, keys[bad])
+            old = row_keys.of_rows_with_no_id(columns.without(table, _ADDED_BY_THE_STREAM).take(bad))
+            keys[bad] = stored.first_known([(old, True)], keys[bad])
         return keys
 
     def check_are_new(self, table: pa.Table, stored: Ledger) -> None:
         """Raises if rows whose keys the ledger lacks are trained ones with a column more."""
         if len(table) and self.id_column is None and FILE_KEY not in table.column_names:
-            refuse_rows_that_gained_keys(self._known_by(table), table[KEY].to_numpy(), stored)
+            _refuse_rows_that_gained_keys(self._known_by(table), table[KEY].to_numpy(), stored)
 
     def matcher(self, lines: Sequence[Line], rows_at: RowsAt | None) -> Matcher:
         """Returns what finds the rows of these lines of `exclude`, whichever kind of key the lines have."""
@@ -97,9 +93,40 @@ class RowKeys:
         return row_keys.by_text(rows) if self.kind else keys_by_value(rows)
 
 
-def _without_folders(rows: pa.Table) -> pa.Table:
-    """Returns the rows with only the names of their files, so that data that has moved keeps its keys."""
-    if FILE not in rows.column_names:
-        return rows
-    names = pc.replace_substring_regex(rows[FILE], "^.*/", "")
-    return rows.set_column(rows.column_names.index(FILE), FILE, names)
+def _refuse_rows_that_gained_keys(rows: pa.Table, keys: np.ndarray, stored: Ledger) -> None:
+    """By their values alone they would pass for new. `rows` have only the columns that their `keys` are made of."""
+    for names, smaller in _of_records(rows) if RECORD in rows.column_names else _of_columns(rows, keys):
+        if (stored.find(smaller)[0] & (smaller != keys)).any():
+            raise InputError(
+                f"Rows that were trained before the resume have gained {' and '.join(map(repr, names))}, and would "
+                "be trained twice. Take that out until this epoch is over, or start the epoch again with "
+                "ignore_data_skip=True. A run with id_column can follow its rows through such edits."
+            )
+
+
+def _suspects(has: dict[str, np.ndarray]) -> list[list[str]]:
+    """Returns each name by itself, and together those that some rows lack."""
+    rare = [name for name, by_row in has.items() if not by_row.all()]
+    return [[name] for name in has] + ([rare] if len(rare) > 1 else [])
+
+
+def _of_columns(rows: pa.Table, keys: np.ndarray) -> Without:
+    parts = {name: fingerprint.field_codes(name, columns.whole(rows[name])) for name in rows.column_names}
+    for names in _suspects({name: part != 0 for name, part in parts.items()}):
+        yield names, keys - np.sum([parts[name] for name in names], axis=0, dtype=np.uint64)
+
+
+def _of_records(rows: pa.Table) -> Without:
+    records = list(map(_parsed, columns.whole(rows[RECORD]).field(0).to_pylist()))
+    has = {name: np.array([name in each for each in records]) for name in columns.names_of_all(records)}
+    for names in _suspects(has):
+        texts = [json.dumps({name: value for name, value in each.items() if name not in names}) for each in records]
+        yield names, keys_by_value(with_texts(rows, texts))
+
+
+def _parsed(text: str | None) -> dict:
+    try:
+        record = json.loads(text or "")
+    except (ValueError, RecursionError):  # it will be found bad
+        return {}
+    return record if isinstance(record, dict) else {}

@@ -7,6 +7,7 @@ that a rank commits.
 import array
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +38,7 @@ class Ledger(ABC):
         """
 
     @abstractmethod
-    def claim(self, tickets: np.ndarray) -> np.ndarray:
+    def claim(self, entries: np.ndarray) -> np.ndarray:
         """Which of these recorded rows to skip. The rest are copies beyond the recorded count."""
 
     @abstractmethod
@@ -54,6 +55,11 @@ class Ledger(ABC):
     @abstractmethod
     def merge(self, shares: Sequence[Buffer]) -> Buffer:
         """The earlier record and every rank's share, as the next resume's earlier record."""
+
+    def first_known(self, choices: Sequence[tuple[np.ndarray, Any]], otherwise: np.ndarray) -> np.ndarray:
+        """Each choice has a key for every row, and a mask of the rows that may have it. Returns the first recorded."""
+        are_known = [self.find(keys)[0] & may_be for keys, may_be in choices]
+        return np.select(are_known, [keys for keys, _ in choices], otherwise)
 
 
 class FingerprintLedger(Ledger):
@@ -88,8 +94,8 @@ class FingerprintLedger(Ledger):
     def _at(self, places: np.ndarray) -> np.ndarray:
         return self._record.take(places, mode="clip")
 
-    def claim(self, tickets: np.ndarray) -> np.ndarray:
-        first = tickets.view(np.int64)
+    def claim(self, entries: np.ndarray) -> np.ndarray:
+        first = entries.view(np.int64)
         copies = self._claims[first].astype(np.int64)
         if len(repeats := np.flatnonzero(np.diff(ordered := np.sort(first)) == 0)):
             among = np.flatnonzero(np.isin(first, ordered[repeats]))
@@ -185,13 +191,13 @@ class IdLedger(Ledger):
         recorded = are_in(self._record, keys)
         return recorded, keys[recorded]
 
-    def claim(self, tickets: np.ndarray) -> np.ndarray:
-        is_bad = are_of_bad_rows(tickets)
-        self._claims.add(tickets[~is_bad])
-        newly_bad = set(tickets[is_bad].tolist()) - self._claimed_bad_rows
+    def claim(self, entries: np.ndarray) -> np.ndarray:
+        is_bad = are_of_bad_rows(entries)
+        self._claims.add(entries[~is_bad])
+        newly_bad = set(entries[is_bad].tolist()) - self._claimed_bad_rows
         self._claimed_bad_rows |= newly_bad
         self.claimed += int(np.count_nonzero(~is_bad)) + len(newly_bad)
-        return np.ones(len(tickets), bool)
+        return np.ones(len(entries), bool)
 
     def commit(self, keys: np.ndarray) -> None:
         self._committed.add(keys)
@@ -255,8 +261,7 @@ def read_bitmap(stored: Buffer) -> BitMap64:
 
 def are_in(bitmap: BitMap64, numbers: np.ndarray) -> np.ndarray:
     """Returns a mask of the numbers that the bitmap holds."""
-    common = (as_bitmap(numbers) & bitmap).to_array()
-    return np.isin(numbers, np.array(common, numbers.dtype))
+    return np.isin(numbers, _common(as_bitmap(numbers), bitmap).view(numbers.dtype))
 
 
 def _describe(key: int) -> str:

@@ -5,7 +5,7 @@ A state holds plain values and one byte tensor, so that it loads without pickle.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ import pyarrow as pa
 import torch
 import xxhash
 
-from raysplit.arrow import objects
+from raysplit.arrow import join, objects
 from raysplit.arrow.canonical import canonical
 from raysplit.arrow.columns import EMPTY, ITEM_FIELD
 from raysplit.arrow.units import to_bytes
+from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.legacy import stream_state
 from raysplit.plan.backlog import TALLY, Rules
@@ -248,6 +249,11 @@ def read_table(data: Buffer) -> pa.Table:
         raise InputError(f"The stream's state holds a column that would have to be unpickled. {_START_OVER}") from error
     except (pa.ArrowException, KeyError) as error:
         raise InputError(_DAMAGED) from error
+
+
+def own_part(by_rank: Sequence[Buffer], meeting: Meeting) -> pa.Table:
+    """Returns this rank's share of rows that were stored by rank. With as many ranks, it is what this one held."""
+    return join.concat([read_table(each) for each in by_rank[meeting.rank :: meeting.world]])
 
 
 def _without_bytes(value: Any, parts: list[Buffer]) -> Any:

@@ -58,7 +58,7 @@ def first_backlog(start: Position, sources: Sequence[SourcePosition], rules: Rul
         counter=start.counter,
         epoch=start.epoch,
         has_steps=start.step > 0,
-        widest=plan.longest if plan and not plan.begun else 0,
+        widest=plan.widest if plan else 0,
     )
 
 

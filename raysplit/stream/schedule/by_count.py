@@ -19,12 +19,12 @@ from raysplit.plan.items import NO_ITEMS, ROW, STARTS_BLOCK, Bundles, joined
 from raysplit.plan.order import Frontier
 from raysplit.plan.schedule import UNIT, Schedule
 from raysplit.plan.updates import Updates
-from raysplit.stream.options import ROUND_BYTES
+from raysplit.stream.options import ROUND_BYTES, BatchOptions
 from raysplit.stream.position import StoredPlan
-from raysplit.stream.read.source import Source
 from raysplit.stream.reports import Reports
 from raysplit.stream.schedule.planning import Attempt, ReadMore
 from raysplit.stream.schedule.reading import Wanted
+from raysplit.stream.source.source import Source
 
 _BALANCED_AT_ONCE = 1 << 14  # rows over all ranks, so that what a rank gathers does not grow with their number
 
@@ -72,9 +72,12 @@ class CountRound(NamedTuple):
 
 
 class CountPlanning:
-    def __init__(self, source: Source, rules: Rules, batching: Batching, groups: Groups) -> None:
+    is_repeatable = False
+
+    def __init__(self, source: Source, rules: Rules, batches: BatchOptions, batching: Batching, groups: Groups) -> None:
         self._source = source
         self._rules = rules
+        self._batches = batches
         self._batching = batching
         self._groups = groups
         self._reports: Reports | None = None  # that no round has been planned from yet
@@ -82,7 +85,7 @@ class CountPlanning:
     def wanted(self, backlog: Backlog, short: Sequence[int]) -> Wanted:
         rows = self._source.round_rows
         if self._batching.deals_by_length:
-            fewest = self._source.setup.options.batches.update_rows
+            fewest = self._batches.update_rows
             rows = max(fewest, min(rows, _BALANCED_AT_ONCE // self._groups.world))
         return Wanted({self._source: rows}, ROUND_BYTES)
 
@@ -109,7 +112,7 @@ class CountPlanning:
 
     def _prepared_to(self, backlog: Backlog) -> int:
         if self._source.frontier.of_pass > backlog.epoch:
-            return (self._source.passes.rows or 0) * ROW
+            return (self._source.size.counted or 0) * ROW
         return self._source.frontier.place
 
     def _own_schedule(self, plan: RoundPlan, rank: int, step: int) -> Schedule:
@@ -117,7 +120,7 @@ class CountPlanning:
         items = self._source.pool.items
         assignment, turns = plan.route(rank, self._groups.leaders)
         order = turns * UNIT
-        if self._source.setup.options.batches.whole_blocks:
+        if self._batches.whole_blocks:
             rows = _rows_of_blocks(items, int(plan.opens[rank]))[: len(turns)]
             assignment = Assignment(assignment.step.repeat(rows), assignment.rank.repeat(rows))
             order = columns.ranges(order, rows)
@@ -156,7 +159,7 @@ class CountPlanning:
         return backlog
 
     def size_of(self, source: Source, backlog: Backlog, expected: int | None) -> int | None:
-        size = source.passes.rows or source.passes.estimated_rows(source.passes.pulled) or expected
+        size = source.size.counted or source.size.estimate(source.size.pulled) or expected
         return size and max(size, self._prepared_to(backlog) // ROW)
 
 

@@ -18,10 +18,10 @@ from raysplit.plan.order import Frontier
 from raysplit.plan.schedule import Schedule
 from raysplit.plan.updates import Updates
 from raysplit.stream.position import StoredPlan
-from raysplit.stream.read.source import Source
 from raysplit.stream.resume import stored_plan
 from raysplit.stream.schedule.planning import Attempt, ReadMore
 from raysplit.stream.schedule.reading import ReadAhead, Wanted
+from raysplit.stream.source.source import Source
 
 
 class ItemRound(NamedTuple):
@@ -55,7 +55,7 @@ class ItemRound(NamedTuple):
 
 
 class _ByItems(ABC):
-    """What the two kinds share."""
+    """Every rank takes in all items, puts each source's in their order, and runs the planner on them."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class _ByItems(ABC):
     def take_in(self, backlog: Backlog, meeting: Meeting, before: Mapping[Source, Frontier]) -> Backlog:
         gathered, _ = meeting.gather_records(joined([source.take_new_items() for source in before]))
         for source, frontier in before.items():
-            number = source.setup.number
+            number = source.number
             arrived = gathered.compress(gathered["source"] == number) if len(before) > 1 else gathered
             self._read_ahead.note_arrivals(number, arrived)
             items = self._in_their_order(source, source.placed(arrived, frontier))
@@ -99,13 +99,16 @@ class _ByItems(ABC):
 
     def _in_their_order(self, source: Source, arrived: np.ndarray) -> np.ndarray:
         """Returns those of the source's items whose order no later row can change."""
-        passes = source.passes
-        arrivals = self._arrivals[source.setup.number]
+        arrivals = self._arrivals[source.number]
         items, has_moved = arrivals.settle(
-            arrived, source.new_items.gathered_to, passes.rows or 0, passes.kept_from, source.is_in_order
+            arrived,
+            source.new_items.gathered_to,
+            source.size.counted or 0,
+            source.passes.kept_from,
+            source.catch_up.is_in_order,
         )
         if has_moved:
-            source.lose_order()
+            source.catch_up.lose_order()
         return items
 
     def plan(self, backlog: Backlog, meeting: Meeting, step: int) -> Attempt:
@@ -131,7 +134,7 @@ class _ByItems(ABC):
         """Collective. Takes up a stored plan whose rows should all have come by now."""
         taken_up = stored_plan.taken_up(backlog, self._rules, stored, known_by)
         if taken_up is None:
-            self._sources[0].lose_order()
+            self._sources[0].catch_up.lose_order()
             return backlog
         if not stored.ended:
             return taken_up
@@ -142,12 +145,14 @@ class _ByItems(ABC):
             taken_up = read_more(taken_up, [short])
 
     def _size(self, source: Source, backlog: Backlog, counted: int | None, expected: int | None) -> int | None:
-        trained = int(backlog.tally["shuffled_place"][source.setup.number]) // ROW
-        return counted or source.passes.estimated_rows(trained) or expected
+        trained = int(backlog.tally["shuffled_place"][source.number]) // ROW
+        return counted or source.size.estimate(trained) or expected
 
 
 class RepeatablePlanning(_ByItems):
     """For sources that all have positions. Nothing in a plan depends on where its rows are, or on how far was read."""
+
+    is_repeatable = True
 
     def _owners(self, items: np.ndarray) -> None:
         return None
@@ -165,7 +170,7 @@ class RepeatablePlanning(_ByItems):
     def take_up(self, backlog: Backlog, stored: StoredPlan, read_more: ReadMore) -> Backlog:
         stored = self._without_excluded(stored)
         items = stored_plan.bundles_of(stored).items
-        while all(source.is_in_order for source in self._sources):
+        while all(source.catch_up.is_in_order for source in self._sources):
             if not (short := self._not_read_up_to(items)):
                 return self._going_on(backlog, stored, ("pass", "key", "total", "place"), read_more)
             backlog = read_more(backlog, short)
@@ -181,12 +186,14 @@ class RepeatablePlanning(_ByItems):
 
     def size_of(self, source: Source, backlog: Backlog, expected: int | None) -> int | None:
         # The true size counts only once a whole pass has been trained: how early it was read must not show.
-        is_known = backlog.tally["pass"][source.setup.number] > 0
-        return self._size(source, backlog, source.passes.rows if is_known else None, expected)
+        is_known = backlog.tally["pass"][source.number] > 0
+        return self._size(source, backlog, source.size.counted if is_known else None, expected)
 
 
 class ArrivalPlanning(_ByItems):
     """For rows that come in any order. They stay on the rank that has them where they can."""
+
+    is_repeatable = False
 
     def _owners(self, items: np.ndarray) -> np.ndarray:
         return self._groups.dp_rank_of[items["slot"] % self._groups.world]
@@ -216,4 +223,4 @@ class ArrivalPlanning(_ByItems):
         return backlog
 
     def size_of(self, source: Source, backlog: Backlog, expected: int | None) -> int | None:
-        return self._size(source, backlog, source.passes.rows, expected)
+        return self._size(source, backlog, source.size.counted, expected)

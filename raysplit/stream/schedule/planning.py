@@ -12,8 +12,8 @@ from raysplit.plan.backlog import Backlog
 from raysplit.plan.order import Frontier
 from raysplit.plan.schedule import Schedule
 from raysplit.stream.position import StoredPlan
-from raysplit.stream.read.source import Source
 from raysplit.stream.schedule.reading import Wanted
+from raysplit.stream.source.source import Source
 
 ReadMore = Callable[[Backlog, Sequence[int]], Backlog]  # collective. Reads the sources with these numbers
 
@@ -38,6 +38,8 @@ class Attempt(NamedTuple):
 
 
 class Planning(Protocol):
+    is_repeatable: bool  # a plan is the same whenever it is made, and on any number of ranks
+
     def wanted(self, backlog: Backlog, short: Sequence[int]) -> Wanted:
         """Returns what to read next. The sources that are `short` must be among it."""
 

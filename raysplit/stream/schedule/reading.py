@@ -12,9 +12,9 @@ from raysplit.errors import RaysplitError, name_ranks
 from raysplit.plan import planner
 from raysplit.plan.backlog import Backlog, Rules
 from raysplit.stream.options import ROUND_BYTES
-from raysplit.stream.read.new_items import GATHERED_ROWS
-from raysplit.stream.read.source import Source
 from raysplit.stream.reports import Report, Reports
+from raysplit.stream.source.pool import GATHERED_ROWS
+from raysplit.stream.source.source import Source
 
 _PATIENCE_MS = 2000
 _MOST_IDLE_READS = 1000
@@ -42,7 +42,7 @@ class JointReads:
     def read(self, wanted: Wanted) -> None:
         """Collective. A source that is in doubt after a resume is read on until it no longer is."""
         self._read_once(wanted)
-        while doubted := [source for source in wanted.rows if source.passes.is_in_doubt]:
+        while doubted := [source for source in wanted.rows if source.catch_up.is_in_doubt]:
             self._read_once(Wanted(dict.fromkeys(doubted, _ROWS_AHEAD), wanted.size))
 
     def _read_once(self, wanted: Wanted) -> None:
@@ -67,7 +67,7 @@ class JointReads:
         began = time.monotonic()
         pulse = self._meeting.comm.pulse
         # Going on without a late rank makes the batches depend on timing, which `preserve_order` rules out.
-        may_go_on = not all(source.setup.shard.facts.ordered for source in sources)
+        may_go_on = not all(source.passes.is_ordered for source in sources)
         while True:
             by_source, waited_ms, is_overdue = self._poll(sources, began)
             is_ready = np.array([reports.by_rank.is_ready for reports in by_source], bool)  # by source and rank
@@ -117,7 +117,7 @@ class ReadAhead:
         self._has_windows = rules.bundles_rows or rules.groups_by_length
         self._window_items = rules.shape.window if rules.groups_by_length else rules.shape.size
         self._round_bytes = _WINDOW_BYTES if self._has_windows else ROUND_BYTES
-        self._rows_are_cheap = not self._has_windows and not any(each.setup.own.transform for each in sources)
+        self._rows_are_cheap = not self._has_windows and not any(each.own.transform for each in sources)
         self._items = np.zeros(len(sources))  # that have arrived of each source
         self._amounts = np.zeros(len(sources))  # what the mix's weights count of those
         self._rows_for_an_item = np.ones(len(sources))

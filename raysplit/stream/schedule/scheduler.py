@@ -13,29 +13,37 @@ from raysplit.dist.meeting import Meeting
 from raysplit.plan import planner
 from raysplit.plan.arrivals import Arrivals
 from raysplit.plan.backlog import Backlog, Rules
-from raysplit.plan.deal import Batching
 from raysplit.plan.forecast import forecast, reached_by_count
 from raysplit.plan.items import NO_ITEMS, joined
+from raysplit.plan.mix import Mixing
+from raysplit.stream.options import BatchOptions
 from raysplit.stream.position import Position, SourcePosition
-from raysplit.stream.read.source import Source
 from raysplit.stream.resume import state, stored_plan
 from raysplit.stream.schedule.by_count import CountPlanning
 from raysplit.stream.schedule.by_items import ArrivalPlanning, RepeatablePlanning
 from raysplit.stream.schedule.planning import Planning, Round
 from raysplit.stream.schedule.reading import JointReads
+from raysplit.stream.source.source import Source
 
 
 class Scheduler:
     """A single data set has a new one for each epoch. A mix keeps its own, since its sources go on where they stopped.
 
-    In its methods, `steps` is how many steps of the latest round have been trained.
+    Every rank has one, with the same plans, and only the training thread calls it. For each round all ranks call
+    `next_round`, and may call `prefetch` while it trains. In the other methods, `steps` is how many steps of that round
+    have been trained. Rows are recorded as done only when `next_round`, `position` or `end_epoch` is called.
     """
 
     def __init__(
-        self, sources: list[Source], rules: Rules, batching: Batching, groups: Groups, start: Position
+        self, sources: list[Source], batches: BatchOptions, mixing: Mixing, groups: Groups, width: int, start: Position
     ) -> None:
+        """It plans for `width` data-parallel ranks."""
+        is_repeatable = all(each.order.has_positions for each in sources)
+        rules = batches.rules(mixing, width, for_any_ranks=is_repeatable, seed=sources[0].own.seed)
+        batching = batches.batching(width)
         self.sources = sources
         self.rules = rules
+        self.outlasts_epochs = batches.is_mixed
         stored = [start.sources[each.name] for each in sources]
         self._arrivals = [_arrivals(source, at) for source, at in zip(sources, stored, strict=True)]
         self._latest_passes = np.array([at.taken for at in stored])  # that rows have been trained from
@@ -46,21 +54,20 @@ class Scheduler:
         self._first_tally = self._backlog.tally
         if steps_left := -start.step % batching.multiple:  # of an update that a torch loop had begun
             self._backlog = replace(self._backlog, begun=steps_left * batching.width * batching.batch_size)
-        self._is_repeatable = all(each.order.block_rows for each in sources)
-        self._planning = self._choose_planning(batching, groups, plan.longest if plan and plan.begun else 0)
+        longest = plan.longest_in_update if plan else 0
+        self._planning: Planning
+        if is_repeatable:
+            self._planning = RepeatablePlanning(sources, self._arrivals, rules, batching, groups, longest)
+        elif batches.needs_items or batching.uneven_size:
+            self._planning = ArrivalPlanning(sources, self._arrivals, rules, batching, groups, longest)
+        else:
+            self._planning = CountPlanning(sources[0], rules, batches, batching, groups)
         self._plan_to_take_up = plan if start.step else None
         self._has_stored_rows = any(at.untraced for at in stored)
         self._round: Round | None = None
         self._next_backlog: Future[Backlog] | None = None  # after that round, with the next one's packs made
         self._recorded_steps = 0  # of that round
         self._has_recorded_dropped = False
-
-    def _choose_planning(self, batching: Batching, groups: Groups, longest: int) -> Planning:
-        if self._is_repeatable:
-            return RepeatablePlanning(self.sources, self._arrivals, self.rules, batching, groups, longest)
-        if self.sources[0].setup.options.batches.needs_items or batching.uneven_size:
-            return ArrivalPlanning(self.sources, self._arrivals, self.rules, batching, groups, longest)
-        return CountPlanning(self.sources[0], self.rules, batching, groups)
 
     def begin_epoch(self, epoch: int) -> None:
         self._backlog = replace(self._backlog, epoch=epoch)
@@ -123,7 +130,7 @@ class Scheduler:
         wanted = self._planning.wanted(self._backlog, [])
         for source, rows in wanted.rows.items():
             source.request(rows, wanted.size)
-        if self._is_repeatable and self.rules.bundles_rows:  # such a plan is the same whenever it is made
+        if self._planning.is_repeatable and self.rules.bundles_rows:  # such a plan is the same whenever it is made
             plan_next = partial(_planned_after, self._round, self._backlog, self.rules)
             self._next_backlog = in_background("raysplit-plan", plan_next)
 
@@ -139,7 +146,7 @@ class Scheduler:
         planned = backlog.planned_items()
         for number, source in enumerate(self.sources):
             own = done
-            if source.name:  # of a mix, where every rank has all ranks' items
+            if self.outlasts_epochs:  # every rank then has all ranks' items
                 own = done.compress(done["source"] == number)
                 self._latest_passes[number] = own["pass"].max(initial=self._latest_passes[number])
             # A row that was cut is finished only when no piece of it is left.
@@ -211,7 +218,8 @@ class Scheduler:
         goals = np.full(len(self.sources), -1)
         self._backlog = replace(backlog, goals=goals, counter=counter, has_steps=False, taken=0, begun=0)
         plan = stored_plan.without_bundles(self._backlog, self._signature) if is_whole else None
-        return Position(counter=counter, sources={each.name: each.outline() for each in self.sources}, plan=plan)
+        outlines = {each.name: each.with_outline(SourcePosition()) for each in self.sources}
+        return Position(counter=counter, sources=outlines, plan=plan)
 
     def forecast(self, steps: int, expected: Sequence[int | None], epochs: int) -> list[float] | None:
         """Returns the rows or packs left in this epoch, and those of some of the `epochs` after it. None if unknown.
@@ -220,9 +228,13 @@ class Scheduler:
         """
         backlog = self._after(steps)
         sizes = [self._planning.size_of(each, backlog, rows) for each, rows in zip(self.sources, expected, strict=True)]
-        has_changed = np.array([each.has_other_rows for each in self.sources])
+        has_changed = np.array([each.catch_up.has_other_rows for each in self.sources])
         backlog = replace(backlog, tally=reached_by_count(backlog.tally, self._first_tally, has_changed))
-        return forecast(backlog, self.rules, sizes, epochs, self._is_repeatable)
+        return forecast(backlog, self.rules, sizes, epochs, self._planning.is_repeatable)
+
+    def close(self) -> None:
+        for source in self.sources:
+            source.close()
 
 
 def _planned_after(latest: Round, backlog: Backlog, rules: Rules) -> Backlog:
@@ -236,4 +248,4 @@ def _arrivals(source: Source, at: SourcePosition) -> Arrivals:
 
 def _shuffle_size(source: Source) -> int | None:
     """Returns the size of the shuffle that the planner does, as stored plans have it: False without positions."""
-    return source.setup.own.shuffle_buffer if source.order.block_rows else False
+    return source.own.shuffle_buffer if source.order.has_positions else False

@@ -6,14 +6,14 @@ trained twice. So a resumed source reads ahead, and trains nothing, until it has
 
 from typing import NamedTuple
 
-from raysplit.errors import InputError, name_source
+from raysplit.errors import InputError
 
 _FEW = 8  # missing rows, which are taken for edits however few have been trained
 _ENOUGH = 32  # rows, for a share of them to mean something
 MOST_HELD_BYTES = 16 << 20  # on a rank, while it reads ahead
 
 
-class Turnout(NamedTuple):
+class FoundRows(NamedTuple):
     """The counts of one pass, over all ranks."""
 
     recorded: int  # before the resume
@@ -46,7 +46,7 @@ class Turnout(NamedTuple):
             return True
         return self._by_chance >= _ENOUGH and self.found < self._by_chance / 2
 
-    def error(self, name: str, id_column: str | None) -> InputError:
+    def error(self, source: str, id_column: str | None) -> InputError:
         if id_column:
             fix = f"The values of id_column {id_column!r} must be the same on every read."
         else:
@@ -56,32 +56,6 @@ class Turnout(NamedTuple):
             )
         return InputError(
             f"Only {self.found:,} of the {self.recorded:,} rows that were trained before the resume are among the "
-            f"{self.read:,} that {name_source(name)} has given, so they would be trained twice. {fix} If the data "
+            f"{self.read:,} that {source} has given, so they would be trained twice. {fix} If the data "
             "is meant to be new, start its epoch again with ignore_data_skip=True, or in a torch loop load no state."
         )
-
-
-class TurnoutCheck:
-    """Follows one source's reads, and stops the run if most of a pass's recorded rows are missing."""
-
-    def __init__(self, source: str, id_column: str | None) -> None:
-        self._source = source
-        self._id_column = id_column
-        self.is_in_doubt = False  # so no row of the source may be trained yet
-
-    def begin(self, turnout: Turnout) -> None:
-        self.is_in_doubt = not turnout.is_convincing
-
-    def check(self, turnout: Turnout, is_at_the_end: bool, held_bytes: int) -> None:
-        """`held_bytes` are the most that a rank has read ahead. When they are too many, what is known has to do."""
-        has_failed = False
-        if is_at_the_end:
-            has_failed = turnout.is_short
-            self.is_in_doubt = False
-        elif turnout.is_convincing:
-            self.is_in_doubt = False
-        elif self.is_in_doubt and held_bytes > MOST_HELD_BYTES:
-            has_failed = turnout.is_far_behind
-            self.is_in_doubt = False
-        if has_failed:
-            raise turnout.error(self._source, self._id_column)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow import columns
-from raysplit.arrow.columns import AT, BLOCK_KEY, FILE, FILE_KEY, KEY, RECORD
+from raysplit.arrow.columns import AT, FILE, FILE_KEY, KEY, RECORD
 from raysplit.errors import JobError, missing_column
 from raysplit.files import parcels
 from raysplit.files.rows import expanded, records_of
@@ -53,12 +53,3 @@ def _with_ids(rows: pa.Table, id_column: str | None) -> pa.Table:
         names = columns.visible(expanded(rows)).column_names
         raise JobError(str(missing_column(id_column, names, "Set id_column to one of them.")))
     return origins.with_ids(rows, columns.whole(with_id[id_column]))
-
-
-def is_a_block_cut(pulled: pa.Table, left: pa.Table) -> bool:
-    """Whether a resume has passed over only part of a block whose rows have no places."""
-    if len(left) in (0, len(pulled)) or not parcels.are_envelopes(pulled):
-        return False
-    before, after = pulled[BLOCK_KEY].to_numpy(), left[BLOCK_KEY].to_numpy()
-    kept_blocks = after[after != 0]
-    return bool(np.isin(before, kept_blocks).sum() > len(kept_blocks))

@@ -1,16 +1,23 @@
 """One rank's shard of a source, and the way to start a read of it. It outlasts the epochs."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+
+from raysplit.arrow import columns
 from raysplit.cluster import pipeline
 from raysplit.cluster.shard import BlocksInTurn, ShardFacts, checked, describe, is_in_memory, is_ray
 from raysplit.dist.meeting import Meeting
 from raysplit.plan.order import generator
-from raysplit.stream.read.reader import Reader
-from raysplit.stream.read.shuffle import BUFFER_BYTES, in_random_slices
+from raysplit.stream.prepare.chunks import BUFFER_BYTES
+from raysplit.stream.source.reader import Reader
 
 _BUFFER_ROWS = 8192  # of a shuffle that the user has not sized
+_SLICE_ROWS = 8
+_SLICES_AT_ONCE = 128
 
 
 class Peeked(NamedTuple):
@@ -119,7 +126,7 @@ class ShardInput:
                 reader.close()
             self.rows_in_memory = int(meeting.gather([sum(map(len, self._shard))]).sum())
             return Reader(
-                in_random_slices(self._shard, generator("tables", self._seed, of_pass, meeting.rank))
+                _in_random_slices(self._shard, generator("tables", self._seed, of_pass, meeting.rank))
             ), first_read
 
         reads = first_read + of_pass
@@ -141,3 +148,22 @@ class ShardInput:
                 pipeline.prepare_read(self._shard, reads, block_rows, mark, self._seed, meeting.timeout)
                 self._is_prepared = bool(mark) or self._seed is not None
         self._block_rows = block_rows
+
+
+def _in_random_slices(tables: Sequence[pa.Table], rng: np.random.Generator) -> Iterator[pa.Table]:
+    """Gives a few neighbouring rows at a time, from anywhere in the tables, with no copy. A buffer parts them."""
+    schemas: list[pa.Schema] = []
+    for table in tables:
+        if table.schema not in schemas:
+            schemas.append(table.schema)
+    kinds = [schemas.index(table.schema) for table in tables]
+    slices_before = columns.offsets_of([-(-len(table) // _SLICE_ROWS) for table in tables])
+    order = rng.permutation(slices_before[-1])
+    for first in range(0, len(order), _SLICES_AT_ONCE):
+        numbers = order[first : first + _SLICES_AT_ONCE]
+        owners = np.searchsorted(slices_before, numbers, "right") - 1
+        starts = (numbers - slices_before[owners]) * _SLICE_ROWS
+        by_kind: dict[int, list[pa.Table]] = {}  # tables of different types stay apart until their rows are hashed
+        for owner, start in zip(owners.tolist(), starts.tolist(), strict=True):
+            by_kind.setdefault(kinds[owner], []).append(tables[owner].slice(start, _SLICE_ROWS))
+        yield from map(pa.concat_tables, by_kind.values())

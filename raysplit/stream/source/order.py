@@ -10,16 +10,18 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
+from raysplit.cluster.shard import ShardFacts
+from raysplit.dist.meeting import Meeting
 from raysplit.plan.items import ROW
 from raysplit.plan.order import Frontier, Shuffle, generator, in_turns
 from raysplit.stream.options import Options, SourceOptions
-from raysplit.stream.read.chunks import Chunker, FixedChunks, QueuedChunks
-from raysplit.stream.read.reader import Cursor
-from raysplit.stream.read.shuffle import RowQueue, ShuffleBuffer
+from raysplit.stream.prepare.chunks import Chunker, FixedChunks, QueuedChunks, RowQueue, ShuffleBuffer
 from raysplit.stream.reports import Reports
 
 
 class Order(Protocol):
+    has_positions: bool  # a row has the same place on any number of ranks
+
     @property
     def block_rows(self) -> int | None:
         """The size of the blocks that the shard must come in, or None if any will do."""
@@ -28,14 +30,15 @@ class Order(Protocol):
     def shuffle(self) -> Shuffle | None:
         """The shuffle that is left for the planner to do."""
 
-    def take(self, cursor: Cursor, rows: int, size: int) -> list[pa.Table]:
-        """Takes about so many rows from this rank's shard, or fewer if they come to `size` bytes."""
+    @property
+    def takes_whole_blocks(self) -> bool:
+        """Whether a rank pulls a block in one piece."""
 
     def positions(self, counts: np.ndarray) -> np.ndarray:
         """Returns where in a read the row stands that this rank pulls after so many others. 0 if that is unknown."""
 
     def rows_before(self, counts: np.ndarray) -> np.ndarray:
-        """The same, but an estimate in place of 0."""
+        """Returns about how many rows all ranks have pulled, once this one has pulled so many."""
 
     def fits(self, pulled: int, block: pa.Table) -> bool:
         """Whether this block can come after so many rows on one rank."""
@@ -46,8 +49,11 @@ class Order(Protocol):
     def chunker(self, of_pass: int) -> Chunker:
         """Returns what hands this pass's rows to the transform."""
 
-    def frontier(self, before: Frontier, reports: Reports, first: int, earlier_rows: int) -> Frontier:
-        """Returns how far all ranks have prepared a read that began at position `first`, and has not ended."""
+    def frontier(self, before: Frontier, reports: Reports, first: int, done_rows: int) -> Frontier:
+        """Returns how far all ranks have prepared a read that has not ended. It began at position `first`.
+
+        So many `done_rows` of its pass will never be prepared.
+        """
 
     def placed(self, arrived: np.ndarray, start: int, stop: int) -> np.ndarray:
         """Returns all ranks' new items with their places, which lie between `start` and `stop`."""
@@ -55,6 +61,9 @@ class Order(Protocol):
 
 class ByPosition:
     """A row's place is its position, whatever the number of ranks and their timing."""
+
+    has_positions = True
+    takes_whole_blocks = True
 
     def __init__(
         self, block_rows: int, source: str, options: SourceOptions, rank: int, world: int, is_fixed: bool = False
@@ -68,9 +77,6 @@ class ByPosition:
         self.shuffle = None
         if options.shuffle_buffer:
             self.shuffle = Shuffle(options.shuffle_buffer, (options.seed, zlib.crc32(source.encode())))
-
-    def take(self, cursor: Cursor, rows: int, size: int) -> list[pa.Table]:
-        return cursor.take(rows, size, whole_blocks=True)
 
     def positions(self, counts: np.ndarray) -> np.ndarray:
         own_blocks, within = np.divmod(counts, self.block_rows)
@@ -88,7 +94,7 @@ class ByPosition:
     def chunker(self, of_pass: int) -> Chunker:
         return FixedChunks(self._transform, self.block_rows)
 
-    def frontier(self, before: Frontier, reports: Reports, first: int, earlier_rows: int) -> Frontier:
+    def frontier(self, before: Frontier, reports: Reports, first: int, done_rows: int) -> Frontier:
         prepared = reports.prepared_to
         if prepared.of_pass != before.of_pass:
             return before
@@ -102,18 +108,16 @@ class ByPosition:
 class ByArrival:
     """The ranks take turns to give their next row, so that few rows have to move. Each shuffles its own."""
 
+    has_positions = False
     block_rows = None
     shuffle = None
 
     def __init__(self, source: str, options: SourceOptions, whole_blocks: bool, rank: int, world: int) -> None:
         self._source = source
         self._options = options
-        self._whole_blocks = whole_blocks
+        self.takes_whole_blocks = whole_blocks
         self._rank = rank
         self._world = world
-
-    def take(self, cursor: Cursor, rows: int, size: int) -> list[pa.Table]:
-        return cursor.take(rows, size, self._whole_blocks)
 
     def positions(self, counts: np.ndarray) -> np.ndarray:
         return np.zeros_like(counts)
@@ -130,12 +134,12 @@ class ByArrival:
     def chunker(self, of_pass: int) -> Chunker:
         options = self._options
         if options.shuffle_buffer is None:
-            return QueuedChunks(options.transform, RowQueue(self._whole_blocks))
+            return QueuedChunks(options.transform, RowQueue(self.takes_whole_blocks))
         rng = generator(f"buffer of {self._source}", options.seed, of_pass, self._rank)
         return QueuedChunks(options.transform, ShuffleBuffer(options.shuffle_buffer, rng))
 
-    def frontier(self, before: Frontier, reports: Reports, first: int, earlier_rows: int) -> Frontier:
-        return Frontier(before.of_pass, (earlier_rows + reports.used) * ROW)
+    def frontier(self, before: Frontier, reports: Reports, first: int, done_rows: int) -> Frontier:
+        return Frontier(before.of_pass, (done_rows + reports.used) * ROW)
 
     def placed(self, arrived: np.ndarray, start: int, stop: int) -> np.ndarray:
         by_rank = np.bincount(arrived["slot"] % self._world)
@@ -143,9 +147,10 @@ class ByArrival:
 
 
 def choose_order(
-    block_rows: int | None, source: str, own: SourceOptions, options: Options, rank: int, world: int, is_fixed: bool
+    source: str, facts: ShardFacts, has_envelopes: bool, own: SourceOptions, options: Options, meeting: Meeting
 ) -> Order:
-    """Returns the order of a source. It has `block_rows` if its shard is repeatable, and that size may be fixed."""
-    if block_rows and options.keeps_order:
-        return ByPosition(block_rows, source, own, rank, world, is_fixed)
-    return ByArrival(source, own, options.batches.whole_blocks, rank, world)
+    # Once they are out of their envelopes, the rows no longer come in equal blocks.
+    has_equal_blocks = has_envelopes or not facts.followed_steps
+    if facts.block_rows and has_equal_blocks and options.keeps_order:
+        return ByPosition(facts.block_rows, source, own, meeting.rank, meeting.world, facts.has_fixed_blocks)
+    return ByArrival(source, own, options.batches.whole_blocks, meeting.rank, meeting.world)

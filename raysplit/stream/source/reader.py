@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
@@ -16,6 +16,7 @@ from raysplit.cluster.reading import Pass
 from raysplit.errors import RaysplitError
 from raysplit.files import parcels
 from raysplit.stream.options import ROUND_BYTES, SMALL_BYTES
+from raysplit.stream.position import BlockStart
 
 _BLOCK_BYTES = 1 << 10  # what a block costs beside its rows
 
@@ -87,14 +88,6 @@ def _within(table: pa.Table, size: int) -> pa.Table:
     return table
 
 
-class MarkedBlock(NamedTuple):
-    """A block of rows from `read_files`."""
-
-    rows_before: int  # on this rank
-    mark: int  # by which its first row can be found again
-    line: int  # of that row in its file
-
-
 class Reader(Cursor):
     """A cursor on a shard. Call `peek` and `take` through `worker`: they block for as long as the shard does."""
 
@@ -107,7 +100,7 @@ class Reader(Cursor):
         self._pass = Pass(shard)
         self._tables: Any = self._pass.tables()
         super().__init__(self._tables)
-        self.marked_blocks: list[MarkedBlock] = []
+        self.marked_blocks: list[BlockStart] = []  # from `read_files`. Their positions count only this rank's rows
         # For each block: this rank's rows before it, and the share of the files that had been read with its first row.
         self.shares: list[tuple[int, float]] = []
         self._rows = 0
@@ -156,7 +149,7 @@ class Reader(Cursor):
             return None
         if len(block) and {columns.MARK, columns.AT} <= set(block.column_names):
             mark = block[columns.MARK][0].as_py()
-            self.marked_blocks.append(MarkedBlock(self._rows, mark, block[columns.AT][0].as_py()))
+            self.marked_blocks.append(BlockStart(self._rows, mark, block[columns.AT][0].as_py()))
         if len(block) and columns.SHARE in block.column_names:
             self.shares.append((self._rows, block[columns.SHARE][0].as_py() or 0.0))
         self._rows += len(block)

@@ -1,0 +1,1 @@
+"""Preparing rows that have been pulled: they are cut into chunks, transformed and measured."""
