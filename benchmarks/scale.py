@@ -13,7 +13,8 @@ import numpy as np
 from benchmarks import data
 from benchmarks.harness import Figure
 from raysplit import Packing
-from raysplit.cluster.shard import BlocksInTurn, ShardFacts
+from raysplit.cluster.facts import ShardFacts
+from raysplit.cluster.shard import BlocksInTurn
 from raysplit.dist.comm import Comm
 from raysplit.dist.groups import Groups
 from raysplit.dist.meeting import Meeting

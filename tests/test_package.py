@@ -49,6 +49,17 @@ def test_the_folders_of_the_stream_import_one_way():
         assert used <= set(STREAM_LAYERS[: STREAM_LAYERS.index(own) + 1]), path
 
 
+def test_the_trainers_code_uses_the_stream_through_one_module():
+    used = {name.rpartition(".")[0] for path in (PACKAGE / "hf").rglob("*.py") for name in imports(path)}
+    assert {name for name in used if name.startswith("raysplit.stream")} == {"raysplit.stream.interface"}
+
+
+def test_users_see_only_the_documented_members_of_a_stream():
+    reference = (PACKAGE.parent / "docs" / "reference.md").read_text()
+    members = {name for name in dir(raysplit.iter_torch_batches([])) if not name.startswith(("_", "is_raysplit"))}
+    assert "state_dict" in members and not {name for name in members if not re.search(rf"[`.]{name}\b", reference)}
+
+
 def test_nothing_that_reads_or_prepares_rows_knows_how_a_resume_finds_them():
     paths = [*PACKAGE.glob("stream/source/*.py"), *PACKAGE.glob("stream/prepare/*.py")]
     assert paths and not [

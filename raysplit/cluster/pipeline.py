@@ -3,15 +3,16 @@
 These functions run where the data set does: for a split, that is in Ray's actor.
 """
 
-import dataclasses
 import inspect
 import secrets
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from raysplit.cluster import compat, identity
 from raysplit.cluster.digest import digest_of
+from raysplit.cluster.facts import ShardFacts
 from raysplit.cluster.steps import RayStep, is_random_sample, is_random_split, step_of
 from raysplit.errors import InputError
 
@@ -50,54 +51,25 @@ class SourceFacts(NamedTuple):
     in_parcels: Callable[[Any, Sequence[RayStep], int], Any]
 
 
-class Followed(NamedTuple):
-    """The steps after `read_files`, where its rows can be followed through them all."""
-
-    digest: str
-    keeps_the_count: bool
-    takes_batches: bool
-
-
-class DatasetFacts(NamedTuple):
-    name: str | None
-    rows: int | None  # where metadata has it. If its steps are followed, these are the rows of the files
-    estimate: int | None
-    shuffled: bool
-    metadata: dict[bytes, bytes]  # of the source's schema, which Ray's blocks may have lost
-    block_rows: int | None  # if it comes in equal blocks
-    unsteady_steps: tuple[str, ...]
-    is_seeded: bool
-    signature: str | None  # of its files, if a read can start from any of their rows
-    can_be_shuffled: bool  # `read_files` has not shuffled it, and no later step depends on the order
-    rows_at: Any
-    followed: Followed | None
-    obstacle: str | None  # the reader or the step that keeps it from having all that `read_files` gives
-    files: str | None  # their signature, whatever follows. It is new in each run if chance decides which rows come
-    is_tied: bool  # which rows come may depend on their order
-    content: str | None = None  # a hash of what it is read from, if that can be told
-    functions: str = ""  # a hash of its steps
-    reads: int = 0  # so far. Ray's shuffles seed each read with this
-
-
-def get_ready(shard: Any, timeout: float) -> DatasetFacts:
+def get_ready(shard: Any, timeout: float) -> ShardFacts:
     """Makes the data set behind a shard ready for a stream, the first time, and returns its facts."""
     is_split = compat.is_split(shard)
     return compat.where_it_runs(shard, lambda dataset, _: _ready(dataset, is_split), timeout)
 
 
-def _ready(dataset: Any, is_split: bool) -> DatasetFacts:
+def _ready(dataset: Any, is_split: bool) -> ShardFacts:
     context = dataset.context
     with _getting_ready:
         if context.get_config(_FACTS) is None:
-            context.set_config(_FACTS, _rewrite(dataset, is_split)._replace(rows_at=None))
+            context.set_config(_FACTS, _rewrite(dataset, is_split))
             compat.set_reads(context, 0)  # a look at the rows on the driver has counted as a read
     facts = context.get_config(_FACTS)
     own = _own_facts(_steps(compat.plan_of(dataset))[-1])
-    rows_at = own.rows_at if own and not facts.obstacle else None
-    return facts._replace(reads=compat.reads_so_far(context), rows_at=rows_at)
+    rows_at = own.rows_at if own and not facts.other_step else None
+    return replace(facts, reads=compat.reads_so_far(context), rows_at=rows_at)
 
 
-def _rewrite(dataset: Any, is_split: bool) -> DatasetFacts:
+def _rewrite(dataset: Any, is_split: bool) -> ShardFacts:
     whole = compat.plan_of(dataset)
     top = whole.input_dependencies[0] if is_split else whole
     if any(is_random_split(each) and _shuffles(each) for each in _steps(top)):
@@ -119,8 +91,8 @@ def _rewrite(dataset: Any, is_split: bool) -> DatasetFacts:
         facts = _facts_of(dataset.name, top)
         dataset.context.set_config(_WHOLE_ROWS, _unseen_sources(top))
     # The stream evens out the steps, so the split need not drop rows.
-    compat.set_plan(dataset, dataclasses.replace(whole, input_dependencies=[top], equal=False) if is_split else top)
-    return facts._replace(content=content, functions=functions)
+    compat.set_plan(dataset, replace(whole, input_dependencies=[top], equal=False) if is_split else top)
+    return replace(facts, content=content, functions=functions)
 
 
 def _followed_steps(top: Any) -> list[RayStep]:
@@ -132,18 +104,20 @@ def _followed_steps(top: Any) -> list[RayStep]:
     return [each for each in steps if each] if all(steps) else []
 
 
-def _in_parcels(dataset: Any, top: Any, steps: list[RayStep]) -> tuple[DatasetFacts, Any]:
+def _in_parcels(dataset: Any, top: Any, steps: list[RayStep]) -> tuple[ShardFacts, Any]:
     """Returns the facts, and the top of a plan in which raysplit runs the steps."""
     *_, cut, source = _steps(top)
     own = _own_facts(source)
     assert own is not None
     digest = digest_of(steps)  # before any of them has run here
     block_rows = own.rows_in_a_parcel(steps, cut.target_num_rows_per_block)
-    cut = dataclasses.replace(cut, target_num_rows_per_block=block_rows)
+    cut = replace(cut, target_num_rows_per_block=block_rows)
     has_state = any(step.is_a_class for step in steps)
-    takes_batches = any(step.kind == "map_batches" for step in steps)
-    facts = _facts_of(dataset.name, cut)._replace(
-        followed=Followed(digest, all(step.keeps_the_count for step in steps), takes_batches),
+    facts = replace(
+        _facts_of(dataset.name, cut),
+        followed_steps=digest,
+        keeps_the_count=all(step.keeps_the_count for step in steps),
+        has_fixed_blocks=any(step.kind == "map_batches" for step in steps),
         is_seeded=own.is_seeded and not any(step.is_unseeded for step in steps),
         signature=None if has_state else own.signature,  # a class must see the trained rows again
         can_be_shuffled=_can_be_shuffled(top),
@@ -163,7 +137,7 @@ def _unseen_sources(operator: Any) -> list[str]:
     return [found for each in operator.input_dependencies for found in _unseen_sources(each)]
 
 
-def _facts_of(name: str | None, top: Any) -> DatasetFacts:
+def _facts_of(name: str | None, top: Any) -> ShardFacts:
     rows = top.infer_metadata().num_rows
     estimate = None
     if rows is None and (own := _own_facts(_counted_below(top))):
@@ -174,8 +148,9 @@ def _facts_of(name: str | None, top: Any) -> DatasetFacts:
     own_sources = list(filter(None, map(_own_facts, _steps(top))))
     depends_on_the_order = any(type(each).__name__ == "Limit" or _sees_other_rows(each) for each in _steps(top))
     is_drawn = any(map(_draws_rows_by_chance, _steps(top)))
+    unsteady_steps = tuple(dict.fromkeys(filter(None, map(_unsteady_name, _steps(top)))))
     signatures = [each.signature or "" for each in own_sources]
-    return DatasetFacts(
+    return ShardFacts(
         files=secrets.token_hex(8) if is_drawn else " ".join(signatures) if signatures and all(signatures) else None,
         is_tied=is_drawn or (depends_on_the_order and bool(own_sources)),
         name=name,
@@ -184,13 +159,12 @@ def _facts_of(name: str | None, top: Any) -> DatasetFacts:
         shuffled=_shuffles(top),
         metadata=_metadata(top),
         block_rows=_block_rows(top),
-        unsteady_steps=tuple(dict.fromkeys(filter(None, map(_unsteady_name, _steps(top))))),
+        unsteady_steps=unsteady_steps,
         is_seeded=all(each.is_seeded for each in own_sources),
         signature=files.signature if files else None,
         can_be_shuffled=_can_be_shuffled(top),
-        rows_at=None,
-        followed=None,
-        obstacle=None if files else _obstacle(top),
+        has_shares=estimate is not None and not unsteady_steps,
+        other_step=None if files else _other_step(top),
     )
 
 
@@ -219,7 +193,7 @@ def _has_no_seed(seeding: Any) -> bool:
     return getattr(seeding, "seed", seeding) is None
 
 
-def _obstacle(top: Any) -> str | None:
+def _other_step(top: Any) -> str | None:
     """Returns None for rows that come from no files, where `read_files` would be of no use."""
     steps = _steps(top)
     if any(map(_own_facts, steps)):
@@ -288,7 +262,7 @@ def prepare_read(shard: Any, reads: int, block_rows: int | None, mark: int, seed
             object.__setattr__(steps[-1], "compute", ray.data.TaskPoolStrategy(size=WINDOWS_AT_ONCE))
         if block_rows:  # never below a map_batches, whose batches would change
             cuts = list(filter(_block_rows, steps))
-            is_followed = dataset.context.get_config(_FACTS).followed  # a later cut then counts parcels
+            is_followed = dataset.context.get_config(_FACTS).followed_steps  # a later cut then counts parcels
             object.__setattr__(cuts[-1 if is_followed else 0], "target_num_rows_per_block", block_rows)
 
     compat.where_it_runs(shard, change, timeout)
@@ -329,7 +303,7 @@ def _by_footers(dataset: Any, is_split: bool) -> tuple[int, bool] | None:
     changing = [each for each in changing if type(each.compute).__name__ != "ActorPoolStrategy"]
     trial = compat.plan_of(files.limit(_TRIED_ROWS).materialize())
     for operator in reversed(changing):
-        trial = dataclasses.replace(operator, input_dependencies=[trial])
+        trial = replace(operator, input_dependencies=[trial])
     try:
         made = compat.with_plan(files, trial).count()
     except Exception:  # a later step needs what a class would have made. Any other error comes again in the read

@@ -3,8 +3,8 @@
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -13,80 +13,18 @@ from raysplit.arrow import join
 from raysplit.arrow.canonical import canonical
 from raysplit.arrow.columns import EMPTY
 from raysplit.cluster import compat, pipeline
+from raysplit.cluster.facts import ShardFacts
 from raysplit.errors import InputError
 
 MarkedTables = Callable[[int, int], Iterable[pa.Table]]  # takes the number of a pass, and a mark
 
 REPEATABLE = "raysplit_repeatable"  # a key in the context of a data set that is to come in one order
 _IS_A_COPY = "raysplit_is_a_copy"
-_SHUFFLE = "shuffle with raysplit.read_files(path, shuffle=True, seed=0) instead"
-_FIXES = {
-    **dict.fromkeys(("RandomShuffle", "RandomizeBlocks", "ShuffleBatches"), _SHUFFLE),
-    **dict.fromkeys(("Union", "Mix"), "give read_files all the paths, or join the data sets with raysplit.mix"),
-    **dict.fromkeys(("Repartition", "StreamingRepartition"), "leave repartition out: the stream evens out the ranks"),
-    "Limit": "use random_sample or max_steps in place of limit",
-    "Sort": 'leave sort out, and use train_sampling_strategy="group_by_length" if it was by length',
-}
-_WRITE_IT_FIRST = "save it once with write_parquet, and train on raysplit.read_files of that"
 _own_copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 RAY_CHECKPOINTING = (
     "Ray's DatasetCheckpointConfig cannot be used with raysplit: it marks rows as done when they are read, so a "
     "resume would lose those that raysplit was holding. Remove it; raysplit's own state resumes the stream."
 )
-
-
-@dataclass(frozen=True)
-class ShardFacts:
-    rows: int | None = None  # over all ranks, where metadata has it
-    ordered: bool = True  # the same blocks come in the same order on every run
-    estimate: int | None = None  # of the rows, where `read_files` has not counted them
-    shuffled: bool = False  # by a step of its pipeline
-    reads: int = 0  # of the data set so far
-    metadata: Mapping[bytes, bytes] = field(default_factory=dict)  # of its source's schema
-    name: str | None = None
-    block_rows: int | None = None  # if it comes in one order, in blocks of this size that the ranks get in turn
-    unsteady_steps: tuple[str, ...] = ()  # of its pipeline, whose order may depend on the cluster
-    is_seeded: bool = True  # False if `read_files` shuffles it with no seed
-    signature: str | None = None  # of its files, if a read can start from the mark of any of their rows
-    can_be_shuffled: bool = False  # its files or its tables in memory are not, and a read can be told to shuffle them
-
-    has_shares: bool = False  # its rows come in the order of `read_files`, and say how much of the files is read
-    rows_at: Any = field(default=None, compare=False)  # `FileSet.rows_at`, if its rows can be followed from files
-    # A hash of Ray's steps, if its rows come in envelopes with their positions. `rows` then counts the envelopes.
-    followed_steps: str = ""
-    has_fixed_blocks: bool = False  # a map_batches takes its batches from them
-    files: str | None = None  # their signature, also where a read cannot start from any row
-    content: str | None = None  # see `identity.py` for these two
-    functions: str = ""
-    is_tied: bool = False  # see `stream/resume/functions.py`
-    obstacle: str | None = None  # the reader or the step that keeps it from having all that `read_files` gives
-
-    def shuffled_by(self, seed: int) -> "ShardFacts":
-        """Returns the facts of the reads that are told to shuffle its files."""
-        signature, files = (each and f"{each} {seed}" for each in (self.signature, self.files))
-        return replace(self, shuffled=True, signature=signature, files=files)
-
-    @property
-    def is_repeatable(self) -> bool:
-        return bool(self.block_rows) and self.is_seeded and not self.unsteady_steps
-
-    def shortfall(self) -> str | None:
-        """Returns what a training set gives up for the way it is read, and how to regain it."""
-        label = _label(self.name)
-        fix = _FIXES.get(self.obstacle or "RandomShuffle", _WRITE_IT_FIRST)
-        if self.obstacle and self.obstacle.startswith("Read"):
-            fix = "read it with raysplit.read_files(path, shuffle=True, seed=0), and keep the row-wise steps"
-        losses = []
-        if self.unsteady_steps:
-            steps = " and ".join(self.unsteady_steps)
-            losses.append(f"is not repeatable: the order after Ray Data's {steps} depends on the cluster")
-        elif self.obstacle and not self.block_rows:
-            losses.append("comes in another order on every run")
-        if self.obstacle:
-            losses.append(f"must be read again from its start at a resume, because of Ray Data's {self.obstacle}")
-        if not losses:
-            return None
-        return f"{label} {'. It '.join(losses)}. Every row is still trained once. To regain the rest, {fix}."
 
 
 @dataclass(frozen=True)
@@ -121,10 +59,6 @@ class BlocksInTurn:
                     yield held.slice(0, size)
                 held = held.slice(size)
                 turn = turn + 1
-
-
-def _label(name: str | None) -> str:
-    return f'Dataset "{name}"' if name else "The data set"
 
 
 def checked(shard: Any) -> Any:
@@ -191,49 +125,32 @@ def describe(shard: Any, world: int, timeout: float) -> ShardFacts:
     if not is_ray(shard):
         return ShardFacts(can_be_shuffled=is_in_memory(shard))
     found = pipeline.get_ready(shard, timeout)
-    label = _label(found.name)
     if not compat.is_split(shard) and world > 1:
         raise InputError(
-            f"{label} is not split, so each of the {world} workers would train on all of it. "
+            f"{found.label} is not split, so each of the {world} workers would train on all of it. "
             f"Add it to datasets_to_split, or give each worker one part of streaming_split({world})."
         )
     if compat.is_split(shard) and shard.world_size() != world:
         raise InputError(
-            f"{label} is split {shard.world_size()} ways, but torch's world size here is {world}. "
+            f"{found.label} is split {shard.world_size()} ways, but torch's world size here is {world}. "
             "Start the process group before the stream (TorchTrainer does), with one rank for each split."
         )
     if compat.is_split(shard):
         compat.survive_closed_progress_bars(shard, timeout)
     context = shard.get_context() if hasattr(shard, "get_context") else shard.context
     ordered = context.execution_options.preserve_order
-    has_positions = ordered and context.get_config(REPEATABLE)
-    takes_batches = bool(found.followed and found.followed.takes_batches)
-    if found.followed and not has_positions:  # its envelopes will be opened as they arrive, and so not be counted
-        rows = found.rows if found.followed.keeps_the_count else None
-        found = found._replace(rows=rows, estimate=None, followed=None, is_tied=found.is_tied or takes_batches)
-    return ShardFacts(
-        followed_steps=found.followed.digest if found.followed else "",
-        has_fixed_blocks=takes_batches,
-        files=found.files,
-        content=found.content,
-        functions=found.functions,
-        is_tied=found.is_tied,
-        obstacle=found.obstacle,
-        rows=found.rows,
-        can_be_shuffled=found.can_be_shuffled,
-        has_shares=found.estimate is not None and not found.unsteady_steps,
-        ordered=ordered,
-        estimate=found.estimate,
-        shuffled=found.shuffled,
-        reads=found.reads,
-        metadata=found.metadata,
-        name=found.name,
-        block_rows=found.block_rows if has_positions else None,
-        unsteady_steps=found.unsteady_steps if has_positions else (),
-        is_seeded=found.is_seeded,
-        signature=found.signature if has_positions else None,
-        rows_at=found.rows_at,
-    )
+    found = replace(found, ordered=ordered)
+    if not (ordered and context.get_config(REPEATABLE)):
+        found = _without_positions(found)
+    return found
+
+
+def _without_positions(facts: ShardFacts) -> ShardFacts:
+    if facts.followed_steps:  # its envelopes will be opened as they arrive, and so not be counted
+        rows = facts.rows if facts.keeps_the_count else None
+        is_tied = facts.is_tied or facts.has_fixed_blocks
+        facts = replace(facts, rows=rows, estimate=None, has_shares=False, followed_steps="", is_tied=is_tied)
+    return replace(facts, block_rows=None, unsteady_steps=(), signature=None)
 
 
 def rows_in_a_block(rows: int | None, size: int | None) -> int:

@@ -19,7 +19,8 @@ from xxhash import xxh3_64_hexdigest
 
 from raysplit.arrow import columns
 from raysplit.arrow.canonical import canonical
-from raysplit.cluster.shard import BlocksInTurn, ShardFacts, rows_in_a_block
+from raysplit.cluster.facts import ShardFacts
+from raysplit.cluster.shard import BlocksInTurn, rows_in_a_block
 from raysplit.files import contents, cutting, estimate, parquet
 from raysplit.files.contents import FileContent
 from raysplit.files.cutting import WHOLE, Piece

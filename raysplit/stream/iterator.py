@@ -1,21 +1,25 @@
-"""`iter_torch_batches`, which opens a stream for a torch loop."""
+"""`iter_torch_batches`, and the object that it gives a torch loop."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch.distributed as dist
 
 from raysplit.arrow.tokens import column_lengths
 from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError
+from raysplit.health.unprepared import refuse_length
 from raysplit.plan.pack import Packing
 from raysplit.stream.batch.collate import Collator, TensorCollator, UserCollator
 from raysplit.stream.batch.device import Placement
+from raysplit.stream.batch.step import Step
 from raysplit.stream.inputs import Inputs
 from raysplit.stream.mix import Mix
 from raysplit.stream.options import Balance, BatchOptions, Options, SkipRules, SourceOptions
+from raysplit.stream.stats import Stats
 from raysplit.stream.stream import Stream
 from raysplit.stream.transform import ColumnTransform
 
@@ -25,6 +29,73 @@ class _Default(int):
 
 
 _BATCH_SIZE = _Default(256)
+
+
+class BatchStream:
+    """Each `iter()` is one epoch. All ranks must iterate, break and save at the same steps."""
+
+    is_raysplit_stream = True
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._stream)
+
+    def __len__(self) -> int:
+        return refuse_length(self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way, or the one that the next `iter()` starts or resumes. It counts from 0."""
+        return self._stream.epoch
+
+    @property
+    def step(self) -> Step | None:
+        """The batch just yielded."""
+        return self._stream.step
+
+    @property
+    def stats(self) -> Stats:
+        """This rank's counts for the latest `iter()`."""
+        return self._stream.stats
+
+    @property
+    def bad_rows(self) -> pa.Table:
+        """Those that this rank has passed over in the latest `iter()`, each with its `reason`."""
+        return self._stream.bad_rows
+
+    @property
+    def repeatable(self) -> bool:
+        """Collective, the first time. Whether the seed and the global batch alone decide the rows of each update."""
+        return self._stream.repeatable
+
+    def gather(self, values: Any) -> Any:
+        """Collective. All ranks' values for the batch just yielded, joined along the first dimension.
+
+        Fillers are left out. It takes a tensor, or a tuple or dict of them.
+        """
+        return self._stream.gather(values)
+
+    def close(self) -> None:
+        """Stops reading. `state_dict()` still works afterwards."""
+        self._stream.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective. The position after the batch just yielded: one value, the same on every rank."""
+        return self._stream.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Call on every rank. The next `iter()` yields the rest of the saved epoch."""
+        self._stream.load_state_dict(state_dict)
+
+
+def stream_behind(batches: BatchStream) -> Stream:
+    """For a trainer that has been given these batches."""
+    return batches._stream
 
 
 def iter_torch_batches(
@@ -51,7 +122,7 @@ def iter_torch_batches(
     group: Any = None,
     exclude: Any = None,
     max_bad_rows: float = 0,
-) -> Stream:
+) -> BatchStream:
     """Replaces `shard.iter_torch_batches`. Every rank gets the same number of batches, and every row comes once.
 
     The arguments up to `pin_memory` are Ray's, with Ray's meanings and defaults.
@@ -109,4 +180,4 @@ def iter_torch_batches(
         collator = TensorCollator(dtypes, packing)
     else:
         collator = UserCollator(collate_fn, packing, prefetch_batches)
-    return Stream(Inputs.of(shard, source), options, collator, Placement(device, pin_memory))
+    return BatchStream(Stream(Inputs.of(shard, source), options, collator, Placement(device, pin_memory)))

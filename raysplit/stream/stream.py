@@ -8,12 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from raysplit.cluster.shard import ShardFacts
+from raysplit.cluster.facts import ShardFacts
 from raysplit.dist.comm import Comm, shared_comm
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
-from raysplit.health.unprepared import refuse_length
 from raysplit.plan.mix import Mixing
 from raysplit.record.parts import PartFolder
 from raysplit.stream.batch.collate import Collator
@@ -33,9 +32,7 @@ from raysplit.stream.stats import Stats, WaitWatch
 
 
 class Stream:
-    """Each `iter()` is one epoch. All ranks must iterate, break and save at the same steps."""
-
-    is_raysplit_stream = True
+    """A torch loop holds one inside a `BatchStream`. A trainer takes one for its data loader."""
 
     def __init__(
         self,
@@ -64,32 +61,27 @@ class Stream:
         self._mix_scheduler: Scheduler | None = None  # a mix's sources go on from one epoch to the next
         self._absent: Mapping[str, SourcePosition] = {}  # the sources that have left the mix
 
-    # What users call.
+    # What `BatchStream` offers to users. It has the docstrings.
 
     @property
     def epoch(self) -> int:
-        """The epoch under way, or the one that the next `iter()` starts or resumes. It counts from 0."""
         return self._position.epoch
 
     @property
     def step(self) -> Step | None:
-        """The batch just yielded."""
         return self._epoch.step if self._epoch else None
 
     @property
     def stats(self) -> Stats:
-        """This rank's counts for the latest `iter()`."""
         return self._epoch.stats if self._epoch else Stats()
 
     @property
     def bad_rows(self) -> pa.Table:
-        """Those that this rank has passed over in the latest `iter()`, each with its `reason`."""
         has_ended = self._epoch is not None and not self._is_in_epoch
         return self._findings.left_out.lines(self.epoch - 1 if has_ended else self.epoch)
 
     @property
     def repeatable(self) -> bool:
-        """Collective, the first time. Whether the seed and the global batch alone decide the rows of each update."""
         if not self.has_one_order or not all(each.is_repeatable for each in self.facts):
             return False
         is_unseeded = any(each.is_unseeded for each in self.sources.values())
@@ -104,23 +96,12 @@ class Stream:
         self._batches = weakref.ref(batches)  # weak, so that a `break` frees Ray's pipeline at once
         return batches
 
-    def __len__(self) -> int:
-        return refuse_length(self)
-
-    def __bool__(self) -> bool:
-        return True
-
     def gather(self, values: Any) -> Any:
-        """Collective. All ranks' values for the batch just yielded, joined along the first dimension.
-
-        Fillers are left out. It takes a tensor, or a tuple or dict of them.
-        """
         if self._epoch is None or self._epoch.step is None:
             raise InputError("gather is for the batch just yielded, and there has been none. Call it in the loop.")
         return self._epoch.gathering.gather(values)
 
     def close(self) -> None:
-        """Stops reading. `state_dict()` still works afterwards."""
         self._stop_iterating()
         self._findings.warn(self._comm.rank if self._comm else 0)
         self._close_mix()
@@ -129,7 +110,6 @@ class Stream:
                 source.transform.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """Collective. The position after the batch just yielded: one value, the same on every rank."""
         self._check_resumable()
         position = self._present_position()
         if self._ledger_parts:
@@ -140,7 +120,6 @@ class Stream:
         return state.encode(position, self._fixed_settings() | changeable)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Call on every rank. The next `iter()` yields the rest of the saved epoch."""
         position, stored = self._decoded(state_dict)
         self._seek(position)
         self.keep_out(stored[settings.EXCLUDED])

@@ -144,7 +144,7 @@ def test_bad_and_excluded_rows_ids_and_the_forecast(tmp_path):
     assert line_numbers(stream.bad_rows) == [701] and stream.stats.excluded == 2
 
     stream = raysplit.iter_torch_batches(shuffled(path).filter(own.is_good), batch_size=10, max_bad_rows=1)
-    totals = [10 * (stream.step.index + 1) + stream.forecast([len(lines)], 0)[0] for _ in stream]
+    totals = [10 * (stream.step.index + 1) + stream._stream.forecast([len(lines)], 0)[0] for _ in stream]
     assert totals[30:] == pytest.approx([len(GOOD)] * len(totals[30:]), rel=0.1)
 
 
@@ -271,7 +271,7 @@ def test_what_ray_would_lose_or_draw_again_is_refused(catalogue):
 def test_a_shuffle_that_was_not_asked_for_comes_after_a_step_that_sees_neighbours(catalogue):
     def shuffled_rows(names):
         stream = raysplit.iter_torch_batches(drawn(catalogue, names, seed=None), batch_size=100)
-        stream.shuffle(0)
+        stream._stream.shuffle(0)
         return [text for batch in stream for text in batch["text"]]
 
     passages = [row["text"] for row in drawn(catalogue, ["join"], seed=None).take_all()]

@@ -106,7 +106,7 @@ def jumped():
                 state = stream.state_dict()
     (stream := opened("resumed")).load_state_dict(state)
     rest = [batch["n"].tolist() for batch in stream]
-    (source,) = stream._epoch.sources
+    (source,) = stream._stream._epoch.sources
     return whole, [rest, [batch["n"].tolist() for batch in stream]], (source.reports.pulled) // 3
 
 
@@ -300,8 +300,8 @@ def test_streaming_split_outside_ray_train(cluster, equal):
 
     def rank_main(comm):
         stream = raysplit.iter_torch_batches(splits[comm.rank], batch_size=4, timeout=90)
-        stream._comm = comm
-        return [batch["id"].tolist() for batch in stream], stream.facts[0].rows
+        stream._stream._comm = comm
+        return [batch["id"].tolist() for batch in stream], stream._stream.facts[0].rows
 
     batches, totals = zip(*each(rank_main, comms), strict=True)
     seen = [value for steps in batches for batch in steps for value in batch]
@@ -356,7 +356,7 @@ def test_a_rank_keeps_its_last_block_when_another_closes_rays_progress_bar(clust
 
     def rank_main(comm):
         stream = raysplit.iter_torch_batches(splits[comm.rank], batch_size=4, timeout=90)
-        stream._comm = comm
+        stream._stream._comm = comm
         return [value for batch in stream for value in batch["id"].tolist()[: stream.step.size]]
 
     first, second = each(rank_main, comms)

@@ -88,7 +88,7 @@ def test_a_wrong_estimate_is_corrected_by_the_bytes_that_are_read(tmp_path, smal
         file.writelines(json.dumps(row) + "\n" for row in rows)
     files = FileSet(find_files([str(path)]), Dialect(), seed)
     stream = raysplit.iter_torch_batches(files.shard(), batch_size=1000)
-    totals = [1000 * (stream.step.index + 1) + stream.forecast([files.rows], 0)[0] for _ in stream]
+    totals = [1000 * (stream.step.index + 1) + stream._stream.forecast([files.rows], 0)[0] for _ in stream]
     assert files.rows < 6000 and totals[20:] == pytest.approx([60_000] * 40, rel=0.15)
 
 

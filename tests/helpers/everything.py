@@ -12,7 +12,8 @@ import pytest
 from hypothesis import strategies as st
 
 import raysplit
-from raysplit.cluster.shard import BlocksInTurn, ShardFacts
+from raysplit.cluster.facts import ShardFacts
+from raysplit.cluster.shard import BlocksInTurn
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
 from raysplit.plan.pack import Packing, Wrapping

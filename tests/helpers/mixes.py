@@ -48,7 +48,7 @@ def run_mix(lengths, mixing, world=2, state=None, steps=None, epochs=1, blocks=(
 
     def rank_main(comm):
         stream = raysplit.iter_torch_batches(raysplit.mix(shards[comm.rank], **mixing), timeout=20, **arguments)
-        stream._comm, mine, stats = comm, [], []
+        stream._stream._comm, mine, stats = comm, [], []
         if state:
             stream.load_state_dict(state)
         while stream.epoch < epochs and sum(map(len, mine)) != steps:

@@ -9,7 +9,8 @@ import ray.train
 import torch.distributed as dist
 
 import raysplit
-from raysplit.cluster.shard import BlocksInTurn, ShardFacts
+from raysplit.cluster.facts import ShardFacts
+from raysplit.cluster.shard import BlocksInTurn
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet

@@ -39,7 +39,7 @@ def outcomes(shards, body, comms=None, **arguments):
 
     def rank_main(comm):
         stream = raysplit.iter_torch_batches(shards[comm.rank], **{"timeout": 20, **arguments})
-        stream._comm = comm
+        stream._stream._comm = comm
         return body(stream)
 
     return each(rank_main, comms or shared_comms(len(shards)))

@@ -137,7 +137,7 @@ def test_what_cannot_be_balanced_stops_every_rank(arguments, words):
 @pytest.mark.parametrize("leaders", [(0, 0, 2, 2), (0, 1, 0, 1), (0, 0, 0)])
 def test_the_ranks_of_a_group_get_the_same_batches_and_each_row_counts_once(arguments, leaders):
     def body(stream, state=None):
-        stream.join_group(leaders[stream._comm.rank])
+        stream._stream.join_group(leaders[stream._stream._comm.rank])
         if state:
             stream.load_state_dict(state)
         mine = []

@@ -183,7 +183,7 @@ def test_bad_weights_are_refused(weights, words):
 def errors(sources, weights=lambda rank: EVEN["weights"], **mixing):
     def rank_main(comm):
         stream = raysplit.iter_torch_batches(raysplit.mix(sources, weights=weights(comm.rank), **mixing), timeout=20)
-        stream._comm = comm
+        stream._stream._comm = comm
         return next(iter(stream))
 
     (message,) = set(map(str, each(rank_main, shared_comms(2))))

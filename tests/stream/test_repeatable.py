@@ -10,7 +10,8 @@ import torch
 
 import raysplit
 from raysplit import Packing
-from raysplit.cluster.shard import BlocksInTurn, ShardFacts
+from raysplit.cluster.facts import ShardFacts
+from raysplit.cluster.shard import BlocksInTurn
 from raysplit.dist.comm import Comm
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files

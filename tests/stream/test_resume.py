@@ -169,6 +169,6 @@ def test_stored_parts_of_a_ledger_resume(tmp_path, version, checkpoint):
     ledger = PartFolder(tmp_path, "_raysplit_ledger")
     assert not ledger.start_from(run_folder / checkpoint, [Folder.at(run_folder)], will_upload=False)
     stream = raysplit.iter_torch_batches([pa.table({"value": list(range(41))[::-1]})], batch_size=5)
-    stream.keep_ledger_in(ledger)
+    stream._stream.keep_ledger_in(ledger)
     stream.load_state_dict(torch.load(run_folder / "stream.pt", weights_only=True))
     assert sorted(value for batch in stream for value in batch["value"].tolist()) == list(range(25, 41))

@@ -218,8 +218,8 @@ def test_bad_arguments_are_refused_by_name(arguments):
 
 def test_ranks_with_different_arguments_get_a_table():
     def body(stream):
-        if stream._comm.rank == 2:
-            object.__setattr__(stream.batches, "batch_size", 9)
+        if stream._stream._comm.rank == 2:
+            object.__setattr__(stream._stream.batches, "batch_size", 9)
         return list(stream)
 
     for error in outcomes(deal(numbered(30), 3, [5]), body, batch_size=4):
@@ -229,7 +229,7 @@ def test_ranks_with_different_arguments_get_a_table():
 def test_a_rank_that_breaks_alone_is_named():
     def body(stream):
         for _ in stream:
-            if stream._comm.rank == 1:
+            if stream._stream._comm.rank == 1:
                 return None
         return "finished"
 
@@ -241,7 +241,7 @@ def test_a_rank_that_breaks_alone_is_named():
 def test_state_dict_on_one_rank_is_an_error_not_a_hang():
     def body(stream):
         for _ in stream:
-            if stream._comm.rank == 0:
+            if stream._stream._comm.rank == 0:
                 stream.state_dict()
 
     for error in outcomes(deal(numbered(300), 2, [5]), body, batch_size=4):

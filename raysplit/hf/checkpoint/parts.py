@@ -9,9 +9,9 @@ from raysplit.dist.meeting import Meeting
 from raysplit.health.logs import logger
 from raysplit.record import folder as record
 from raysplit.record.parts import PartFolder
-from raysplit.stream.resume import ledger_parts
+from raysplit.stream.interface import LEDGER_FOLDER
 
-FOLDERS = (record.FOLDER, ledger_parts.FOLDER)
+FOLDERS = (record.FOLDER, LEDGER_FOLDER)
 
 
 def uploaded_apart(checkpoint: Path) -> set[str]:
@@ -24,7 +24,7 @@ class GrowingFiles:
 
     def __init__(self, output_dir: Path, rank: int) -> None:
         self.record = PartFolder(output_dir, record.FOLDER)
-        self.ledger = PartFolder(output_dir, ledger_parts.FOLDER)
+        self.ledger = PartFolder(output_dir, LEDGER_FOLDER)
         self._leads = rank == 0
         self._has_begun = False
 

@@ -13,8 +13,7 @@ from raysplit.files.features import Decoder, described_features
 from raysplit.hf.data.dataset import MixedDataset, StreamDataset
 from raysplit.hf.data.recipe import Recipe
 from raysplit.hf.data.source import BEFORE_THE_GROUP, PeekedShard
-from raysplit.stream.mix import Mix
-from raysplit.stream.options import SkipRules
+from raysplit.stream.interface import Mix, SkipRules
 
 
 def as_dataset(

@@ -24,9 +24,7 @@ from raysplit.hf.trl import pairs
 from raysplit.hf.trl.prompts import Generations, Slicer
 from raysplit.hf.trl.trainers import Kind
 from raysplit.plan.pack import Packing, Wrapping
-from raysplit.stream.batch.collate import NO_CACHE, Collator, Cut
-from raysplit.stream.batch.step import Step
-from raysplit.stream.stream import Stream
+from raysplit.stream.interface import NO_CACHE, Collator, Cut, Step, Stream
 from raysplit.turns import users_code
 
 Collate = Callable[[list[Row]], Any]

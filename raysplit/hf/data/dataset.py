@@ -18,7 +18,7 @@ from raysplit.health.unprepared import FORGOT_TO_PREPARE, is_trl_looking, refuse
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.source import PeekedShard
 from raysplit.hf.trl import chats
-from raysplit.stream.mix import Mix
+from raysplit.stream.interface import Mix
 
 
 def _recorded(method: str) -> Callable[..., Any]:

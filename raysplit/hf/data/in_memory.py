@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from raysplit.stream.batch.step import Step
+from raysplit.stream.interface import Step
 
 
 def unprepared(trainer: Any, get_loader: Callable[[], Any]) -> tuple[Any, bool]:

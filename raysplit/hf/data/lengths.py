@@ -11,7 +11,7 @@ from raysplit.arrow.convert import Row
 from raysplit.arrow.tokens import column_lengths, token_counts
 from raysplit.errors import InputError
 from raysplit.plan.balance import CostModel
-from raysplit.stream.options import Balance
+from raysplit.stream.interface import Balance
 from raysplit.zero.config import hidden_size
 
 STRATEGIES: dict[str, Balance] = {"batch_rebalance": "update", "group_by_length": "window"}

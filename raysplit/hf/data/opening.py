@@ -25,10 +25,18 @@ from raysplit.hf.train.global_batch import held_batch
 from raysplit.hf.trl import accounting
 from raysplit.hf.trl.prompts import Generations
 from raysplit.hf.trl.trainers import Kind
-from raysplit.stream.batch.device import Placement
-from raysplit.stream.inputs import Inputs, Part
-from raysplit.stream.options import Balance, BatchOptions, Options, SourceOptions
-from raysplit.stream.stream import Stream
+from raysplit.stream.interface import (
+    Balance,
+    BatchOptions,
+    BatchStream,
+    Inputs,
+    Options,
+    Part,
+    Placement,
+    SourceOptions,
+    Stream,
+    stream_behind,
+)
 
 
 class Purpose(NamedTuple):
@@ -45,18 +53,18 @@ SCORING = Purpose("an evaluation set", allows_any_order=True)  # only the mean l
 
 
 def is_streamed(data: Any) -> bool:
-    return isinstance(data, StreamDataset | Stream)
+    return isinstance(data, StreamDataset | BatchStream)
 
 
 def data_seed(args: Any) -> int:
     return args.seed if args.data_seed is None else args.data_seed
 
 
-def open_stream(trainer: Trainer, kind: Kind, data: StreamDataset | Stream, purpose: Purpose) -> Stream:
+def open_stream(trainer: Trainer, kind: Kind, data: StreamDataset | BatchStream, purpose: Purpose) -> Stream:
     """Returns the stream of a data set of the trainer's, which is of this `kind`."""
     groups = Parallelism.of_trainer(trainer)
-    if isinstance(data, Stream):
-        return _users_stream(trainer.args, groups, data, purpose)
+    if isinstance(data, BatchStream):
+        return _users_stream(trainer.args, groups, stream_behind(data), purpose)
     data = for_the_trainer(trainer, kind, data)
     comm = data.source.comm
     batches = _batch_options(trainer, kind, data, purpose)

@@ -18,8 +18,7 @@ from raysplit.legacy.stream_state import waiting_for
 from raysplit.plan.items import ITEM, UNTRACED
 from raysplit.record.notes import EQUAL_SIDES, SAME_SIDES, Note
 from raysplit.record.origins import Origin, as_table, origins_of
-from raysplit.stream.stats import Stats
-from raysplit.stream.transform import HELD_BY_ANOTHER, Made, Transform, as_untraced
+from raysplit.stream.interface import HELD_BY_ANOTHER, Made, Stats, Transform, as_untraced
 
 _CALL, _NAMES = "__raysplit_call", "__raysplit_names"  # of a stored row: the call that it waits for, and its columns
 _TOKENS = pa.large_list(pa.int64())

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from raysplit.plan.mix import Mixing
-from raysplit.stream.stream import Stream
+from raysplit.stream.interface import Stream
 
 _MOST_ERROR = 0.1
 

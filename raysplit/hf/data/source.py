@@ -17,10 +17,7 @@ from raysplit.errors import InputError, RaysplitError
 from raysplit.files.rows import expanded
 from raysplit.health.logs import warn_once
 from raysplit.record.notes import sift
-from raysplit.stream.options import SkipRules
-from raysplit.stream.schedule.reading import no_data
-from raysplit.stream.source.reader import Reader
-from raysplit.stream.source.shard import Peeked, ShardInput
+from raysplit.stream.interface import Peeked, Reader, ShardInput, SkipRules, no_data
 
 BEFORE_THE_GROUP = (
     "as_dataset was called before the process group existed, so each rank would run on its own. Build the training "

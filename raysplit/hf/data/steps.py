@@ -27,8 +27,7 @@ from raysplit.hf.train.global_batch import max_tokens_of
 from raysplit.hf.train.overrides import has_own_loss
 from raysplit.hf.trl.trainers import Kind
 from raysplit.plan.deal import StepRoom
-from raysplit.stream.options import FittedSteps, Footprints, Options
-from raysplit.stream.stream import Stream
+from raysplit.stream.interface import FittedSteps, Footprints, Options, Stream
 from raysplit.turns import users_code
 
 _SIDES = ("chosen_ids", "rejected_ids")

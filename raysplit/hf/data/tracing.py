@@ -13,8 +13,7 @@ from raysplit.hf.trl.accounting import Accountant, sides_of
 from raysplit.plan.items import ITEM
 from raysplit.record.notes import Note
 from raysplit.record.origins import Origin
-from raysplit.stream.stats import Stats
-from raysplit.stream.transform import note_on, products_of
+from raysplit.stream.interface import Stats, note_on, products_of
 
 _LACKING_ROWS = 8  # if so many lack a column that a call reads, and no row has had it, the job lacks it
 

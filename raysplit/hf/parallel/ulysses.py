@@ -14,7 +14,7 @@ from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.errors import InputError
 from raysplit.hf.train.context import TrainerMixin
 from raysplit.plan.pack import Wrapping
-from raysplit.stream.options import BatchOptions
+from raysplit.stream.interface import BatchOptions
 
 _LIBRARIES = ("raysplit", "transformers", "trl")
 

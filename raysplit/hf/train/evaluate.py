@@ -18,8 +18,7 @@ from raysplit.hf.train import probe
 from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.loss import Weighting
 from raysplit.hf.train.support import can_weigh_batches
-from raysplit.stream.batch.step import Step
-from raysplit.stream.stream import Stream
+from raysplit.stream.interface import BatchStream, Step
 
 
 class EvalLoader:
@@ -98,10 +97,12 @@ class EvalLoader:
 
 
 class StreamLoader(EvalLoader):
-    def __init__(self, trainer: Weighting, data: StreamDataset | Stream, any_order: bool) -> None:
+    def __init__(self, trainer: Weighting, data: StreamDataset | BatchStream, any_order: bool) -> None:
         super().__init__(trainer)
         self.stream = open_stream(trainer, trainer.raysplit.kind, data, SCORING if any_order else PREDICTING)
-        self._id_column = data.source.id_column if isinstance(data, StreamDataset) else data.first_source.id_column
+        self._id_column = (
+            data.source.id_column if isinstance(data, StreamDataset) else self.stream.first_source.id_column
+        )
 
     def _steps(self) -> Iterator[tuple[Any, Step]]:
         probe.check_stream(self._trainer, self.stream)

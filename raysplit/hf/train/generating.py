@@ -21,7 +21,7 @@ from raysplit.hf.train.progress import Update
 from raysplit.hf.train.run import Run
 from raysplit.hf.trl import fillers
 from raysplit.hf.trl.prompts import Generations, Slice
-from raysplit.stream.batch.step import Step
+from raysplit.stream.interface import Step
 
 
 class GenerationRun(Run):

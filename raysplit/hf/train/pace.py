@@ -11,7 +11,7 @@ from raysplit.hf.data.sizes import Size
 from raysplit.hf.train import learning_rate
 from raysplit.hf.train.context import TrainerMixin
 from raysplit.hf.train.progress import BatchGeometry, Progress, Update
-from raysplit.stream.stream import Stream
+from raysplit.stream.interface import Stream
 
 _SCHEDULE_SPENT = 0.99
 

@@ -15,8 +15,7 @@ from raysplit.hf.data.collating import RowCollator, joins_rows, model_inputs, wi
 from raysplit.hf.probing import as_for_a_probe
 from raysplit.hf.train.context import TrainerMixin
 from raysplit.plan.pack import Packing, Wrapping
-from raysplit.stream.batch.collate import TensorCollator
-from raysplit.stream.stream import Stream
+from raysplit.stream.interface import Stream, TensorCollator
 
 _FLATTEN = "Flash attention and hybrid models need Packing(flatten=True) for that. Otherwise turn"
 _WRAPPED = 'packing off, or accept it with packing_strategy="wrapped".'

@@ -17,8 +17,7 @@ from raysplit.dist.meeting import Meeting
 from raysplit.record import origins
 from raysplit.record.folder import LEFT_OUT, TRAINED_LINES, PartWriter, joined
 from raysplit.record.parts import PartFolder
-from raysplit.stream.batch.step import Span
-from raysplit.stream.stream import Stream
+from raysplit.stream.interface import Span, Stream
 
 _PAUSE_S = 10.0  # between two writes, at least, unless a checkpoint needs one
 MOST_UPDATES = 1000  # that wait to be written

@@ -16,8 +16,7 @@ from raysplit.arrow import columns
 from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.hf.fold.models import without_adapters
 from raysplit.hf.train.overrides import has_own_loss
-from raysplit.stream.batch.step import Span
-from raysplit.stream.options import BatchOptions
+from raysplit.stream.interface import BatchOptions, Span
 
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")

@@ -14,6 +14,7 @@ from raysplit.errors import BadRowError, InputError
 from raysplit.health.logs import logger
 from raysplit.hf.checkpoint.parts import GrowingFiles
 from raysplit.hf.checkpoint.resume import Resume
+from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.opening import TRAINING, data_seed, open_stream
 from raysplit.hf.data.steps import fitted_steps
 from raysplit.hf.fold.trainer import Tokens
@@ -28,7 +29,7 @@ from raysplit.hf.train.run_stats import RunStats
 from raysplit.hf.train.settings import order_warning, wants_random_order
 from raysplit.hf.train.source_loss import SourceLosses
 from raysplit.hf.train.weighing import weigh
-from raysplit.stream.batch.step import Step
+from raysplit.stream.interface import Step
 
 NO_LOSS_FIX = (
     "Every label is -100: max_length may cut each row before its answer starts, or the masks may be empty. "
@@ -58,7 +59,7 @@ class Run:
         sharing = comm.world if self._context.kind.generates else self._context.parallelism.group_size
         self.recorder = Recorder(self.stream, comm.rank, sharing)
         self._row_losses = RowLosses(trainer, self.stream.batches)
-        self.source_losses = SourceLosses(list(self.stream.sources))
+        self.source_losses = SourceLosses(list(self.stream.sources)) if self.stream.batches.is_mixed else None
         self.weight: BatchWeight | None = None  # of the latest batch
         self.record_is_due = False  # by rank 0's clock
         self.can_be_saved = True  # the stream stands at the end of an update
@@ -72,7 +73,9 @@ class Run:
     def _set_up_stream(self) -> None:
         trainer, stream = self._trainer, self.stream
         data = trainer.train_dataset
-        if stream is not data:  # the user may take the state of a stream of their own, and that must be whole
+        if isinstance(
+            data, StreamDataset
+        ):  # the user may take the state of a stream of their own, and that must be whole
             stream.keep_ledger_in(self.files.ledger)
         warning = order_warning(trainer, stream)  # every rank asks, since that is collective
         stream.keep_out(self.resume.kept.get("exclude", {}) if self.resume else {})
@@ -274,18 +277,19 @@ class Run:
         weight, step = self._to_run.popleft()
         assert step.span is not None
         self.recorder.add(self.progress.updates, step.span, loss, weight.scale, row_losses)
-        if row_losses is not None and self.stream.batches.is_mixed:
+        if row_losses is not None and self.source_losses:
             self.source_losses.add(step.span, row_losses)
 
     def before_a_log(self) -> None:
         """Collective."""
         self._add_tokens(self._context.at("the tokens for a log").gather_json(self._take_tokens()))
-        if self.stream.batches.is_mixed:
+        if self.source_losses:
             self.source_losses.gather(self._context.at("the sources' losses"))
 
     def write_record(self, wait: bool = False) -> None:
         """Collective."""
-        self.source_losses.read_from_the_device()
+        if self.source_losses:
+            self.source_losses.read_from_the_device()
         step = self.stream.step
         self.recorder.take_left_out(step.span.round.epoch if step and step.span else 0)
         self.recorder.write(self._context.at("writing the record"), wait)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raysplit.hf.fold.trainer import Tokens
-from raysplit.stream.stats import Stats
+from raysplit.stream.interface import Stats
 
 _LOGGED = ("rows", "tokens", "fill", "moved", "dropped", "dropped_tokens", "truncated", "filler", "bad", "excluded")
 

@@ -9,7 +9,7 @@ from transformers import Trainer
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.lengths import STRATEGIES
 from raysplit.hf.data.opening import is_streamed
-from raysplit.stream.stream import Stream
+from raysplit.stream.interface import BatchStream, Stream, stream_behind
 
 _ALWAYS = "its workers last as long as it does, work a round ahead, and keep the rows in order"
 _OWN_BATCHES = "each rank makes its own batches, and no row is repeated to even them out"
@@ -55,13 +55,12 @@ def warnings(trainer: Trainer) -> Iterator[str]:
         found["dataloader_drop_last in evaluation"] = "every row is scored"
     if getattr(args, "packing", False) and args.truncation_mode != "keep_start":
         found["truncation_mode"] = "with packing, packing_strategy says what becomes of a long row"
-    if isinstance(train, Stream):
-        found |= _overruled(args, train)
+    if isinstance(train, BatchStream):
+        found |= _overruled(args, stream_behind(train))
     elif isinstance(train, StreamDataset) and args.data_seed is not None and not _is_seeded(args, train):
         found["data_seed"] = "it seeds the stream's shuffle, and this one has none. Seed the shuffle in Ray Data"
-    if any(
-        isinstance(each, Stream) and each.batches.batch_size != args.per_device_eval_batch_size for each in evaluated
-    ):
+    own_streams = [stream_behind(each) for each in evaluated if isinstance(each, BatchStream)]
+    if any(each.batches.batch_size != args.per_device_eval_batch_size for each in own_streams):
         found["per_device_eval_batch_size"] = "iter_torch_batches has its own batch_size"
     yield from (f"{name} has no effect on a stream: {why}." for name, why in found.items())
 
@@ -88,7 +87,7 @@ def _overruled(args: Any, stream: Stream) -> dict[str, str]:
     return {name: f"pass {own} to iter_torch_batches" for name, (is_set, own) in given.items() if is_set}
 
 
-def wants_random_order(trainer: Any, data: StreamDataset | Stream) -> bool:
+def wants_random_order(trainer: Any, data: StreamDataset | BatchStream) -> bool:
     """Whether the stock trainer would shuffle these rows if they were in memory, which it does without being asked."""
     if isinstance(data, StreamDataset) and data.recipe.keeps_order:
         return False

@@ -7,7 +7,7 @@ import torch
 
 from raysplit.arrow.columns import SOURCE
 from raysplit.dist.meeting import Meeting
-from raysplit.stream.batch.step import Span
+from raysplit.stream.interface import Span
 
 
 class SourceLosses:

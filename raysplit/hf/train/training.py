@@ -19,7 +19,7 @@ from raysplit.hf.train.noise import noise_by_document
 from raysplit.hf.train.recorder import MOST_UPDATES
 from raysplit.hf.train.run import Run
 from raysplit.plan.pack import Wrapping
-from raysplit.stream.stats import Stats
+from raysplit.stream.interface import Stats
 
 _ENDLESS = 10**12  # the updates that Trainer is told an epoch has, so that it never ends one by counting
 _NO_BATCH: dict[str, Any] = {}
@@ -135,7 +135,9 @@ class Training(Weighting):
         if run and run.stats.by_rank and ("loss" in logs or "train_loss" in logs):
             logs.update(run.stats.metrics())
             if "loss" in logs:
-                logs.update(run.stats.waiting_shares() | run.source_losses.take_means())
+                logs.update(run.stats.waiting_shares())
+            if "loss" in logs and run.source_losses:
+                logs.update(run.source_losses.take_means())
             if logs.get("train_runtime"):
                 rows = Stats.total(run.stats.by_rank).rows
                 logs["train_samples_per_second"] = round(rows / logs["train_runtime"], 3)

@@ -8,8 +8,7 @@ from raysplit.hf.fold.trainer import Tokens
 from raysplit.hf.parallel.ulysses import sequence_slice
 from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.loss import Weighting
-from raysplit.stream.batch.step import Step
-from raysplit.stream.stream import Stream
+from raysplit.stream.interface import Step, Stream
 
 
 class Weighed(NamedTuple):

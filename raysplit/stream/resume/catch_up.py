@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from raysplit.arrow.columns import EMPTY
-from raysplit.cluster.shard import ShardFacts
+from raysplit.cluster.facts import ShardFacts
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import name_source
 from raysplit.health.logs import logger

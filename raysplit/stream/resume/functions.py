@@ -14,7 +14,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from raysplit.arrow.columns import BLOCK_KEY, FILE_KEY
-from raysplit.cluster.shard import ShardFacts
+from raysplit.cluster.facts import ShardFacts
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError, name_source
 from raysplit.files import parcels

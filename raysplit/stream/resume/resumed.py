@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow.columns import KEY, PASS, POSITION
-from raysplit.cluster.shard import ShardFacts
+from raysplit.cluster.facts import ShardFacts
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError, RaysplitError
 from raysplit.health.logs import logger

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from typing import Protocol
 
-from raysplit.cluster.shard import ShardFacts
+from raysplit.cluster.facts import ShardFacts
 from raysplit.dist.meeting import Meeting
 from raysplit.stream.options import SMALL_BYTES
 from raysplit.stream.position import BlockStart, PassRecord, SeekPoint, SourcePosition

@@ -11,7 +11,7 @@ from pyroaring import BitMap64
 
 from raysplit.arrow.columns import EMPTY
 from raysplit.arrow.units import to_bytes
-from raysplit.cluster.shard import ShardFacts
+from raysplit.cluster.facts import ShardFacts
 from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.plan.items import UNTRACED, positions_of

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from raysplit.cluster.shard import ShardFacts
+from raysplit.cluster.facts import ShardFacts
 from raysplit.dist.meeting import Meeting
 from raysplit.plan.items import ROW
 from raysplit.plan.order import Frontier, Shuffle, generator, in_turns

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from raysplit.arrow import columns
 from raysplit.cluster import pipeline
-from raysplit.cluster.shard import BlocksInTurn, ShardFacts, checked, describe, is_in_memory, is_ray
+from raysplit.cluster.facts import ShardFacts
+from raysplit.cluster.shard import BlocksInTurn, checked, describe, is_in_memory, is_ray
 from raysplit.dist.meeting import Meeting
 from raysplit.plan.order import generator
 from raysplit.stream.prepare.chunks import BUFFER_BYTES
