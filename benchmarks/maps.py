@@ -10,11 +10,11 @@ import transformers
 
 import raysplit
 from benchmarks.harness import Figure, ratio, seconds, spread, take_turns
-from raysplit.dist.comm import Comm
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
 from raysplit.hf.train.recorder import Recorder
+from raysplit.ranks.comm import Comm
 from raysplit.record.folder import FOLDER
 
 ROWS, TURNS, STEP_S, BATCH = 256, 3, 0.05, 8

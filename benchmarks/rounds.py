@@ -8,12 +8,12 @@ import torch.distributed as dist
 
 from benchmarks.data import token_rows
 from benchmarks.harness import Figure, on_workers, ratio, seconds, take_turns
-from raysplit.dist.comm import shared_comm
 from raysplit.plan.counts import Holding, plan_round
 from raysplit.plan.deal import Batching
+from raysplit.ranks.comm import shared_comm
 from raysplit.stream.batch.move import move_units
+from raysplit.stream.findings import Findings
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.notes.findings import Findings
 from raysplit.stream.opening import Opening, agree
 from raysplit.stream.options import BatchOptions, Options, SourceOptions
 from raysplit.stream.position import Position

@@ -15,14 +15,14 @@ from benchmarks.harness import Figure
 from raysplit import Packing
 from raysplit.cluster.facts import ShardFacts
 from raysplit.cluster.shard import BlocksInTurn
-from raysplit.dist.comm import Comm
-from raysplit.dist.groups import Groups
-from raysplit.dist.meeting import Meeting
 from raysplit.health.pulse import Pulse
 from raysplit.plan.items import ITEM, ROW, places_at
+from raysplit.ranks.comm import Comm
+from raysplit.ranks.groups import Groups
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.batch.move import move_units
+from raysplit.stream.findings import Findings
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.notes.findings import Findings
 from raysplit.stream.opening import Opening, agree
 from raysplit.stream.options import BatchOptions, Options, SourceOptions
 from raysplit.stream.position import Position

@@ -33,7 +33,7 @@ def train(upload_s):
         data = raysplit.as_dataset([pa.table({"x": [[1.0]] * STEPS})])
         trainer = raysplit.prepare_trainer(hf.Trainer(Sleeper(1, 1), args, train_dataset=data))
         trainer.remove_callback(hf.PrinterCallback)
-        return trainer.train(False).metrics["train_runtime"], trainer.raysplit.run
+        return trainer.train(False).metrics["train_runtime"], trainer.raysplit_call.run
 
 
 def race():

@@ -13,9 +13,9 @@ import raysplit
 
 PACKAGE = Path(raysplit.__file__).parent
 # Each may import only those before it.
-LAYERS = ["arrow", "plan", "cluster", "health", "dist", "files", "record", "zero", "legacy", "stream", "hf", "cli"]
-STREAM_LAYERS = ["values", "notes", "resume", "prepare", "source", "schedule", "batch", "top"]
-STREAM_VALUES = ["mix", "options", "position", "reports", "stats", "transform"]
+LAYERS = ["arrow", "plan", "cluster", "health", "ranks", "files", "record", "zero", "legacy", "stream", "hf", "cli"]
+STREAM_LAYERS = ["values", "resume", "prepare", "source", "schedule", "batch", "top"]
+STREAM_VALUES = ["findings", "mix", "options", "position", "reports", "stats", "transform"]
 
 
 def imports(path):
@@ -93,7 +93,7 @@ def own_fields(trees):
 
 
 def is_a_trainers(kind):
-    return any(ast.unparse(base) in ("TrainerMixin", "Weighting", "Evaluation") for base in kind.bases)
+    return any(ast.unparse(base) in ("TrainerMixin", "Weighting", "Evaluation", "Calling") for base in kind.bases)
 
 
 def is_stored(node):
@@ -106,9 +106,9 @@ def changes(tree):
         called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
         if is_stored(node) and ast.unparse(node.value) not in MEANT_TO_BE_SET:
             yield node.attr
-        elif called in ("setattr", "__setattr__", "_with_argument") and isinstance(node.args[1], ast.Constant):
+        elif called in ("setattr", "__setattr__") and isinstance(node.args[1], ast.Constant):
             yield node.args[1].value
-        elif called == "replacing":
+        elif called == "replacing" and not ast.unparse(node.args[0]).endswith("args"):
             yield from (each.arg for each in node.keywords if each.arg)
         elif called == "addFilter":
             yield called
@@ -116,7 +116,15 @@ def changes(tree):
 
 def changes_to_other_libraries(sources):
     trees = {module: ast.parse(source) for module, source in sources.items()}
-    own = {*own_fields(trees.values()), *PLAIN_VALUES, "raysplit", "raysplit_slice", "raysplit_surplus", "_eval_loader"}
+    own = {
+        *own_fields(trees.values()),
+        *PLAIN_VALUES,
+        "raysplit",
+        "raysplit_call",
+        "raysplit_slice",
+        "raysplit_surplus",
+        "_eval_loader",
+    }
     return {(module, name) for module, tree in trees.items() for name in changes(tree) if name not in own}
 
 

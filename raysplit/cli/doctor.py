@@ -122,8 +122,8 @@ def _examine_worker(progress: Any, with_storage: bool) -> None:
     import ray.train.torch
     from accelerate import PartialState
 
-    from raysplit.dist.comm import shared_comm
     from raysplit.health.preflight import preflight, versions, world_sizes
+    from raysplit.ranks.comm import shared_comm
     from raysplit.zero.comm import start_deepspeed
 
     device = ray.train.torch.get_device()

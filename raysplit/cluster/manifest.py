@@ -65,10 +65,6 @@ class Manifest:
             raise DamagedManifestError(f"{path} is truncated or damaged. Restore it, or name a checkpoint.") from error
         raise InputError(f"{path} has format version {version}, and this raysplit reads up to {VERSION}. Upgrade it.")
 
-    @staticmethod
-    def read(path: Path) -> "Manifest | None":
-        return Manifest.parse(path.read_bytes(), str(path)) if path.is_file() else None
-
     def write(self, path: Path, writer: int) -> None:
         """Leaves the file whole or as it was. Several ranks may write one file, each as a `writer` of its own."""
         path.parent.mkdir(parents=True, exist_ok=True)

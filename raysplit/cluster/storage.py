@@ -115,9 +115,13 @@ def read_if_there(filesystem: Any, path: str) -> bytes | None:
             return file.read()
 
 
-def latest_start(output_dir: str) -> Manifest | None:
-    """Returns the manifest of the latest start in a folder or at a URI."""
-    return manifest_in(*resolve(output_dir), manifests.START_NAME)
+def manifest_at(place: str | Path, name: str = manifests.NAME) -> Manifest | None:
+    """Returns the one in a folder or at a URI."""
+    return manifest_in(*resolve(str(place)), name)
+
+
+def latest_start(output_dir: str | Path) -> Manifest | None:
+    return manifest_at(output_dir, manifests.START_NAME)
 
 
 def latest_stored(

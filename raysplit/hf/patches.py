@@ -18,6 +18,7 @@ from raysplit.cluster import compat
 from raysplit.cluster.worker import is_cpu_worker
 from raysplit.errors import InputError, RaysplitError
 from raysplit.health.unprepared import FORGOT_TO_PREPARE, is_building_a_trainer, is_trl_looking
+from raysplit.hf.replacing import replacing
 from raysplit.hf.train import as_given
 from raysplit.hf.trl.trainers import KINDS, check_kind, is_sharded
 from raysplit.turns import users_code
@@ -67,7 +68,7 @@ PATCHES = (
     Patch("the trainer", "lr_scheduler, _created_lr_scheduler", "hf.train.training", "the rate follows the progress"),
     Patch("the trainer", "_tr_loss", "hf.train.training", "each rank has only its part of the last loss"),
     Patch("the trainer", "_train_batch_size", "hf.train.global_batch", "a resume keeps its global batch"),
-    Patch("its data loader", "device", "hf.fold.trainer", "a batch is laid out before it is sent to the device"),
+    Patch("its data loader", "device", "hf.train.folding", "a batch is laid out before it is sent to the device"),
     Patch("its scheduler", "lr_lambdas", "hf.train.learning_rate", "is read at the place that the run has reached"),
     Patch(
         "DeepSpeed's scheduler",
@@ -183,16 +184,6 @@ def _has_a_stream(values: Iterable[Any]) -> bool:
     )
 
 
-@contextlib.contextmanager
-def _with_argument(args: Any, name: str, value: Any) -> Iterator[None]:
-    wanted = getattr(args, name)
-    setattr(args, name, value)
-    try:
-        yield
-    finally:
-        setattr(args, name, wanted)
-
-
 def _refuse_batches(kind: type, given: list[Any]) -> None:
     """TRL prepares its rows itself, unless SFT is told that they are ready."""
     sets = [data for each in given for data in (each.values() if type(each) is dict else [each])]
@@ -227,7 +218,7 @@ def _let_trainers_be_built(module: Any) -> None:
     def init(trainer: Any, model: Any = None, args: Any = None, *rest: Any, **keywords: Any) -> None:
         with _setting(is_building_a_trainer), contextlib.ExitStack() as stack:
             if args is not None and is_sharded(model) and _has_a_stream([*rest, *keywords.values()]):
-                stack.enter_context(_with_argument(args, "save_only_model", True))
+                stack.enter_context(replacing(args, save_only_model=True))
             return construct(trainer, model, args, *rest, **keywords)
 
     module.Trainer.__init__ = init
@@ -285,7 +276,7 @@ def _keep_loader_workers(module: Any, name: str) -> None:
         args = next((each for each in given if hasattr(type(each), "dataloader_num_workers")), None)
         if args is None or not _has_a_stream(given):
             return construct(trainer, *arguments, **keywords)
-        with _with_argument(args, "dataloader_num_workers", 0):
+        with replacing(args, dataloader_num_workers=0):
             return construct(trainer, *arguments, **keywords)
 
     kind.__init__ = init

@@ -10,7 +10,7 @@ from raysplit.stream.options import Balance, BatchOptions, FittedSteps, Footprin
 from raysplit.stream.resume.ledger_parts import FOLDER as LEDGER_FOLDER
 from raysplit.stream.schedule.reading import no_data
 from raysplit.stream.source.reader import Reader
-from raysplit.stream.source.shard import Peeked, ShardInput
+from raysplit.stream.source.shard import ShardInput
 from raysplit.stream.stats import Stats
 from raysplit.stream.stream import Stream
 from raysplit.stream.transform import HELD_BY_ANOTHER, Made, Transform, as_untraced, note_on, products_of

@@ -9,10 +9,10 @@ import pyarrow as pa
 import torch.distributed as dist
 
 from raysplit.arrow.tokens import column_lengths
-from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError
 from raysplit.health.unprepared import refuse_length
 from raysplit.plan.pack import Packing
+from raysplit.ranks.comm import DEFAULT_TIMEOUT_S
 from raysplit.stream.batch.collate import Collator, TensorCollator, UserCollator
 from raysplit.stream.batch.device import Placement
 from raysplit.stream.batch.step import Step

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow.tokens import token_counts
-from raysplit.dist.groups import Groups
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.health.agreement import require_agreement
 from raysplit.health.logs import warn_once
 from raysplit.plan.mix import Mixing
+from raysplit.ranks.groups import Groups
+from raysplit.ranks.meeting import Meeting
+from raysplit.stream.findings import Findings
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.notes.findings import Findings
 from raysplit.stream.options import Lengths, Options, SourceOptions
 from raysplit.stream.position import Position, SourcePosition
 from raysplit.stream.resume.catch_up import CatchUp

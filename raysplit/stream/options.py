@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow.tokens import token_counts
-from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError
 from raysplit.plan.backlog import Rules
 from raysplit.plan.balance import CostModel
 from raysplit.plan.deal import Batching, StepRoom
 from raysplit.plan.mix import Mixing
 from raysplit.plan.pack import Packing
+from raysplit.ranks.comm import DEFAULT_TIMEOUT_S
 from raysplit.record.exclusion import Exclusion, Line
 from raysplit.stream.transform import Transform
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from raysplit.dist.comm import Comm
 from raysplit.plan.backlog import Rules
 from raysplit.plan.items import are_firsts
 from raysplit.plan.schedule import Schedule
 from raysplit.plan.updates import Updates
+from raysplit.ranks.comm import Comm
 from raysplit.stream.batch.epoch_stats import count_by_source, count_cuts, count_dropped
+from raysplit.stream.findings import Findings
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.notes.findings import Findings
 from raysplit.stream.opening import Opening, agree
 from raysplit.stream.options import Options
 from raysplit.stream.position import Position

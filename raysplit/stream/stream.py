@@ -9,18 +9,18 @@ from typing import Any
 import pyarrow as pa
 
 from raysplit.cluster.facts import ShardFacts
-from raysplit.dist.comm import Comm, shared_comm
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
 from raysplit.plan.mix import Mixing
+from raysplit.ranks.comm import Comm, shared_comm
+from raysplit.ranks.meeting import Meeting
 from raysplit.record.parts import PartFolder
 from raysplit.stream.batch.collate import Collator
 from raysplit.stream.batch.device import Placement
 from raysplit.stream.batch.epoch import Epoch
 from raysplit.stream.batch.step import Step
+from raysplit.stream.findings import Findings
 from raysplit.stream.inputs import Inputs
-from raysplit.stream.notes.findings import Findings
 from raysplit.stream.opening import Agreed, Opening, agree
 from raysplit.stream.options import BatchOptions, FittedSteps, Options, SourceOptions, StoredExclusions
 from raysplit.stream.position import Position, SourcePosition

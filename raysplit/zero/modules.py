@@ -8,8 +8,8 @@ import functools
 import zlib
 from typing import Any
 
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError, name_ranks
+from raysplit.ranks.meeting import Meeting
 
 
 class ModuleWatch:

@@ -51,8 +51,8 @@ def trained(*words):
 
     def noting(model, inputs, *rest):
         if inputs:
-            stream = trainer.raysplit.run.stream
-            is_real = trainer.raysplit.run._to_run[0][0].sizes[stream._comm.rank]
+            stream = trainer.raysplit_call.run.stream
+            is_real = trainer.raysplit_call.run._to_run[0][0].sizes[stream._comm.rank]
             ids = inputs["input_ids"]
             starts = (inputs["position_ids"].flatten() == 0).nonzero().flatten() if "position_ids" in inputs else None
             documents = ids if starts is None else ids.flatten().tensor_split(starts)
@@ -62,7 +62,7 @@ def trained(*words):
 
     trainer.training_step = noting
     trainer.train(job.resume)
-    assert trainer.raysplit.run.stream.repeatable
+    assert trainer.raysplit_call.run.stream.repeatable
     rates = [entry["learning_rate"] for entry in trainer.state.log_history if "learning_rate" in entry]
     return tiny.weights(trainer.model), rates, batches
 

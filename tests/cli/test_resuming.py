@@ -78,11 +78,11 @@ def test_rays_copy_of_an_abandoned_checkpoint_is_not_resumed(train, tmp_path):
     train(*PLAIN, stop=8)
     (tmp_path / "out/_ray/run-1").mkdir(parents=True)
     shutil.move(tmp_path / "out/checkpoint-8", tmp_path / "out/_ray/run-1/checkpoint")
-    assert train("--resume", stop=10).raysplit.run.resume.step == 8
+    assert train("--resume", stop=10).raysplit_call.run.resume.step == 8
     train("--resume", "out/checkpoint-2", stop=4)
     for step in (6, 10):
         shutil.rmtree(tmp_path / f"out/checkpoint-{step}")
-    assert train("--resume").raysplit.run.resume.step == 4 and trained_lines() == list(range(1, 61))
+    assert train("--resume").raysplit_call.run.resume.step == 4 and trained_lines() == list(range(1, 61))
 
 
 def test_a_finished_model_is_not_overwritten(train, tmp_path):

@@ -67,7 +67,7 @@ def test_every_architecture_equals_itself_or_is_declined(name, tmp_path):
     with logged() as messages:
         tokens = architectures.tokens_computed_for(stock, model, tmp_path)
     assert (tokens == DISTINCT) == (not messages)
-    in_bf16 = raysplit.prepare_trainer(trainer_of(model.float(), tmp_path, bf16=True)).raysplit.folder
+    in_bf16 = raysplit.prepare_trainer(trainer_of(model.float(), tmp_path, bf16=True)).raysplit.folds
     in_bf16.decide()
     assert bool(in_bf16.decoders) == (tokens == DISTINCT)
 
@@ -83,7 +83,7 @@ def test_every_architecture_equals_itself_or_is_declined(name, tmp_path):
 )
 def test_what_a_short_row_would_not_show_is_declined(name, settings, reason, tmp_path):
     with logged() as messages:
-        raysplit.prepare_trainer(trainer_of(build(name, **settings), tmp_path)).raysplit.folder.decide()
+        raysplit.prepare_trainer(trainer_of(build(name, **settings), tmp_path)).raysplit.folds.decide()
     assert len(messages) == 1 and reason in messages[0]
 
 
@@ -92,7 +92,7 @@ def test_a_faint_leak_between_tokens_is_found_also_among_experts(tmp_path, bf16)
     model = build("mixtral")
     model.model.layers[1].mlp.register_forward_hook(lambda _, given, made: made + 0.003 * given[0].roll(1, dims=1))
     with logged() as messages:
-        raysplit.prepare_trainer(trainer_of(model, tmp_path, bf16=bf16)).raysplit.folder.decide()
+        raysplit.prepare_trainer(trainer_of(model, tmp_path, bf16=bf16)).raysplit.folds.decide()
     assert len(messages) == 1 and "MixtralForCausalLM is not folded" in messages[0]
 
 

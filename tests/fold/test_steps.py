@@ -168,7 +168,7 @@ def test_the_plan_has_the_steps_and_the_useful_share_of_the_run(kept_ranks, mode
 
 def as_the_command(words):
     _, trainer = build(*words)
-    return trainer.train().metrics, trainer.raysplit.run.stats.by_rank[0].steps
+    return trainer.train().metrics, trainer.raysplit_call.run.stats.by_rank[0].steps
 
 
 def test_the_plan_says_why_a_model_is_not_folded_and_packs_only_those_that_can_take_packs(tmp_path, folder, capsys):
@@ -230,7 +230,7 @@ def test_a_loss_that_depends_on_the_batches_keeps_them(kit, recipe, settings, re
     trainers = [recipe(replace(kit, fold=fold)) for fold in (False, True)]
     unfolded, folded = (each.train().metrics for each in trainers)
     assert tiny.distance(*(tiny.weights(each.model) for each in trainers)) < 1e-5
-    assert len({each.raysplit.run.stats.total.steps for each in trainers}) == 1
+    assert len({each.raysplit_call.run.stats.total.steps for each in trainers}) == 1
     assert folded["stream/useful"] > unfolded["stream/useful"] + 0.1
     with pytest.raises(raysplit.RaysplitError, match=f"max_tokens cannot cut this run's steps: .*{reason}"):
         recipe(replace(kit, max_tokens=500)).train()
@@ -240,7 +240,7 @@ def test_max_tokens_bounds_an_evaluation_too(kit):
     settings = {"per_device_eval_batch_size": 8}
     wanted = sft(replace(kit, settings=settings, fold=False)).evaluate()["eval_loss"]
     trainer = sft(replace(kit, settings=settings, max_tokens=60))
-    trainer.raysplit.folder.decide()
+    trainer.raysplit.folds.decide()
     steps = watch(trainer)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(wanted, abs=1e-5)
     assert max(math.prod(shape) for *_, shape in steps) <= 60

@@ -67,7 +67,7 @@ def watch(trainer):
     def before(module, arguments, keywords):
         tokens = arguments[0] if arguments else keywords["input_ids"]
         mask = keywords.get("attention_mask")
-        is_a_step = trainer.raysplit.folder._from_the_host is not None and not keywords.get("use_cache")
+        is_a_step = trainer.raysplit.folds._from_the_host is not None and not keywords.get("use_cache")
         counts = is_a_step and mask is not None and [int(mask.sum()), distinct_tokens(tokens, mask)]
         calls.append(counts and [torch.is_grad_enabled(), *counts])
 
@@ -146,7 +146,7 @@ def test_a_pack_pays_for_the_attention_of_its_documents_and_not_for_its_square(k
     lengths, attend = [], F.scaled_dot_product_attention
 
     def noting(query, key, *arguments, **keywords):
-        if torch.is_grad_enabled() and trainer.raysplit.run.weight:
+        if torch.is_grad_enabled() and trainer.raysplit_call.run.weight:
             lengths.append(key.shape[2])
         return attend(query, key, *arguments, **keywords)
 

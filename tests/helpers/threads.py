@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch.distributed as dist
 
 import raysplit
-from raysplit.dist.comm import Comm
+from raysplit.ranks.comm import Comm
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 

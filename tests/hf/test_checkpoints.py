@@ -14,8 +14,8 @@ import trl
 from transformers import AutoModelForCausalLM
 
 import raysplit
-from raysplit.cluster.manifest import Manifest
 from raysplit.cluster.reporting import assign_files
+from raysplit.cluster.storage import manifest_at
 from tests.helpers import tiny
 from tests.helpers.places import SAMPLES
 from tests.helpers.trainers import TEXTS, Kit, causal, dpo, packed
@@ -131,7 +131,7 @@ def test_each_version_of_the_trainers_state_resumes(models, tmp_path, unbroken, 
     sample = SAMPLES / f"raysplit_state_v{version}.pt"
     assert torch.load(sample, weights_only=True)["version"] == version
     shutil.copy(sample, (folder := saved(8, has_manifest=version >= 4)) / "raysplit_state.pt")
-    if manifest := Manifest.read(folder / "raysplit_files.json"):
+    if manifest := manifest_at(folder):
         manifest.files["raysplit_state.pt"] = sample.stat().st_size
         manifest.write(folder / "raysplit_files.json", 0)
     trainer = build(models, tmp_path, True, **SETTINGS)
@@ -160,7 +160,7 @@ def told_to_stop(kit):
     watch_gradients(first, signal_one_rank)
     stopped = first.train().global_step
     second.train(resume_from_checkpoint=True)
-    return stopped, second.raysplit.run.resume.step, tiny.weights(second.model)
+    return stopped, second.raysplit_call.run.resume.step, tiny.weights(second.model)
 
 
 @pytest.mark.cluster

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import raysplit
-from raysplit.dist.comm import shared_comm
+from raysplit.ranks.comm import shared_comm
 from raysplit.stream.batch.device import Placement
 from tests.helpers import tiny
 from tests.helpers.commands import planned

@@ -273,7 +273,7 @@ def kto(kit, rows, loss_type, batch_size, accumulation=1):
 
     def noting(model, inputs, *rest):
         if kit.streamed and inputs:
-            batches.append(inputs if trainer.raysplit.run._to_run[0][0].weight else None)
+            batches.append(inputs if trainer.raysplit_call.run._to_run[0][0].weight else None)
         return step(model, inputs, *rest)
 
     trainer.training_step = noting

@@ -11,6 +11,7 @@ import transformers as hf
 import raysplit
 from raysplit.cluster import manifest as manifests
 from raysplit.cluster.manifest import Manifest
+from raysplit.cluster.storage import manifest_at
 from raysplit.hf.checkpoint.folders import latest_checkpoint
 from raysplit.record import folder as records
 from tests.helpers.places import SAMPLES
@@ -161,7 +162,7 @@ def test_a_save_that_ended_before_its_manifest_was_whole_does_not_count(tmp_path
 
 
 def test_each_version_of_the_manifest_opens_and_a_newer_one_is_refused():
-    old, new, newest = (Manifest.read(SAMPLES / f"raysplit_files_v{version}.json") for version in (1, 2, 3))
+    old, new, newest = (manifest_at(SAMPLES, f"raysplit_files_v{version}.json") for version in (1, 2, 3))
     assert (new.stage, new.identity, newest.stage, newest.identity["seed"]) == (None, {}, 0, [42, None])
     assert (old.order, old.run, old.files["optimizer.pt"]) == ((0, 4), None, 5)
     assert new.step == 4 and [step for _, step in new.parents] == [2] and new.settings["learning_rate"] == 1e-3

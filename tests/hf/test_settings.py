@@ -84,7 +84,7 @@ def test_resume_from_checkpoint_in_the_arguments_resumes(models, tmp_path):
     resumed = build(models, tmp_path, True, resume_from_checkpoint=str(tmp_path / "checkpoint-8"))
     resumed.train()
     assert_same_run(resumed, unbroken)
-    assert resumed.raysplit.run.stats.by_rank[0].rows == len(TOKENS) - 2 * 4  # of the second epoch
+    assert resumed.raysplit_call.run.stats.by_rank[0].rows == len(TOKENS) - 2 * 4  # of the second epoch
 
 
 class OwnLoaders(hf.Trainer):

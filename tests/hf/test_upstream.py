@@ -33,7 +33,7 @@ SUFFIXES = {
     "_reward",
     "_strategy",
 }
-PYTHONS = {"_actions", "_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
+PYTHONS = {"_actions", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
 # A release of Ray that lacks this has no checkpointing of its own to refuse, and one of TRL that lacks the second
 # cannot have it overridden. The others are raysplit's own.
 OPTIONAL = {

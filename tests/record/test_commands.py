@@ -88,9 +88,9 @@ def progress_lines(*words):
     actor = types.SimpleNamespace(
         say=types.SimpleNamespace(remote=lines.append), tell=types.SimpleNamespace(remote=dict)
     )
-    trainer.add_callback(ProgressReporter(actor, trainer.raysplit, in_lines=True))
+    trainer.add_callback(ProgressReporter(actor, trainer, in_lines=True))
     trainer.train()
-    return lines, sum(each.tokens for each in trainer.raysplit.run.stats.by_rank)
+    return lines, sum(each.tokens for each in trainer.raysplit_call.run.stats.by_rank)
 
 
 def test_a_progress_line_of_dpo(kept_ranks, models, tmp_path):

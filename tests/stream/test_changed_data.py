@@ -84,14 +84,18 @@ def test_a_new_date_alone_does_not_stop_a_running_job(path):
     assert leg(lambda *_: shard, 1, batch_size=50)[0] == list(range(1000, 1600))
 
 
-def test_large_files_are_told_apart_by_samples(tmp_path, monkeypatch):
+def test_large_files_are_told_apart_by_samples_and_dates(tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "_COUNTED_BYTES", 0)
     rows = [{"id": each, "text": "x" * 500} for each in range(1000, 5000)]
-    first, copy, other = (
-        file_shard(write_lines(tmp_path / f"{name}.jsonl", own)).facts.signature
-        for name, own in (("a", rows), ("b", rows), ("c", [*rows[:2000], *rows[:1999:-1]]))
-    )
-    assert first == copy != other
+
+    def signature(name, own, date):
+        os.utime(path := write_lines(tmp_path / f"{name}.jsonl", own), (date, date))
+        return file_shard(path).facts.signature
+
+    first = signature("a", rows, 1000)
+    assert first == signature("b", rows, 1000)
+    assert first != signature("c", [*rows[:2000], *rows[:1999:-1]], 1000)
+    assert first != signature("a", rows, 2000)  # the samples may miss an edit
 
 
 JSON = st.recursive(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from raysplit.dist.connect import Route, own_address
+from raysplit.ranks.connect import Route, own_address
 from tests.helpers.hosts import HEAD, network
 
 SCRIPT = """

@@ -56,7 +56,7 @@ def test_it_gives_them_also_where_items_are_gathered_a_few_at_a_time(monkeypatch
     """As on a thousand ranks, where a gather takes only some of the blocks that have been prepared."""
     for module in ("pool", "source"):
         monkeypatch.setattr(f"raysplit.stream.source.{module}.GATHERED_ROWS", 3)
-    monkeypatch.setattr("raysplit.dist.meeting._MOST_PADDING", 0)
+    monkeypatch.setattr("raysplit.ranks.meeting._MOST_PADDING", 0)
     stored = json.loads((SAMPLES / "golden_traces.json").read_text())
     repeatable = [seed for seed in stored if int(seed) < traces.FIRST_REVISED and traces.is_repeatable(int(seed))]
     assert len(repeatable) > 10

@@ -10,7 +10,7 @@ import raysplit
 from raysplit.files import pieces
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
-from raysplit.stream.resume import resumed, seek
+from raysplit.stream.resume import resumed, trained
 from raysplit.stream.source import passes
 from tests.helpers import threads
 from tests.helpers.records import file_shard, write_lines
@@ -115,7 +115,7 @@ def test_a_change_that_keeps_the_size_and_the_date_loses_nothing(path):
 
 
 def test_each_source_of_a_mix_skips_its_own_part(path, tmp_path, reads, monkeypatch):
-    for module in (seek, passes):
+    for module in (trained, passes):
         monkeypatch.setattr(module, "SMALL_BYTES", 1 << 16)
     paths = {
         "a": path,
@@ -152,7 +152,7 @@ def test_a_filter_that_has_narrowed_repeats_nothing(path):
 
 
 def test_a_resume_between_two_passes_of_a_source_misses_nothing(path, tmp_path, monkeypatch, caplog):
-    for module in (seek, passes):
+    for module in (trained, passes):
         monkeypatch.setattr(module, "SMALL_BYTES", 0)
     paths = {"a": write_lines(tmp_path / "a.jsonl", ROWS[:300]), "b": write_lines(tmp_path / "b.jsonl", ROWS[:70])}
 

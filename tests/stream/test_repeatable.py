@@ -12,12 +12,12 @@ import raysplit
 from raysplit import Packing
 from raysplit.cluster.facts import ShardFacts
 from raysplit.cluster.shard import BlocksInTurn
-from raysplit.dist.comm import Comm
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import find_files
 from raysplit.files.pieces import FileSet
 from raysplit.plan.items import ITEM
 from raysplit.plan.pack import Wrapping
+from raysplit.ranks.comm import Comm
 from tests.helpers import everything
 from tests.helpers.everything import Job, Ranks, run_leg, train
 from tests.helpers.mixes import SPAN, run_mix
@@ -198,7 +198,7 @@ def test_a_resume_in_the_last_update_still_ends_on_a_last_batch(arguments):
 def test_a_gather_does_not_grow_with_the_blocks(monkeypatch):
     for module in ("new_items", "source", "read_ahead"):
         monkeypatch.setattr(f"raysplit.stream.source.{module}.GATHERED_ROWS", 256)
-    monkeypatch.setattr("raysplit.dist.meeting._MOST_PADDING", 4096)
+    monkeypatch.setattr("raysplit.ranks.meeting._MOST_PADDING", 4096)
     sizes, all_gather = [], Comm.all_gather
     monkeypatch.setattr(Comm, "all_gather", lambda *given: sizes.append(4 * given[2].nbytes) or all_gather(*given))
     table = pa.table({"input_ids": [[row + 1] * (1 + row % 7) for row in range(9000)]})

@@ -18,13 +18,13 @@ from raysplit.cli.data.entries import TEMPLATES, Entry, read_entries, weights_of
 from raysplit.cli.data.layout import ALPACA
 from raysplit.cli.data.split import Split
 from raysplit.cluster.storage import is_uri, join
-from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError
 from raysplit.files.delimited import Dialect
 from raysplit.files.find import File
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.train import global_batch
 from raysplit.hf.trl.trainers import BY_METHOD, Kind
+from raysplit.ranks.comm import DEFAULT_TIMEOUT_S
 from raysplit.stream.mix import mix
 from raysplit.stream.options import SkipRules, StoredExclusions, keeping_exclusions
 from raysplit.zero.config import batch_sizes

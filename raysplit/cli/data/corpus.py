@@ -17,7 +17,6 @@ from raysplit.cli.data.choosing import choose_layout
 from raysplit.cli.data.layout import Layout
 from raysplit.cli.data.split import Split
 from raysplit.cluster.shard import BlocksInTurn
-from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError, JobError
 from raysplit.files.delimited import Dialect
 from raysplit.files.features import Decoder
@@ -31,8 +30,9 @@ from raysplit.hf.trl import left_out, marks
 from raysplit.hf.trl.left_out import Choice
 from raysplit.legacy.command_rows import RecordedExamples
 from raysplit.plan.items import ITEM
+from raysplit.ranks.comm import DEFAULT_TIMEOUT_S
 from raysplit.record.notes import EMPTY_TEXT, Note, sift
-from raysplit.stream.notes.findings import TO_PASS_OVER
+from raysplit.stream.findings import TO_PASS_OVER
 from raysplit.stream.options import SkipRules
 from raysplit.stream.transform import Made
 

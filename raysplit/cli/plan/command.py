@@ -48,7 +48,7 @@ from raysplit.record.notes import (
     VALUE_MISSING,
     Note,
 )
-from raysplit.stream.notes.findings import all_the_same
+from raysplit.stream.findings import all_the_same
 from raysplit.stream.options import Options, SkipRules
 from raysplit.stream.stats import Stats
 from raysplit.zero.config import hidden_size

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from tqdm import tqdm
 
-from raysplit.hf.train.context import TrainerContext
+from raysplit.hf.train.call import Calling
 
 _SHOWN = ("loss", "grad_norm", "learning_rate", "epoch", "accuracy", "margin", "reward", "kl")
 _SHORTER = {"rewards/accuracies": "accuracy", "rewards/margins": "margin"}
@@ -15,32 +15,29 @@ _SHORTER = {"rewards/accuracies": "accuracy", "rewards/margins": "margin"}
 class ProgressReporter(transformers.TrainerCallback):
     """The driver draws the one bar, or prints `in_lines`."""
 
-    def __init__(self, progress: Any, context: TrainerContext, in_lines: bool) -> None:
+    def __init__(self, progress: Any, trainer: Calling, in_lines: bool) -> None:
         self._progress = progress
-        self._context = context
+        self._trainer = trainer
         self._in_lines = in_lines
-        self._first = self._latest = (
-            0.0,
-            0,
-            0,
-        )  # the time, the update and the tokens; of the first and the latest line
+        # The time, the update and the tokens: of the first line, and of the latest.
+        self._first = self._latest = (0.0, 0, 0)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if resume := self._context.run.resume:
+        if resume := self._trainer._stream_run.resume:
             self._progress.say.remote(f"Resuming from {resume.source}, after update {resume.step}.")
         self._progress.say.remote("Preparing the first batches.")
         self._first = self._latest = self._now(state)
 
     def _now(self, state: Any) -> tuple[float, int, int]:
-        read = sum(each.tokens for each in self._context.run.stats.by_rank)
+        read = sum(each.tokens for each in self._trainer._stream_run.stats.by_rank)
         return (
             time.monotonic(),
             state.global_step,
-            state.num_input_tokens_seen if self._context.kind.generates else read,
+            state.num_input_tokens_seen if self._trainer.raysplit.kind.generates else read,
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run = self._context.run
+        run = self._trainer._stream_run
         self._progress.tell.remote(
             {"step": state.global_step, "steps": run.pace.shown_total, "known": run.pace.total_is_known}
         )
@@ -49,7 +46,7 @@ class ProgressReporter(transformers.TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         logs = {_SHORTER.get(name, name): value for name, value in logs.items()}
-        run = self._context.run
+        run = self._trainer._stream_run
         self._progress.tell.remote({name: logs[name] for name in ("loss", "eval_loss") if name in logs})
         shown = [name for name in _SHOWN if logs.get(name) is not None]
         shown = [name for name in logs if name.startswith("eval_") and name.endswith("_loss")] + shown

@@ -27,6 +27,7 @@ from raysplit.health.kernels import naming_hub_kernels
 from raysplit.health.watchdog import watchdog
 from raysplit.hf.checkpoint.settings import another_split
 from raysplit.hf.train.arguments import prepare_arguments
+from raysplit.hf.train.call import Calling
 from raysplit.hf.train.context import TrainerContext
 from raysplit.hf.train.trainer import prepare_trainer
 from raysplit.legacy import command_settings
@@ -39,9 +40,10 @@ MERGED = "merged"
 class _Starting(transformers.TrainerCallback):
     """Does the command's part of a start, once the trainer has done its own."""
 
-    def __init__(self, job: Job, context: TrainerContext) -> None:
+    def __init__(self, job: Job, trainer: Calling) -> None:
         self._job = job
-        self._context = context
+        self._trainer = trainer
+        self._context = trainer.raysplit
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         self._context.at("the start of training").transfer(functools.partial(self._begin, Path(args.output_dir)))
@@ -49,7 +51,7 @@ class _Starting(transformers.TrainerCallback):
     def _begin(self, folder: Path) -> None:
         if self._context.comm.rank > 0:
             return
-        job, resume = self._job, self._context.run.resume
+        job, resume = self._job, self._trainer._train_call.resume
         if resume and not resume.manifest.settings:  # the driver may not have seen this checkpoint
             place = storage.resolve(str(resume.original.absolute()))
             first = command_settings.of(*place, job.eval_fraction)["split"]
@@ -92,10 +94,10 @@ def train(
             progress.say.remote("Reading the first rows, and loading the model.")
         trainer = build(job, corpora, shards.result(), use_gpu)
         if trainer.is_world_process_zero():
-            trainer.add_callback(ProgressReporter(progress, trainer.raysplit, in_lines))
+            trainer.add_callback(ProgressReporter(progress, trainer, in_lines))
         with _listening(progress, trainer.raysplit):
             trainer.train(resume_from_checkpoint=job.resume or None)
-        stopped = trainer.raysplit.run.stopping
+        stopped = trainer.raysplit_call.run.stopping
         news = {"stopped_at": trainer.state.global_step} if stopped else {"results": finish(job, trainer)}
         if trainer.is_world_process_zero():
             ray.get(progress.tell.remote(news), timeout=timeout)
@@ -125,7 +127,7 @@ def build(job: Job, corpora: dict[str, dict[str, Examples]], shards: dict[str, d
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.raysplit.of_the_command = {"split": job.split and asdict(job.split), "chooses_packing": job.chooses_packing}
     trainer.raysplit.not_given = job.kept
-    trainer.add_callback(_Starting(job, trainer.raysplit))
+    trainer.add_callback(_Starting(job, trainer))
     if trainer.is_world_process_zero():
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
         Path(args.output_dir, CONFIG_NAME).write_text(as_config(job), encoding="utf-8")
@@ -136,6 +138,7 @@ def finish(job: Job, trainer: Any) -> dict[str, Any]:
     """Evaluates, saves, and gives the results."""
     state = trainer.state
     context = trainer.raysplit
+    run = trainer.raysplit_call.run
     folder = Path(trainer.args.output_dir)
     last = [entry for entry in state.log_history if entry["step"] == state.global_step]
     # The best checkpoint has been loaded, if that was asked for, so the last evaluation is not of this model.
@@ -149,10 +152,10 @@ def finish(job: Job, trainer: Any) -> dict[str, Any]:
         "version": 1,
         "updates": state.global_step,
         "epochs": state.epoch,
-        "resumed_at": context.run.resume.step if context.run.resume else 0,
+        "resumed_at": run.resume.step if run.resume else 0,
         "metrics": {name: value for entry in state.log_history for name, value in entry.items()},
-        "by_rank": [each.state() for each in context.run.stats.by_rank],
-        "empty_rows": sum(each.empty for each in context.run.stats.by_rank),
+        "by_rank": [each.state() for each in run.stats.by_rank],
+        "empty_rows": sum(each.empty for each in run.stats.by_rank),
         "log_history": state.log_history,
     }
     output = job.training["output_dir"]

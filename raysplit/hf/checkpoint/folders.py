@@ -9,8 +9,8 @@ from pathlib import Path
 import filelock
 from transformers.trainer import TRAINER_STATE_NAME
 
-from raysplit.cluster import manifest as manifests
 from raysplit.cluster.manifest import DamagedManifestError, Manifest, latest_of
+from raysplit.cluster.storage import latest_start, manifest_at
 from raysplit.errors import InputError
 
 _LOCK_NAME = ".raysplit.lock"
@@ -29,13 +29,9 @@ def manifest_of(folder: Path) -> Manifest | None:
     """Returns the manifest of a checkpoint that was saved to its end. For one that has none, it holds only the step."""
     if (step := saved_step(folder)) is None:
         return None
-    if (manifest := Manifest.read(folder / manifests.NAME)) is None:
+    if (manifest := manifest_at(folder)) is None:
         return Manifest(step=step)
     return None if manifest.files is None else manifest
-
-
-def latest_start(output_dir: str | Path) -> Manifest | None:
-    return Manifest.read(Path(output_dir, manifests.START_NAME))
 
 
 def _numbered(output_dir: str | Path) -> Iterator[tuple[int, Path]]:
@@ -75,7 +71,7 @@ def rotate(current: Manifest, folder: Path, limit: int | None, best: str | None)
     def worth(numbered: tuple[int, Path]) -> tuple[bool, tuple[int, int]]:
         step, other = numbered
         try:
-            manifest = Manifest.read(other / manifests.NAME) or Manifest(step=step)
+            manifest = manifest_at(other) or Manifest(step=step)
         except (DamagedManifestError, OSError):  # another node may be deleting it
             return False, (0, step)
         is_cut_short = manifest.run is not None and manifest.files is None

@@ -10,6 +10,7 @@ import torch
 
 from raysplit.cluster.digest import digest_of_value
 from raysplit.errors import InputError
+from raysplit.stream.interface import Stream
 
 Identity = dict[str, Any]  # a value of None cannot be told from any other
 
@@ -46,12 +47,11 @@ def _some_weights(model: Any) -> Iterator[list[float]]:
             yield own.flatten()[:_FIRST_WEIGHTS].to(torch.bfloat16).tolist()
 
 
-def identity_of(trainer: Any) -> Identity:
+def identity_of(trainer: Any, stream: Stream | None) -> Identity:
     """Returns that of the start which is about to be made, as this rank sees it."""
     args, context = trainer.args, trainer.raysplit
-    if context.run:
-        stream = context.run.stream
-        contents = [each.content for each in stream.facts]
+    if stream:
+        contents = [each.content or "" for each in stream.facts]
         data = " ".join(contents) if all(contents) else None
         filters = [each.transform and each.transform.filters for each in stream.sources.values()]
         functions = digest_of_value([filters, [each.functions for each in stream.facts]])

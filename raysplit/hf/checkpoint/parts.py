@@ -5,8 +5,8 @@ from pathlib import Path
 
 from raysplit.cluster import reporting
 from raysplit.cluster.storage import Folder
-from raysplit.dist.meeting import Meeting
 from raysplit.health.logs import logger
+from raysplit.ranks.meeting import Meeting
 from raysplit.record import folder as record
 from raysplit.record.parts import PartFolder
 from raysplit.stream.interface import LEDGER_FOLDER

@@ -19,6 +19,7 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from raysplit.cluster.reporting import list_files
 from raysplit.health.logs import warn_once
 from raysplit.hf.checkpoint.resume import STATE_NAME
+from raysplit.hf.replacing import replacing
 from raysplit.hf.train.context import TrainerMixin
 from raysplit.record.folder import FOLDER as RECORD_FOLDER
 from raysplit.record.parts import INDEX
@@ -34,11 +35,8 @@ def hiding_secrets(args: Any, keep: Container[str] = ()) -> Iterator[None]:
     given = {name: value for name, value in vars(args).items() if isinstance(value, str | list | dict)}
     hidden = {name: value for name, value in without_secrets(given).items() if value != given[name]}
     hidden = {name: value for name, value in hidden.items() if name not in keep}
-    vars(args).update(hidden)
-    try:
+    with replacing(args, **hidden):
         yield
-    finally:
-        vars(args).update({name: given[name] for name in hidden})
 
 
 class _ModelOnlyApi:
@@ -64,12 +62,8 @@ class Pushing(TrainerMixin):
     """The model's files are whatever `save_model` wrote into an empty folder, but for the pickled arguments."""
 
     def push_to_hub(self, *arguments: Any, **keywords: Any) -> Any:
-        self.raysplit.is_pushing = True
-        try:
-            with self._limiting_uploads(lambda: self.raysplit.model_files):
-                return super().push_to_hub(*arguments, **keywords)
-        finally:
-            self.raysplit.is_pushing = False
+        with replacing(self.raysplit, is_pushing=True), self._limiting_uploads(lambda: self.raysplit.model_files):
+            return super().push_to_hub(*arguments, **keywords)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         context = self.raysplit
@@ -124,12 +118,11 @@ class Pushing(TrainerMixin):
     def _limiting_uploads(self, model_files: Callable[[], list[str]]) -> Iterator[None]:
         make_api = transformers.trainer.hf_api
         token = self.args.hub_token
-        transformers.trainer.hf_api = lambda: _ModelOnlyApi(make_api(), model_files, token)
-        try:
-            with self.raysplit.comm.pulse.during("pushing to the Hub", patient=True):
-                yield
-        finally:
-            transformers.trainer.hf_api = make_api
+        with (
+            replacing(transformers.trainer, hf_api=lambda: _ModelOnlyApi(make_api(), model_files, token)),
+            self.raysplit.comm.pulse.during("pushing to the Hub", patient=True),
+        ):
+            yield
 
 
 def warn_of_pushed_checkpoints(args: Any) -> None:

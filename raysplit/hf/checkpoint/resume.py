@@ -110,7 +110,15 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: Call, stack: contextlib
         manifest = manifest_of(found.folder)
         assert manifest is not None
         files = reporting.list_files(found.folder)
-        return {**found._asdict(), "folder": str(found.folder), "order": manifest.order, "files": files}
+        later = rays_manifest(call.latest) if found.source in (_RAYS, _OF_AN_EARLIER_FIT) else None
+        return {
+            "folder": str(found.folder),
+            "source": found.source,
+            "uri": found.uri,
+            "order": manifest.order,
+            "files": files,
+            "has_later_stages": later is not None and (later.stage or 0) > call.number,
+        }
 
     mine = context.at("fetching the checkpoint").transfer(fetch)
     everyone = context.at("finding the checkpoint").gather_json([leads_its_node, mine])
@@ -124,10 +132,9 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: Call, stack: contextlib
     with context.at("checking the checkpoint").working():
         holdings = [found["files"] for found in by_node]
         resume = _read(trainer, _Found(Path(own["folder"]), own["source"], own["uri"]), holdings)
-        later = rays_manifest(call.latest) if resume.source in (_RAYS, _OF_AN_EARLIER_FIT) else None
-        resume = replace(resume, has_later_stages=later is not None and (later.stage or 0) > call.number)
+        resume = replace(resume, has_later_stages=own["has_later_stages"])
         if asked is True:
-            last_told = resume.manifest.settings_to_keep(folders.latest_start(args.output_dir))
+            last_told = resume.manifest.settings_to_keep(storage.latest_start(args.output_dir))
             resume = replace(resume, kept=trainer_state.settings_of(resume.state) | last_told)
     if resume.is_a_retry and call.number and _began_from_other_weights(trainer, resume):
         logger.warning("An earlier train() has been run again, to other weights. So this one starts again too.")
@@ -195,7 +202,7 @@ def rays_manifest(checkpoint: Any) -> Manifest | None:
 def _is_latest(rays: Manifest | None, output_dir: str) -> bool:
     """Whether a plain resume takes Ray's checkpoint, and none in `output_dir`."""
     found = [(rays or Manifest(), None), *folders.checkpoints_in(output_dir)]
-    latest = latest_of(found, folders.latest_start(output_dir))
+    latest = latest_of(found, storage.latest_start(output_dir))
     return latest is not None and latest[1] is None
 
 
@@ -238,7 +245,7 @@ def _asked_folder(asked: Any, output_dir: str) -> Path:
         if latest := latest_checkpoint(output_dir):
             return latest
         fix = "Check that this node has that folder, or start without resume_from_checkpoint."
-        raise folders.no_checkpoint(output_dir, folders.latest_start(output_dir), fix)
+        raise folders.no_checkpoint(output_dir, storage.latest_start(output_dir), fix)
     for folder in _with_rays_level(Path(asked)):
         if manifest_of(folder):
             return folder

@@ -18,7 +18,10 @@ from raysplit.hf.checkpoint import reference
 from raysplit.hf.checkpoint.folders import rotate
 from raysplit.hf.checkpoint.parts import uploaded_apart
 from raysplit.hf.checkpoint.resume import STATE_NAME, VERSION
+from raysplit.hf.checkpoint.start import Start
+from raysplit.hf.replacing import replacing
 from raysplit.hf.train.context import TrainerMixin
+from raysplit.hf.train.run import Run
 
 # How the system, and then torch, say that a write found no room.
 _NO_ROOM = re.compile("No space left|quota exceeded|unexpected pos|file write failed|iostream error", re.IGNORECASE)
@@ -44,25 +47,12 @@ def hold_back_rotation(args: Any) -> None:
     args.save_total_limit = None
 
 
-class Saving:
-    def __init__(self, trainer: TrainerMixin, call: int) -> None:
-        """Collective. `call` numbers this worker's train() calls."""
-        self._trainer = trainer
-        self._call = call
-        self._context = trainer.raysplit
-        self._comm = trainer.raysplit.comm
-        self._uploads = reporting.Uploads() if reporting.is_active() else None
-        self._reported = 0  # entries of the log history
-        self._is_holding_back = False  # the run's last checkpoint, until the last metrics are known
-        self._staged: Path | None = None  # this rank's files of the checkpoint that is reported next
-        self._new_parts: dict[str, Path] = {}  # of the record and the ledger, in the checkpoint being saved
-        self.latest: Path | None = None
-        if self._uploads is not None:
-            self._context.at("checking the storage").transfer(self._check_storage)
+def check_storage(trainer: TrainerMixin) -> None:
+    """Collective, before the first save. Under Ray Train, raises unless checkpoints can be uploaded whole."""
+    args, context = trainer.args, trainer.raysplit
 
-    def _check_storage(self) -> None:
-        args = self._trainer.args
-        if self._comm.world > 1 and compat.relaxes_collectives():
+    def check() -> None:
+        if context.comm.world > 1 and compat.relaxes_collectives():
             raise InputError(
                 "relax_collectives_on_preemption would commit a checkpoint without the files of the ranks that are "
                 "lost. Remove it: raysplit saves a whole checkpoint as soon as a node is announced to be taken."
@@ -72,21 +62,37 @@ class Saving:
         if args.local_process_index == 0:
             reporting.remove_stale_uploads(Path(args.output_dir))
 
+    if reporting.is_active():
+        context.at("checking the storage").transfer(check)
+
+
+class Saving:
+    def __init__(self, trainer: TrainerMixin, call: int, start: Start | None, run: Run | None) -> None:
+        """`call` numbers this worker's train() calls. Before the first there is no `start`."""
+        self._trainer = trainer
+        self._call = call
+        self._start = start
+        self._run = run
+        self._context = trainer.raysplit
+        self._comm = trainer.raysplit.comm
+        self._uploads = reporting.Uploads() if reporting.is_active() else None
+        self._reported = 0  # entries of the log history
+        self._is_holding_back = False  # the run's last checkpoint, until the last metrics are known
+        self._staged: Path | None = None  # this rank's files of the checkpoint that is reported next
+        self._new_parts: dict[str, Path] = {}  # of the record and the ledger, in the checkpoint being saved
+        self.latest: Path | None = None
+
     @contextlib.contextmanager
-    def around(self, folder: Path) -> Iterator[None]:
-        """Collective. `Trainer` writes its own files inside."""
-        trainer, context = self._trainer, self._context
+    def around(self, folder: Path, is_last: bool) -> Iterator[None]:
+        """Collective. `Trainer` writes its own files inside. It `is_last` if the run ends with this step."""
+        trainer = self._trainer
         args, step = trainer.args, trainer.state.global_step
-        is_interrupted = context.run is not None and context.run.stopping is not None
-        is_last = context.saving is self and trainer.control.should_training_stop and not is_interrupted
-        manifest = replace(context.start.manifest if context.start else Manifest(), step=step, is_last=is_last)
+        manifest = replace(self._start.manifest if self._start else Manifest(), step=step, is_last=is_last)
         with self._comm.pulse.during("saving", patient=True):
             self._write_own_files(folder, manifest)
             limit = args.save_total_limit
-            try:
+            with replacing(args, save_total_limit=limit):  # see `hold_back_rotation`
                 yield
-            finally:
-                args.save_total_limit = limit  # see `hold_back_rotation`
             holdings = self._list_files(folder, manifest)
             self.latest = folder
             if args.push_to_hub:
@@ -106,7 +112,7 @@ class Saving:
 
     def _write_own_files(self, folder: Path, manifest: Manifest) -> None:
         """Collective. The manifest lists no files yet, which says that the checkpoint is not complete."""
-        trainer, run = self._trainer, self._context.run
+        trainer, run = self._trainer, self._run
         args = trainer.args
         label = f"saving step {manifest.step}"
         state: dict[str, Any] = {
@@ -160,7 +166,7 @@ class Saving:
 
     def _report(self) -> None:
         assert self._uploads is not None
-        state, run = self._trainer.state, self._trainer.raysplit.run
+        state, run = self._trainer.state, self._run
         self._reported = len(state.log_history)
         metrics = {name: value for entry in state.log_history for name, value in entry.items()}
         metrics |= {"step": state.global_step, "epoch": state.epoch, **(run.stats.metrics() if run else {})}

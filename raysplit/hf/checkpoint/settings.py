@@ -6,7 +6,9 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from raysplit.errors import InputError
+from raysplit.hf.train.context import TrainerMixin
 from raysplit.hf.train.global_batch import Asked, Sizes, held_batch
+from raysplit.hf.train.run import Run
 
 RATES = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 SCHEDULE = ("lr_scheduler_type", "warmup_steps")
@@ -21,7 +23,7 @@ TAKING_BACK = "To take exclusions back, resume with exclude=[], or with --exclud
 Settings = dict[str, Any]
 
 
-def settings_of(trainer: Any, earlier: Mapping[str, Any]) -> Settings:
+def settings_of(trainer: TrainerMixin, run: Run | None, earlier: Mapping[str, Any]) -> Settings:
     """Returns what this start has been told, as JSON has it. The `earlier` ones are those that it keeps."""
     args, context = trainer.args, trainer.raysplit
     settings = {name: getattr(args, name) for name in _ARGUMENTS if hasattr(args, name)}
@@ -33,7 +35,7 @@ def settings_of(trainer: Any, earlier: Mapping[str, Any]) -> Settings:
     settings["generation_batch_size"] = getattr(args, "generation_batch_size", None)
     settings["data_parallel_size"] = width
     settings |= {"split": None, **context.of_the_command}
-    if run := context.run:
+    if run:
         sources = run.stream.sources
         of_absent_sources = {
             name: each for name, each in earlier.get("exclude", {}).items() if name not in ("", *sources)

@@ -26,6 +26,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from raysplit.errors import InputError
 from raysplit.hf.checkpoint.intact import SHARDED_NAME
 from raysplit.hf.checkpoint.resume import load_versioned
+from raysplit.hf.replacing import replacing
 from raysplit.hf.train.context import TrainerMixin
 
 VERSION = 2
@@ -46,11 +47,8 @@ class Sharded(TrainerMixin):
         model = self.model
         if not self.raysplit.in_checkpoint or self.args.push_to_hub or not isinstance(model, PreTrainedModel):
             return super()._save(output_dir, state_dict)
-        model.gather_sharded_state_dict_for_save = lambda *_, **__: {}
-        try:
+        with replacing(model, gather_sharded_state_dict_for_save=lambda *_, **__: {}):
             super()._save(output_dir)  # the config, the tokenizer and the arguments
-        finally:
-            del model.gather_sharded_state_dict_for_save
         return _save_in_turns(model, Path(str(output_dir)), self.args.process_index, self.args.world_size)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from raysplit.cluster import compat
+from raysplit.cluster import compat, storage
 from raysplit.cluster import manifest as manifests
 from raysplit.cluster.manifest import Manifest
 from raysplit.errors import InputError
@@ -16,11 +16,12 @@ from raysplit.hf.checkpoint import folders, identity, rates, settings
 from raysplit.hf.checkpoint.earlier import set_aside
 from raysplit.hf.checkpoint.resume import Resume
 from raysplit.hf.train.context import TrainerMixin
+from raysplit.hf.train.run import Run
 from raysplit.safe_text import without_credentials
 
 
 class Start:
-    def __init__(self, trainer: TrainerMixin, resume: Resume | None, stage: int) -> None:
+    def __init__(self, trainer: TrainerMixin, run: Run | None, resume: Resume | None, stage: int) -> None:
         """Collective. It changes no file, and raises if a setting is refused."""
         self._trainer = trainer
         self._resume = resume
@@ -30,8 +31,8 @@ class Start:
         self._stored = resume.manifest.settings if resume else {}
         self._rates: rates.Rates = ()
 
-        given = settings.settings_of(trainer, resume.kept if resume else {})
-        own = identity.identity_of(trainer) if self._rank == 0 else None
+        given = settings.settings_of(trainer, run, resume.kept if resume else {})
+        own = identity.identity_of(trainer, run.stream if run else None) if self._rank == 0 else None
         now = self._context.at("numbering the start").gather_json(own)[0]
         before = resume.manifest.identity if resume else {}
         if resume and resume.is_unasked:
@@ -43,7 +44,6 @@ class Start:
         self.has_new_schedule = settings.has_new_schedule(self._stored, given)
         self.has_new_rates = False
         self.is_over = resume is not None and resume.is_over
-        self.best_checkpoint: str | None = None  # from before the resume, in `output_dir`
         of_its_model = {name: before[name] for name in self._context.began_from if before}
         self.manifest = replace(self._numbered(), settings=given, stage=stage, identity=now | of_its_model)
 
@@ -51,7 +51,7 @@ class Start:
         """Collective. The number is the time in milliseconds, so it grows even past starts that no node can see."""
         args, resume = self._trainer.args, self._resume
         with self._context.at("numbering the start").fail_together():
-            self._before = folders.latest_start(args.output_dir) if self._leads_its_node else None
+            self._before = storage.latest_start(args.output_dir) if self._leads_its_node else None
         known = [each.start + 1 for each in (self._before, resume and resume.manifest) if each]
         own = [max([time.time_ns() // 1_000_000, *known]), uuid.uuid4().hex]
         numbers, ids = zip(*self._context.at("numbering the start").gather_json(own), strict=True)

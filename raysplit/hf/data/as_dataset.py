@@ -7,12 +7,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from raysplit.dist.comm import DEFAULT_TIMEOUT_S
 from raysplit.errors import InputError, missing_column
 from raysplit.files.features import Decoder, described_features
 from raysplit.hf.data.dataset import MixedDataset, StreamDataset
 from raysplit.hf.data.recipe import Recipe
 from raysplit.hf.data.source import BEFORE_THE_GROUP, PeekedShard
+from raysplit.ranks.comm import DEFAULT_TIMEOUT_S
 from raysplit.stream.interface import Mix, SkipRules
 
 

@@ -10,27 +10,24 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from raysplit.hf.replacing import replacing
 from raysplit.stream.interface import Step
 
 
 def unprepared(trainer: Any, get_loader: Callable[[], Any]) -> tuple[Any, bool]:
     """The trainer's own loader, and whether it was kept from being sharded. One that shards itself was not."""
-    args = trainer.args
-    accelerator = trainer.accelerator
     met = []
 
     def leave_whole(loader: Any, *_: Any, **__: Any) -> Any:
         met.append(loader)
         return loader
 
-    before = args.dataloader_drop_last, args.dataloader_persistent_workers  # with the second, loaders are kept
-    args.dataloader_drop_last = args.dataloader_persistent_workers = False
-    accelerator.prepare_data_loader = leave_whole
-    try:
+    with (
+        replacing(trainer.args, dataloader_drop_last=False),
+        replacing(trainer.args, dataloader_persistent_workers=False),  # with that, loaders are kept
+        replacing(trainer.accelerator, prepare_data_loader=leave_whole),
+    ):
         loader = get_loader()
-    finally:
-        args.dataloader_drop_last, args.dataloader_persistent_workers = before
-        del accelerator.prepare_data_loader
     return loader, any(loader is each for each in met) and loader.batch_sampler is not None
 
 

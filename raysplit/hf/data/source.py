@@ -11,13 +11,13 @@ from raysplit.arrow import columns
 from raysplit.arrow.canonical import row_bytes
 from raysplit.arrow.units import from_bytes, to_bytes
 from raysplit.cluster.shard import checked, describe
-from raysplit.dist.comm import shared_comm
-from raysplit.dist.meeting import POLL_S
 from raysplit.errors import InputError, RaysplitError
 from raysplit.files.rows import expanded
 from raysplit.health.logs import warn_once
+from raysplit.ranks.comm import shared_comm
+from raysplit.ranks.meeting import POLL_S
 from raysplit.record.notes import sift
-from raysplit.stream.interface import Peeked, Reader, ShardInput, SkipRules, no_data
+from raysplit.stream.interface import Reader, ShardInput, SkipRules, no_data
 
 BEFORE_THE_GROUP = (
     "as_dataset was called before the process group existed, so each rank would run on its own. Build the training "
@@ -63,7 +63,7 @@ class PeekedShard:
         """The first stream to be opened carries on with the read that fetched the head."""
         reader = self._reader
         self._reader = None
-        return ShardInput(self.shard, Peeked(self.facts, reader, self._row_bytes))
+        return ShardInput(self.shard, self.facts, reader, self._row_bytes)
 
     def keep_failure(self, error: Exception) -> None:
         """Keeps an error that TRL has met in the first row, until all ranks can raise it together."""

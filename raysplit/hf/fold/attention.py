@@ -3,6 +3,7 @@
 It is registered with transformers under `NAME`, which a model's config has only while it computes a fold.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from raysplit.hf.fold.layout import Layout, NotFoldable
+from raysplit.hf.replacing import replacing
 
 NAME = "raysplit_fold"
 KEYWORD = "raysplit_fold"  # of the decoder's `forward`. It reaches the attention, also when a layer is computed again
@@ -108,10 +110,16 @@ def _by_varlen(
     from torch.nn.attention.varlen import varlen_attn
 
     keywords: dict[str, Any] = {"scale": scale, "window_size": (-1 if window is None else window - 1, 0)}
-    if key.shape[1] != query.shape[1] and "enable_gqa" in inspect.signature(varlen_attn).parameters:
-        keywords["enable_gqa"] = True  # torch 2.11 takes grouped keys unasked
+    if key.shape[1] != query.shape[1] and _must_ask_for_grouped_keys(varlen_attn):
+        keywords["enable_gqa"] = True
     longest = max(fold.query_lengths), max(fold.key_lengths)
     return varlen_attn(query, key, value, fold.query_bounds, fold.key_bounds, *longest, **keywords)
+
+
+@functools.cache
+def _must_ask_for_grouped_keys(kernel: Any) -> bool:
+    """torch 2.11 takes them unasked."""
+    return "enable_gqa" in inspect.signature(kernel).parameters
 
 
 def _by_flash(
@@ -125,8 +133,7 @@ def _by_flash(
 ) -> torch.Tensor:
     """The kernel that the user has chosen. transformers finds it by the name in the config."""
     heads_first = (each.transpose(0, 1).unsqueeze(0) for each in (query, key, value))
-    module.config._attn_implementation = fold.former_attention
-    try:
+    with replacing(module.config, _attn_implementation=fold.former_attention):
         output, _ = AttentionInterface()[fold.former_attention](
             module,
             *heads_first,
@@ -138,8 +145,6 @@ def _by_flash(
             max_length_q=max(fold.query_lengths),
             max_length_k=max(fold.key_lengths),
         )
-    finally:
-        module.config._attn_implementation = NAME
     return output.reshape(len(query), *output.shape[-2:])
 
 

@@ -17,6 +17,7 @@ from raysplit.hf.fold.attention import AskedMask, Fold
 from raysplit.hf.fold.decoder import PASSED_ON, Batch, FoldedDecoder
 from raysplit.hf.fold.layout import NotFoldable
 from raysplit.hf.probing import as_for_a_probe
+from raysplit.hf.replacing import replacing
 
 # The size of a difference, over that of the values. Rounding alone gives about a third of this.
 _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
@@ -57,14 +58,8 @@ def _with_its_weights(wrapped: Any, run: Callable[..., None]) -> None:
         run()
         return
     inner = root.module if isinstance(root, FullyShardedDataParallel) else root
-    own = vars(inner).get("forward")
-    inner.forward = run
-    try:
+    with replacing(inner, forward=run):
         root(None)
-    finally:
-        del inner.forward
-        if own is not None:
-            inner.forward = own
     for each in root.modules():
         if isinstance(each, FSDPModule):
             each.reshard()  # some would keep their weights whole for a backward pass

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from accelerate.data_loader import DataLoaderShard
-from transformers import Trainer
 
 from raysplit.health.logs import logger
 from raysplit.hf.fold import models
@@ -23,6 +21,7 @@ from raysplit.hf.fold.decoder import Batch, FoldedDecoder, batch_of, check_input
 from raysplit.hf.fold.layout import Layout, NotFoldable
 from raysplit.hf.fold.own_loss import OwnLoss
 from raysplit.hf.fold.probe import probe
+from raysplit.hf.replacing import replacing
 from raysplit.hf.train.overrides import has_own_loss
 from raysplit.hf.trl.trainers import Kind
 
@@ -35,8 +34,8 @@ class Tokens(NamedTuple):
     computed: int = 0  # padding included
 
 
-class Folder:
-    """`trainer.raysplit.folder`."""
+class Folds:
+    """`trainer.raysplit.folds`."""
 
     def __init__(self, trainer: Any, kind: Kind, is_wanted: bool) -> None:
         self.is_wanted = is_wanted
@@ -95,15 +94,10 @@ class Folder:
         if not self._has_decided:
             self.decide()
         self._counts = []
-        self._from_the_host = {}
-        try:
-            with contextlib.ExitStack() as stack:
-                for decoder in self.decoders:
-                    stack.enter_context(decoder.folding(functools.partial(self._fold_of, decoder, stack)))
-                yield
-        finally:
-            self._from_the_host = None
-            self._batch = {}
+        with replacing(self, _from_the_host={}, _batch={}), contextlib.ExitStack() as stack:
+            for decoder in self.decoders:
+                stack.enter_context(decoder.folding(functools.partial(self._fold_of, decoder, stack)))
+            yield
 
     def note_sent(self, on_the_host: Any, sent: Any) -> None:
         """Keeps a batch's tensors as the host had them, so that its layout needs no read from the device."""
@@ -187,32 +181,6 @@ def _keep_noise(decoder: FoldedDecoder, factor: float, step: contextlib.ExitStac
 
     embeddings.neftune_noise_alpha = alpha * factor
     step.enter_context(embeddings.register_forward_hook(put_back, always_call=True))
-
-
-class Folding(Trainer):
-    """It goes right in front of the trainer's own class."""
-
-    raysplit: Any
-
-    def training_step(self, *arguments: Any, **keywords: Any) -> Any:
-        with self.raysplit.folder.step():
-            return super().training_step(*arguments, **keywords)
-
-    def prediction_step(self, *arguments: Any, **keywords: Any) -> Any:
-        with self.raysplit.folder.step():
-            return super().prediction_step(*arguments, **keywords)
-
-    def _prepare_input(self, data: Any) -> Any:
-        sent = super()._prepare_input(data)
-        self.raysplit.folder.note_sent(data, sent)
-        return sent
-
-    def get_train_dataloader(self) -> Any:
-        """accelerate would send rows in memory to the device before the step has seen them."""
-        loader = super().get_train_dataloader()
-        if self.raysplit.folder.is_wanted and isinstance(loader, DataLoaderShard):
-            loader.device = None
-        return loader
 
 
 def _place_of(tensor: Any) -> Any:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.errors import InputError
 from raysplit.hf.train.context import TrainerMixin
+from raysplit.hf.train.overrides import overrides_of
 from raysplit.plan.pack import Wrapping
 from raysplit.stream.interface import BatchOptions
 
@@ -49,9 +50,8 @@ def fit_ulysses(trainer: Any) -> None:
 
 
 def _changes_to_the_loss(trainer: Any) -> str:
-    own = [kind for kind in type(trainer).__mro__ if kind.__module__.split(".")[0] not in _LIBRARIES]
     found = {
-        "this trainer's compute_loss": any("compute_loss" in vars(kind) for kind in own),
+        "this trainer's compute_loss": overrides_of(trainer, ("compute_loss",), but_in=_LIBRARIES),
         "compute_loss_func": trainer.compute_loss_func,
         "label_smoothing_factor": trainer.args.label_smoothing_factor,
         "loss_type": getattr(trainer.args, "loss_type", None) == "dft",

@@ -6,12 +6,11 @@ from typing import Any, Literal
 
 from transformers import Trainer
 
-from raysplit.dist.comm import Comm
-from raysplit.dist.meeting import Meeting
-from raysplit.hf.fold.trainer import Folder
+from raysplit.hf.fold.trainer import Folds
 from raysplit.hf.parallel.parallelism import Parallelism
 from raysplit.hf.trl.trainers import Kind
-from raysplit.zero.modules import ModuleWatch
+from raysplit.ranks.comm import Comm
+from raysplit.ranks.meeting import Meeting
 
 LossWeight = Literal["auto", "tokens", "rows"]
 
@@ -27,7 +26,7 @@ class BatchWeight:
 
 @dataclass
 class TrainerContext:
-    """`trainer.raysplit`."""
+    """`trainer.raysplit`: what lasts as long as the trainer. `call.py` has what belongs to one `train()`."""
 
     comm: Comm
     timeout: float
@@ -35,21 +34,17 @@ class TrainerContext:
     loss_weight: LossWeight
     parallelism: Parallelism
     kind: Kind
-    folder: Folder
+    folds: Folds
     began_from: dict[str, Any]  # the model's part of a run's identity
     batch: BatchWeight | None = None  # of the batch that the model is working on
     probed: bool = False  # packed documents are known to stay apart
     row_ids: list[Any] | None = None  # of the latest evaluation, in the order of its predictions
-    run: Any = None  # the `Run` of the latest train(), if it was on a stream
-    saving: Any = None  # a `Saving`, while train() is running
-    start: Any = None  # the `Start` of the latest train()
     of_the_command: dict[str, Any] = field(default_factory=dict)  # its own settings, for the manifest
     not_given: Collection[str] = ()  # the arguments that the command line has taken from the checkpoint
     in_checkpoint: bool = False  # all ranks are saving one
     is_pushing: bool = False
     model_files: list[str] = field(default_factory=list)  # that the latest save for a push wrote
     evaluating: bool = False
-    module_watch: ModuleWatch | None = None  # while train() is running under ZeRO
     stop_asked: bool = False  # any thread or signal handler may set it, on any rank
 
     def at(self, label: str) -> Meeting:

@@ -14,6 +14,7 @@ from raysplit.hf.data.collating import model_inputs
 from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.opening import PREDICTING, SCORING, is_streamed, open_stream
 from raysplit.hf.parallel.ulysses import check_right_padded
+from raysplit.hf.replacing import replacing
 from raysplit.hf.train import probe
 from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.loss import Weighting
@@ -202,15 +203,12 @@ class Evaluation(Weighting):
         with self.raysplit.comm.pulse.during("evaluating"):
             if not isinstance(dataloader, EvalLoader):
                 return super().evaluation_loop(*arguments)
-            self._eval_loader = dataloader
-            self.gather_function = dataloader.gather
             self.accelerator.gradient_state._add_dataloader(dataloader)
             try:
-                output = super().evaluation_loop(*arguments)
+                with replacing(self, _eval_loader=dataloader, gather_function=dataloader.gather):
+                    output = super().evaluation_loop(*arguments)
             finally:
                 self.accelerator.gradient_state._remove_dataloader(dataloader)
-                self._eval_loader = None
-                self.gather_function = self.accelerator.gather_for_metrics
             loss, rows = dataloader.totals()
         if output.metrics is not None and f"{metric_key_prefix}_loss" in output.metrics:
             output.metrics[f"{metric_key_prefix}_loss"] = loss

@@ -14,6 +14,8 @@ import torch
 from raysplit.health.logs import logger
 from raysplit.hf.checkpoint.resume import Resume
 from raysplit.hf.data.as_dataset import as_dataset
+from raysplit.hf.replacing import replacing
+from raysplit.hf.train.call import Calling
 from raysplit.hf.train.context import BatchWeight
 from raysplit.hf.train.evaluate import Evaluation, StreamLoader
 from raysplit.hf.train.pace import Counting
@@ -105,7 +107,7 @@ class GenerationLoader(StreamLoader):
         """There are no predictions to match them to."""
 
 
-class Generating(Evaluation):
+class Generating(Evaluation, Calling):
     """It goes in front of all other classes."""
 
     _metrics: dict[str, dict[str, list[Any]]]
@@ -114,6 +116,11 @@ class Generating(Evaluation):
     @property
     def _trl(self) -> Any:
         return super()
+
+    @property
+    def _generation_run(self) -> GenerationRun:
+        assert isinstance(self._stream_run, GenerationRun)
+        return self._stream_run
 
     @property
     def _own_metrics(self) -> dict[str, list[Any]]:
@@ -133,11 +140,11 @@ class Generating(Evaluation):
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         context = self.raysplit
-        with self._generating(), fillers.replacing(context, batch=None):
+        with self._generating(), replacing(context, batch=None):
             if not (isinstance(inputs, Slice) and inputs.fillers_in_all):
                 return self._trl._generate_and_score_completions(inputs)
             divergences = len(self._own_metrics.get("kl", ()))
-            with fillers.replacing(self, raysplit_slice=inputs):
+            with replacing(self, raysplit_slice=inputs):
                 made = self._trl._generate_and_score_completions(inputs)
             return fillers.taken_out(self, inputs, made, len(self._own_metrics.get("kl", ())) > divergences)
 
@@ -153,9 +160,7 @@ class Generating(Evaluation):
     def _generate(self, prompts: list[Any]) -> Any:
         if (own := self.raysplit_slice) is None:
             return self._trl._generate(prompts)
-        with fillers.replacing(
-            self.accelerator, gather=functools.partial(fillers.gather, self.accelerator.gather, own)
-        ):
+        with replacing(self.accelerator, gather=functools.partial(fillers.gather, self.accelerator.gather, own)):
             return self._trl._generate(prompts)
 
     def _calculate_rewards(self, *arguments: Any) -> torch.Tensor:
@@ -173,7 +178,7 @@ class Generating(Evaluation):
         return logps, *rest
 
     def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        context, run = self.raysplit, self.raysplit.run
+        context = self.raysplit
         if context.batch is None:  # the rows are in memory
             return super().compute_loss(model, inputs, *arguments, **keywords)
         sizes = [len(inputs["completion_ids"])] * context.comm.world
@@ -183,16 +188,16 @@ class Generating(Evaluation):
         count = sizes[context.comm.rank]
         scale = 1.0
         if self.model.training and not context.kind.loss_is_over_generated_tokens(self.args):
-            scale = run.row_scale(count)
+            scale = self._generation_run.row_scale(count)
         elif self.model.training and context.kind.mean_over == "rows":
-            scale = 1 / run.update_steps  # which GRPO would have divided by
+            scale = 1 / self._generation_run.update_steps  # which GRPO would have divided by
         with self.weighing(BatchWeight(count, sizes, scale)), fillers.kept_from_metrics(self, self._own_metrics, sizes):
             return super().compute_loss(model, inputs, *arguments, **keywords)
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         loss = super().training_step(model, inputs, *arguments, **keywords)
         times = self._metrics["train"]["step_time"]
-        run = self.raysplit.run
-        if isinstance(inputs, Slice) and run.update_is_over:  # TRL has taken each step for an update
-            times[-run.update_steps :] = [sum(times[-run.update_steps :])]
+        if isinstance(inputs, Slice) and self._stream_run.update_is_over:  # TRL has taken each step for an update
+            steps = self._generation_run.update_steps
+            times[-steps:] = [sum(times[-steps:])]
         return loss

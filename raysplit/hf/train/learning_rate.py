@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import SchedulerType, Trainer, get_scheduler
+from transformers import SchedulerType, get_scheduler
 
 from raysplit.errors import InputError
 from raysplit.hf.train.context import TrainerMixin
+from raysplit.hf.train.overrides import overrides_of
 from raysplit.hf.train.progress import Progress
 
 _SPAN = 1_000_000  # the steps that transformers' schedule is told it has; progress picks a place among them
@@ -133,8 +134,7 @@ def _has_own_scheduler(trainer: TrainerMixin) -> bool:
 
 
 def _overrides_scheduler(trainer: TrainerMixin) -> bool:
-    theirs = [kind for kind in type(trainer).__mro__ if not issubclass(kind, TrainerMixin) and kind is not Trainer]
-    return any("create_scheduler" in vars(kind) for kind in theirs)
+    return bool(overrides_of(trainer, ("create_scheduler",), but_in=("raysplit", "transformers")))
 
 
 def _deepspeed_schedule(trainer: TrainerMixin) -> dict[str, Any] | None:

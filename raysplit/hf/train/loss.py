@@ -15,6 +15,7 @@ from accelerate.utils import recursively_apply
 
 from raysplit.arrow.tokens import IGNORE_INDEX
 from raysplit.errors import InputError
+from raysplit.hf.replacing import replacing
 from raysplit.hf.train.context import BatchWeight, TrainerMixin
 
 _LABELS = ("labels", "shift_labels")
@@ -45,19 +46,12 @@ class Weighting(TrainerMixin):
         if share is None:
             yield
             return
-        context, args = self.raysplit, self.args
-        before = (
-            context.batch,
-            args.average_tokens_across_devices,
-            getattr(self, "current_gradient_accumulation_steps", 1),
-        )
-        context.batch = share
-        args.average_tokens_across_devices = False
-        self.current_gradient_accumulation_steps = 1
-        try:
+        with (
+            replacing(self.raysplit, batch=share),
+            replacing(self.args, average_tokens_across_devices=False),
+            replacing(self, current_gradient_accumulation_steps=1),
+        ):
             yield
-        finally:
-            context.batch, args.average_tokens_across_devices, self.current_gradient_accumulation_steps = before
 
     def _get_num_items_in_batch(self, batch_samples: list, device: torch.device) -> Any:
         count = super()._get_num_items_in_batch(batch_samples, device)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from raysplit.hf.replacing import replacing
+
 
 def document_lengths(position_ids: torch.Tensor) -> torch.Tensor:
     """Returns, for each token, the length of its document. It reads nothing from the device."""
@@ -31,9 +33,5 @@ def noise_by_document(model: Any, position_ids: torch.Tensor) -> Iterator[None]:
         bounds = alpha * (lengths.view(output.shape[:2]) * output.shape[2]).rsqrt()  # a fold joins the lines
         return output + torch.empty_like(output).uniform_(-1, 1) * bounds[..., None].to(output.dtype)
 
-    embeddings.neftune_noise_alpha = 0.0  # so that Trainer's own hook adds nothing
-    try:
-        with embeddings.register_forward_hook(add_noise):
-            yield
-    finally:
-        embeddings.neftune_noise_alpha = alpha
+    with replacing(embeddings, neftune_noise_alpha=0.0), embeddings.register_forward_hook(add_noise):
+        yield  # Trainer's own hook adds nothing meanwhile

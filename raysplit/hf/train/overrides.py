@@ -13,12 +13,13 @@ FOR_TRAINING = ("get_train_dataloader", "_get_train_sampler", "get_batch_samples
 FOR_EVALUATION = ("get_eval_dataloader", "get_test_dataloader", "_get_eval_sampler", *_ANY_SET)
 
 
-def _is_of_a_library(thing: Any) -> bool:
-    return thing.__module__.partition(".")[0] in _KNOWN_LIBRARIES
+def _is_of(thing: Any, libraries: tuple[str, ...]) -> bool:
+    return thing.__module__.partition(".")[0] in libraries
 
 
-def _overrides(trainer: Any, methods: tuple[str, ...]) -> list[str]:
-    own = [kind for kind in type(trainer).__mro__ if not _is_of_a_library(kind)]
+def overrides_of(trainer: Any, methods: tuple[str, ...], but_in: tuple[str, ...] = _KNOWN_LIBRARIES) -> list[str]:
+    """Returns those of these methods that a class from outside these libraries defines, each with that class's name."""
+    own = [kind for kind in type(trainer).__mro__ if not _is_of(kind, but_in)]
     return [f"{kind.__name__}.{name}" for kind in own for name in methods if name in vars(kind)]
 
 
@@ -27,17 +28,17 @@ def has_own_loss(trainer: Any, kind: Kind) -> bool:
     model = without_adapters(trainer.model)
     forward = type(model).forward
     return bool(
-        _overrides(trainer, _FOR_THE_LOSS)
+        overrides_of(trainer, _FOR_THE_LOSS)
         or vars(trainer).keys() & _FOR_THE_LOSS
         or trainer.compute_loss_func is not None
         or not kind.is_known
-        or not (_is_of_a_library(forward) or forward.__module__.startswith("transformers_modules."))
+        or not (_is_of(forward, _KNOWN_LIBRARIES) or forward.__module__.startswith("transformers_modules."))
     )
 
 
 def refuse_overrides(trainer: Any, methods: tuple[str, ...]) -> None:
     """Raises if a subclass defines one of these methods. Whatever it does to the rows would be left undone."""
-    if names := _overrides(trainer, methods):
+    if names := overrides_of(trainer, methods):
         raise InputError(
             f"{' and '.join(names)} would never be called, because a stream makes the batches itself. Remove it, and "
             "do its work in Ray Data, in a map, in the collator or with raysplit.mix. Or keep the rows in memory."

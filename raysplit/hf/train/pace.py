@@ -34,6 +34,7 @@ class Pace:
         self._size = Size(stream, footers=not self._has_max_steps)
         self._misjudged: set[str] = set()  # the sources that the user has been told of
         self._has_begun = False
+        self.has_new_rates = False  # the optimizer has been given other ones than its checkpoint had
         changes_the_count = stream.first_source.transform or stream.batches.packing or stream.batches.max_tokens
         has_ray_steps = any(each.followed_steps for each in stream.facts)
         self._is_exact = self._size.is_counted and not (changes_the_count or has_ray_steps)
@@ -77,13 +78,13 @@ class Pace:
             return self.first_total
         return self.progress.total if self.total_is_known else self.progress.steady_total
 
-    def restore(self, saved: Mapping[str, Any] | None) -> None:
+    def restore(self, saved: Mapping[str, Any] | None, has_new_schedule: bool, has_other_data: bool) -> None:
         """Takes up a checkpoint's progress. One that was saved without raysplit has none."""
         if saved:
-            self.progress.restore(saved, self._trainer.raysplit.start.has_new_schedule)
+            self.progress.restore(saved, has_new_schedule)
         else:
             self.progress.go_on_from(self._trainer.state.global_step)
-        if self.progress.finished and not self._has_max_steps and self._trainer.raysplit.start.has_other_data:
+        if self.progress.finished and not self._has_max_steps and has_other_data:
             raise InputError(
                 "The run had finished, and its data has changed since, so new rows would not be trained. Raise "
                 "num_train_epochs to go through all rows again, or train its model on the new ones in a new run."
@@ -92,7 +93,7 @@ class Pace:
     def advance(self, geometry: BatchGeometry, update: Update, waiting: int = 0) -> None:
         """Takes in an update. So many units are `waiting` that the stream has given already."""
         progress = self.progress
-        has_new_rate = not self._has_begun and (progress.rebase or self._trainer.raysplit.start.has_new_rates)
+        has_new_rate = not self._has_begun and (progress.rebase or self.has_new_rates)
         self._has_begun = True
         ahead = self._units_ahead()
         progress.advance(geometry, update, ahead[0] + waiting if ahead else None, ahead[1:])

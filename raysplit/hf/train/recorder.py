@@ -13,7 +13,7 @@ import torch
 from raysplit.arrow import columns
 from raysplit.arrow.units import from_bytes, to_bytes
 from raysplit.background import BackgroundThread
-from raysplit.dist.meeting import Meeting
+from raysplit.ranks.meeting import Meeting
 from raysplit.record import origins
 from raysplit.record.folder import LEFT_OUT, TRAINED_LINES, PartWriter, joined
 from raysplit.record.parts import PartFolder

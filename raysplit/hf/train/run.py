@@ -43,6 +43,13 @@ _PATIENCE = 50  # updates without any loss, from the start, after which a run is
 
 
 class Run:
+    """Every rank has one, and only the training thread calls it.
+
+    All ranks call `restore` and `fit_steps` once. Then for each update they call `next_update`, and for each of its
+    batches `begin_batch`, `watching_rows`, `count_tokens` and `end_batch`, which send no message. Between two updates
+    they may call `before_a_log`, `write_record` and `state`.
+    """
+
     def __init__(self, trainer: Weighting, resume: Resume | None) -> None:
         """Collective."""
         self._trainer = trainer
@@ -115,11 +122,11 @@ class Run:
     def update_is_over(self) -> bool:
         return not self._to_run
 
-    def restore(self) -> None:
+    def restore(self, has_new_schedule: bool, has_other_data: bool) -> None:
         """Collective, once `Trainer` has loaded its own state."""
         saved = (self.resume and self.resume.state) or {}
         if self.resume:
-            self.pace.restore(saved.get("progress"))
+            self.pace.restore(saved.get("progress"), has_new_schedule, has_other_data)
             self._restore_stream(saved.get("stream"))
         self.stream.pass_finished_epoch()
         self._begin_record()
@@ -138,6 +145,7 @@ class Run:
     def close(self) -> None:
         self.recorder.close()
         self.files.close()
+        self.stream.close()
 
     def _restore_stream(self, saved: dict[str, Any] | None) -> None:
         args, state = self._trainer.args, self._trainer.state
@@ -161,7 +169,7 @@ class Run:
         """Collective, once the models have been probed and before the first batch. Lets steps hold what fits."""
         trainer, context = self._trainer, self._context
         meeting = context.at("fitting the steps")
-        is_folded = all(meeting.gather_json(context.folder.folds_all_models))  # the ranks' devices may differ
+        is_folded = all(meeting.gather_json(context.folds.folds_all_models))  # the ranks' devices may differ
         with meeting.fail_together():
             fitted = fitted_steps(trainer, context.kind, self.stream, getattr(trainer.model, "config", None), is_folded)
         if fitted:
@@ -269,7 +277,7 @@ class Run:
     def count_tokens(self) -> None:
         """Notes what the layers have computed for the batch that has just run."""
         as_it_was = self._unfolded_tokens.popleft() if self._unfolded_tokens else Tokens()
-        tokens = self._context.folder.take_counts() or as_it_was
+        tokens = self._context.folds.take_counts() or as_it_was
         is_filler = self.weight is not None and not self.weight.sizes[self._context.comm.rank]
         self._tokens.append(Tokens(computed=tokens.computed) if is_filler else tokens)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from raysplit.arrow.columns import SOURCE
-from raysplit.dist.meeting import Meeting
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.interface import Span
 
 

@@ -6,36 +6,37 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from transformers import Trainer, TrainerCallback
 
-from raysplit.cluster import reporting, storage
-from raysplit.dist.comm import DEFAULT_TIMEOUT_S, shared_comm
+from raysplit.cluster import storage
 from raysplit.errors import BadRowError, InputError
 from raysplit.health import watchdog as watchdogs
 from raysplit.health.preflight import preflight
 from raysplit.health.seams import check_seams
-from raysplit.hf.checkpoint import best, identity, reference
+from raysplit.hf.checkpoint import identity, reference
 from raysplit.hf.checkpoint.pushing import Pushing, hiding_secrets, warn_of_pushed_checkpoints
-from raysplit.hf.checkpoint.resume import find_resume
-from raysplit.hf.checkpoint.saving import Saving, hold_back_rotation, naming_a_full_disk
+from raysplit.hf.checkpoint.saving import Saving, check_storage, hold_back_rotation, naming_a_full_disk
 from raysplit.hf.checkpoint.sharded import Sharded
-from raysplit.hf.checkpoint.start import Start
-from raysplit.hf.data.dataset import StreamDataset
 from raysplit.hf.data.opening import is_streamed
-from raysplit.hf.fold.trainer import Folder, Folding
+from raysplit.hf.fold.trainer import Folds
 from raysplit.hf.parallel.parallelism import Parallelism, check_head_is_whole, keep_head_whole
 from raysplit.hf.parallel.ulysses import Slicing, fit_ulysses
 from raysplit.hf.patches import make_tokenizers_take_turns
-from raysplit.hf.train import global_batch, probe, support
+from raysplit.hf.replacing import replacing
+from raysplit.hf.train import probe, support
+from raysplit.hf.train.call import Calling, TrainCall, calling
 from raysplit.hf.train.context import LossWeight, TrainerContext
 from raysplit.hf.train.evaluate import Evaluation
+from raysplit.hf.train.folding import Folding
 from raysplit.hf.train.generating import Generating, GenerationRun
 from raysplit.hf.train.run import Run
 from raysplit.hf.train.training import Pacing, Recording, Stopping, Training
 from raysplit.hf.trl.trainers import is_sharded, kind_of
+from raysplit.ranks.comm import DEFAULT_TIMEOUT_S, shared_comm
 from raysplit.zero import universal
 from raysplit.zero.comm import start_deepspeed
 from raysplit.zero.modules import ModuleWatch
@@ -69,7 +70,7 @@ def prepare_trainer(
     if not isinstance(fold, bool):
         raise InputError(f"fold must be True or False, not {fold!r}.")
     if isinstance(trainer, Prepared):
-        trainer.raysplit.folder = Folder(trainer, trainer.raysplit.kind, fold)
+        trainer.raysplit.folds = Folds(trainer, trainer.raysplit.kind, fold)
         trainer.raysplit.watchdog = watchdog
         trainer.raysplit.loss_weight = loss_weight
         trainer.raysplit.timeout = timeout
@@ -96,8 +97,8 @@ def prepare_trainer(
     prepared: Any = trainer
     prepared.__class__ = _subclass(prepared.__class__, needs)
     began_from = identity.of_the_model(trainer.model)
-    folder = Folder(trainer, kind, fold)
-    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups, kind, folder, began_from)
+    folds = Folds(trainer, kind, fold)
+    prepared.raysplit = TrainerContext(comm, timeout, watchdog, loss_weight, groups, kind, folds, began_from)
     if groups.tensor > 1 and kind.is_trls:
         keep_head_whole(prepared)
     if needs.slicing:
@@ -143,17 +144,11 @@ def _set_callbacks(trainer: Any) -> None:
     callbacks.append(Watching(trainer.raysplit))
 
 
-@contextlib.contextmanager
-def _adapters_through_the_host(model: Any) -> Iterator[None]:
+def _adapters_through_the_host(model: Any) -> AbstractContextManager[None]:
     """PEFT would read an adapter onto GPU 0, from every rank."""
     if not type(model).__module__.startswith("peft."):
-        yield
-        return
-    model.load_adapter = functools.partial(model.load_adapter, torch_device="cpu")
-    try:
-        yield
-    finally:
-        del model.load_adapter
+        return contextlib.nullcontext()
+    return replacing(model, load_adapter=functools.partial(model.load_adapter, torch_device="cpu"))
 
 
 class Watching(TrainerCallback):
@@ -167,64 +162,50 @@ class Watching(TrainerCallback):
         self._context.comm.pulse.beat()
 
 
-class Prepared(Evaluation, Pushing):
+class Prepared(Evaluation, Calling, Pushing):
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         context = self.raysplit
         if is_streamed(self.train_dataset) != isinstance(self, Training):
             raise InputError("train_dataset was replaced by another kind. Set it before calling prepare_trainer.")
         asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        with self._watched(), contextlib.ExitStack() as stack:
-            stack.enter_context(hiding_secrets(self.args, keep=["hub_token"]))  # trackers write the arguments down
-            stack.callback(self._stop_watching_modules)
-            warn_of_pushed_checkpoints(self.args)
-            call = reporting.begin_call()
-            saving = Saving(self, call.number)
-            resume = find_resume(self, asked, call, stack)
-            global_batch.hold(self, resume.kept if resume else {}, isinstance(self.train_dataset, StreamDataset))
-            if isinstance(self, Training):
-                context.run = (GenerationRun if context.kind.generates else Run)(self, resume)
-                stack.callback(context.run.stream.close)
-                stack.callback(context.run.close)
-                stack.enter_context(self._stopping_on_sigterm())
-            context.start = Start(self, resume, call.number)
-            if not keywords.get("trial"):  # each has a folder of its own
-                stack.enter_context(context.start.owning_the_folder())
-                context.start.make_room()
-            if self.args.load_best_model_at_end:
-                best.check_all_nodes_will_have_it(self)
-                context.start.best_checkpoint = resume and best.fetch(self, resume, call)
-            context.saving = saving
-            context.comm.pulse.first_update = True
+        kind_of_run = None
+        if isinstance(self, Training):
+            kind_of_run = GenerationRun if context.kind.generates else Run
+        warn_of_pushed_checkpoints(self.args)
+        with (
+            self._watched(),
+            hiding_secrets(self.args, keep=["hub_token"]),  # trackers write the arguments down
+            calling(self, asked, kind_of_run, is_a_trial=bool(keywords.get("trial"))) as call,
+            self._stopping_on_sigterm(),
+        ):
             try:
-                output = super().train(resume and str(resume.folder), *arguments, **keywords)
+                with replacing(context.comm.pulse, first_update=True):
+                    output = super().train(call.resume and str(call.resume.folder), *arguments, **keywords)
             except BadRowError as error:
                 said, _, trace = str(error).partition("\n\n")
-                raise BadRowError(f"{said}{self._save_after_a_bad_row(saving)}\n\n{trace}".rstrip()) from error
+                raise BadRowError(f"{said}{self._save_after_a_bad_row(call)}\n\n{trace}".rstrip()) from error
             finally:
-                context.saving = None
                 context.stop_asked = False
-                context.comm.pulse.first_update = False
             with context.comm.pulse.during("reporting", patient=True):
-                saving.report_metrics()
-                saving.finish_uploads()
+                call.saving.report_metrics()
+                call.saving.finish_uploads()
             return output
 
     def _init_training_state(self, max_steps: int, updates: int, epochs: int, checkpoint: Any, trial: Any) -> Any:
         """Returns the epoch to start in, and the batches of it to skip."""
         begin_at = super()._init_training_state(max_steps, updates, epochs, checkpoint, trial)
-        start = self.raysplit.start
-        self.state.best_model_checkpoint = start.best_checkpoint or self.state.best_model_checkpoint
-        return (epochs, 0) if start.is_over else begin_at
+        self.state.best_model_checkpoint = self._train_call.best_checkpoint or self.state.best_model_checkpoint
+        return (epochs, 0) if self._train_call.start.is_over else begin_at
 
-    def _save_after_a_bad_row(self, saving: Saving) -> str:
+    def _save_after_a_bad_row(self, call: TrainCall) -> str:
         """Collective. Saves the last finished update, and says how to go on from it."""
-        run, step = self.raysplit.run, self.state.global_step
+        run, step = call.run, self.state.global_step
         if not (run and step and run.can_be_saved and run.is_settled and run.stream.options.resumable):
             return ""
         folder = Path(self.args.output_dir, f"checkpoint-{step}")
-        if folder != saving.latest and not (run.resume and run.resume.step == step):
+        if folder != call.saving.latest and not (call.resume and call.resume.step == step):
             self._save_checkpoint(self.model_wrapped, None)
-        saving.finish_uploads(until_counted=True)
+        call.saving.finish_uploads(until_counted=True)
         return (
             f" Update {step} is saved as {folder.name}. Once the row is corrected, excluded or allowed, go on from "
             "there with --resume, or with train(resume_from_checkpoint=True)."
@@ -232,7 +213,8 @@ class Prepared(Evaluation, Pushing):
 
     @contextlib.contextmanager
     def _stopping_on_sigterm(self) -> Iterator[None]:
-        if not self.args.enable_jit_checkpoint or threading.current_thread() is not threading.main_thread():
+        is_wanted = self.args.enable_jit_checkpoint and isinstance(self, Training)
+        if not is_wanted or threading.current_thread() is not threading.main_thread():
             yield
             return
         before = signal.signal(signal.SIGTERM, lambda *_: setattr(self.raysplit, "stop_asked", True))
@@ -242,7 +224,7 @@ class Prepared(Evaluation, Pushing):
             signal.signal(signal.SIGTERM, before)
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
-        comm = self.raysplit.comm
+        comm, call = self.raysplit.comm, self._train_call
         with comm.pulse.during(comm.pulse.phase, patient=True):  # a checkpoint is loaded here
             prepared = super()._prepare_for_training(max_steps, loader, checkpoint)
             if checkpoint and reference.is_synced(self):
@@ -250,13 +232,14 @@ class Prepared(Evaluation, Pushing):
         if self.is_deepspeed_enabled:
             universal.finish_loading(self.model_wrapped, self.accelerator.state.deepspeed_plugin.deepspeed_config)
             if comm.world > 1 and (stage := self.accelerator.state.deepspeed_plugin.zero_stage):
-                self.raysplit.module_watch = ModuleWatch(self.model, stage)
+                call.module_watch = ModuleWatch(self.model, stage)
         if self.raysplit.parallelism.tensor > 1 and self.raysplit.kind.is_trls:
             check_head_is_whole(self)
-        self.raysplit.start.begin()  # it also waits for the ranks that are still reading a copy of the checkpoint
-        self.raysplit.folder.decide()
-        if isinstance(self, Training):
-            self.raysplit.run.fit_steps()
+        call.start.begin()  # it also waits for the ranks that are still reading a copy of the checkpoint
+        self.raysplit.folds.decide()
+        if call.run:
+            call.run.pace.has_new_rates = call.start.has_new_rates
+            call.run.fit_steps()
         else:
             probe.check_rows_in_memory(
                 self, self.args.per_device_train_batch_size, getattr(self.args, "packing", False)
@@ -268,22 +251,18 @@ class Prepared(Evaluation, Pushing):
         if optimizer is not None:
             return super().create_scheduler(num_training_steps, optimizer)
         scheduler = super().create_scheduler(num_training_steps)
-        if self.raysplit.saving:
-            self.raysplit.start.note_rates()
+        if call := self._running_call:
+            call.start.note_rates()
         return scheduler
 
     def compute_loss(self, *arguments: Any, **keywords: Any) -> Any:
-        if (watch := self.raysplit.module_watch) is None:
+        watch = self.raysplit_call.module_watch if self.raysplit_call else None
+        if watch is None:
             return super().compute_loss(*arguments, **keywords)
         watch.begin()
         result = super().compute_loss(*arguments, **keywords)
         watch.check(self.raysplit.at("the end of a forward pass"))
         return result
-
-    def _stop_watching_modules(self) -> None:
-        if self.raysplit.module_watch is not None:
-            self.raysplit.module_watch.close()
-            self.raysplit.module_watch = None
 
     def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         with _adapters_through_the_host(self.model):
@@ -305,13 +284,19 @@ class Prepared(Evaluation, Pushing):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
-        with naming_a_full_disk(folder), (self.raysplit.saving or Saving(self, 0)).around(folder):
-            self.raysplit.in_checkpoint = True
-            try:
-                super()._save_checkpoint(model, trial)
-            finally:
-                self.raysplit.in_checkpoint = False
-        self.raysplit.folder.note_checkpoint()
+        call = self._running_call
+        saving = call.saving if call else self._saving_after_training()
+        is_interrupted = call is not None and call.run is not None and call.run.stopping is not None
+        is_last = call is not None and self.control.should_training_stop and not is_interrupted
+        with naming_a_full_disk(folder), saving.around(folder, is_last), replacing(self.raysplit, in_checkpoint=True):
+            super()._save_checkpoint(model, trial)
+        self.raysplit.folds.note_checkpoint()
+
+    def _saving_after_training(self) -> Saving:
+        """Collective, for a script that saves a checkpoint outside `train()`."""
+        check_storage(self)
+        latest = self.raysplit_call
+        return Saving(self, 0, latest.start, latest.run) if latest else Saving(self, 0, None, None)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with self.raysplit.at("saving the optimizer").working():
@@ -335,16 +320,11 @@ class Prepared(Evaluation, Pushing):
                 storage.keep_with_the_run(Path(output_dir or self.args.output_dir))
 
     def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
-        context = self.raysplit
-        is_part = context.evaluating  # for a dict of sets, this calls itself
-        context.evaluating = True
-        try:
-            with self._watched():
-                metrics = super().evaluate(*arguments, **keywords)
-                if context.saving and not is_part:
-                    context.saving.report_metrics()  # so that Tune can stop the trial
-        finally:
-            context.evaluating = is_part
+        is_part = self.raysplit.evaluating  # for a dict of sets, this calls itself
+        with self._watched(), replacing(self.raysplit, evaluating=True):
+            metrics = super().evaluate(*arguments, **keywords)
+            if (call := self._running_call) and not is_part:
+                call.saving.report_metrics()  # so that Tune can stop the trial
         return metrics
 
     def predict(self, *arguments: Any, **keywords: Any) -> Any:

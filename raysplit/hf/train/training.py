@@ -14,10 +14,9 @@ from raysplit.errors import RaysplitError
 from raysplit.health.logs import logger
 from raysplit.hf.data.opening import TRAINING, open_stream
 from raysplit.hf.train import learning_rate
-from raysplit.hf.train.loss import Weighting
+from raysplit.hf.train.call import Calling
 from raysplit.hf.train.noise import noise_by_document
 from raysplit.hf.train.recorder import MOST_UPDATES
-from raysplit.hf.train.run import Run
 from raysplit.plan.pack import Wrapping
 from raysplit.stream.interface import Stats
 
@@ -25,22 +24,18 @@ _ENDLESS = 10**12  # the updates that Trainer is told an epoch has, so that it n
 _NO_BATCH: dict[str, Any] = {}
 
 
-class Training(Weighting):
+class Training(Calling):
     lr_scheduler: Any
     _tr_loss: torch.Tensor
     raysplit_surplus: Sequence[Any] = ()  # the update's batches that `Trainer` has no room for
 
-    @property
-    def _run(self) -> Run:
-        return self.raysplit.run
-
     def get_train_dataloader(self) -> Any:
-        if self.raysplit.saving:  # train() is running
-            return self._run.stream
+        if self._running_call:
+            return self._stream_run.stream
         return open_stream(self, self.raysplit.kind, self.train_dataset, TRAINING)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, int, int, int, int, int, int]:
-        pace, geometry = self._run.pace, self._run.counting.geometry
+        pace, geometry = self._stream_run.pace, self._stream_run.counting.geometry
         epochs = math.ceil(pace.progress.epochs)
         global_batch = geometry.update_size or geometry.world * geometry.batch_size * geometry.accumulation
         samples = pace.first_total * global_batch
@@ -50,22 +45,22 @@ class Training(Weighting):
     def _init_training_state(self, max_steps: int, updates: int, epochs: int, checkpoint: Any, trial: Any) -> Any:
         """The epoch to start in. Trainer is to skip no batches of it: the stream passes over what was trained."""
         super()._init_training_state(max_steps, updates, epochs, checkpoint, trial)
-        run = self._run
-        run.restore()
+        run = self._stream_run
+        run.restore(self._train_call.start.has_new_schedule, self._train_call.start.has_other_data)
         if self.args.max_steps > 0:
             return (epochs if self.state.global_step >= max_steps else run.stream.epoch), 0
         self.state.max_steps = run.progress.total or max_steps
         return (epochs if run.progress.finished else run.stream.epoch), 0
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if self.lr_scheduler is None and self.raysplit.saving and self._run.pace.sets_the_rate:
+        if self.lr_scheduler is None and self._running_call and self._stream_run.pace.sets_the_rate:
             optimizer = self.optimizer if optimizer is None else optimizer
-            self.lr_scheduler = learning_rate.progress_scheduler(self.args, optimizer, self._run.progress)
+            self.lr_scheduler = learning_rate.progress_scheduler(self.args, optimizer, self._stream_run.progress)
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
-        if not (batches := self._run.next_update(epoch_iterator, num_batches)):
+        if not (batches := self._stream_run.next_update(epoch_iterator, num_batches)):
             self.control.should_epoch_stop = True  # a resume found nothing left in its epoch
         # Trainer steps the optimizer after `num_batches` at the latest. Under max_tokens an update may have more.
         self.raysplit_surplus = batches[:-num_batches]
@@ -97,7 +92,7 @@ class Training(Weighting):
         return loss
 
     def _weighed_step(self, model: Any, inputs: Any) -> torch.Tensor:
-        run = self._run
+        run = self._stream_run
         with self.weighing(run.begin_batch()), self._noise(inputs), run.watching_rows(model, inputs) as row_losses:
             loss = super().training_step(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
         run.count_tokens()
@@ -105,33 +100,33 @@ class Training(Weighting):
         return loss
 
     def _noise(self, inputs: Any) -> AbstractContextManager[None]:
-        options = self._run.stream.batches
+        options = self._stream_run.stream.batches
         joins_documents = (options.packing or options.padding_free) and not isinstance(options.packing, Wrapping)
         if self.neftune_noise_alpha is None or not joins_documents or "position_ids" not in inputs:
             return nullcontext()
         return noise_by_document(self.accelerator.unwrap_model(self.model), inputs["position_ids"])
 
     def floating_point_ops(self, inputs: Any) -> int:
-        last = self.raysplit.run and self.raysplit.run.weight
+        last = self._stream_run.weight if self.raysplit_call else None
         is_idle = inputs is _NO_BATCH or (last and not last.sizes[self.raysplit.comm.rank])
         return 0 if is_idle else super().floating_point_ops(inputs)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         if inputs is not _NO_BATCH:
-            with self.weighing(self._run.weight):
+            with self.weighing(self._stream_run.weight):
                 super()._track_num_input_tokens(inputs)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
-        self._run.stream.close()
-        self._run.write_record(wait=True)
-        self._run.before_a_log()
+        self._stream_run.stream.close()
+        self._stream_run.write_record(wait=True)
+        self._stream_run.before_a_log()
         # Each rank holds only its weighted part of the loss since the last log, so average over ranks.
         self._tr_loss = self.accelerator.gather(self._tr_loss).mean()
         with self.raysplit.comm.pulse.during("finishing", patient=True):
             return super()._finalize_training(trial, num_train_samples, start_time)
 
     def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
-        run = self.raysplit.run
+        run = self._stream_run if self.raysplit_call else None
         if run and run.stats.by_rank and ("loss" in logs or "train_loss" in logs):
             logs.update(run.stats.metrics())
             if "loss" in logs:
@@ -151,9 +146,9 @@ class Pacing(TrainerCallback):
         self._trainer = trainer
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        progress = self._trainer._run.progress
+        progress = self._trainer._stream_run.progress
         state.epoch = progress.epoch + progress.fraction
-        if self._trainer._run.epoch_is_over:
+        if self._trainer._stream_run.epoch_is_over:
             control.should_epoch_stop = True
         if args.max_steps > 0:
             state.num_train_epochs = progress.epoch + 1
@@ -164,10 +159,10 @@ class Pacing(TrainerCallback):
             setattr(state, f"{kind}_steps", state.global_step + (not progress.is_due(kind, ratio)))
         for callback in self._trainer.callback_handler.callbacks:
             if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
-                callback.training_bar.total = self._trainer._run.pace.shown_total
+                callback.training_bar.total = self._trainer._stream_run.pace.shown_total
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._trainer._run.stream.step is None:
+        if self._trainer._stream_run.stream.step is None:
             control.should_training_stop = False  # Trainer takes a resumed epoch with nothing left for an empty set
 
 
@@ -178,7 +173,7 @@ class Recording(TrainerCallback):
         self._trainer = trainer
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        run = self._trainer._run
+        run = self._trainer._stream_run
         if control.should_log:
             run.before_a_log()
         if (control.should_log and run.record_is_due) or state.global_step % MOST_UPDATES == 0:
@@ -186,7 +181,7 @@ class Recording(TrainerCallback):
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if control.should_log:
-            self._trainer._run.before_a_log()
+            self._trainer._stream_run.before_a_log()
 
 
 class Stopping(TrainerCallback):
@@ -197,7 +192,7 @@ class Stopping(TrainerCallback):
         self._owes_a_save = False
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        run = self._trainer._run
+        run = self._trainer._stream_run
         control.should_save = control.should_save or self._owes_a_save
         self._owes_a_save = False
         if control.should_training_stop:
@@ -213,12 +208,12 @@ class Stopping(TrainerCallback):
             control.should_evaluate = False  # there may be only seconds left
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._trainer._run.stopping:
+        if self._trainer._stream_run.stopping:
             control.should_save = control.should_evaluate = False
 
     def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._trainer._run.stopping == "preempted" and (saving := self._trainer.raysplit.saving):
-            saving.finish_uploads(until_counted=True)
+        if self._trainer._stream_run.stopping == "preempted" and (call := self._trainer._running_call):
+            call.saving.finish_uploads(until_counted=True)
             if state.is_world_process_zero:
                 logger.warning("A node will be taken. Step %d is saved, and Ray restarts from it.", state.global_step)
             self._wait_for_the_restart()

@@ -7,19 +7,10 @@ from typing import Any
 import torch
 
 from raysplit.arrow.convert import Row
+from raysplit.hf.replacing import replacing
 from raysplit.hf.trl.prompts import Slice
 
 IS_REAL = "raysplit_is_real"  # in a generation's tensors. TRL shuffles and splits it with the others
-
-
-@contextlib.contextmanager
-def replacing(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)
 
 
 def gather(plain: Callable[[torch.Tensor], torch.Tensor], own: Slice, values: torch.Tensor) -> torch.Tensor:

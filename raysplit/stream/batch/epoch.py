@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from raysplit.arrow import columns
 from raysplit.arrow.columns import EMPTY
-from raysplit.dist.groups import Groups
-from raysplit.dist.meeting import Meeting
 from raysplit.plan.schedule import Schedule
+from raysplit.ranks.groups import Groups
+from raysplit.ranks.meeting import Meeting
 from raysplit.record.origins import labels_of
 from raysplit.stream.batch.collate import Collator
 from raysplit.stream.batch.device import Placement
@@ -23,7 +23,7 @@ from raysplit.stream.batch.gather import Gathering
 from raysplit.stream.batch.move import Delivery, move_units
 from raysplit.stream.batch.step import RoundLabels, Span, Step
 from raysplit.stream.batch.windows import BatchMaker
-from raysplit.stream.notes.left_out import LeftOutRows
+from raysplit.stream.findings import LeftOutRows
 from raysplit.stream.options import Options
 from raysplit.stream.position import Position
 from raysplit.stream.schedule.scheduler import Scheduler

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raysplit.dist.groups import Groups
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.health.logs import logger
 from raysplit.plan.items import are_firsts
 from raysplit.plan.pack import Packing
 from raysplit.plan.schedule import Schedule
+from raysplit.ranks.groups import Groups
+from raysplit.ranks.meeting import Meeting
 from raysplit.record.notes import DROPPED, Note
 from raysplit.record.origins import origins_of
 from raysplit.stream.batch.step import Step
-from raysplit.stream.notes.left_out import LeftOutRows
+from raysplit.stream.findings import LeftOutRows
 from raysplit.stream.options import Options
 from raysplit.stream.source.pool import Pool
 from raysplit.stream.source.source import Source

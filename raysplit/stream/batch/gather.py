@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
+from raysplit.ranks.meeting import Meeting
 
 
 class Gathering:

@@ -9,10 +9,10 @@ import pyarrow as pa
 from raysplit.arrow import columns, join
 from raysplit.arrow.columns import EMPTY, FIRST, ORDER, SOURCE
 from raysplit.arrow.units import NO_UNITS, Units, from_bytes, to_bytes
-from raysplit.dist.groups import Groups
-from raysplit.dist.meeting import Meeting
 from raysplit.plan.items import are_firsts
 from raysplit.plan.schedule import UNIT, Schedule
+from raysplit.ranks.groups import Groups
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.source.pool import Pool
 
 

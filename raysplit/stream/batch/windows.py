@@ -16,8 +16,8 @@ import pyarrow as pa
 from raysplit.arrow import columns, convert
 from raysplit.arrow.units import Units
 from raysplit.background import BackgroundThread
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import BadRowError, RaysplitError
+from raysplit.ranks.meeting import Meeting
 from raysplit.record.notes import BAD, Note, is_of_the_job, reason_and_trace
 from raysplit.record.origins import glimpse, origins_of
 from raysplit.stream.batch.collate import Collator, Cut

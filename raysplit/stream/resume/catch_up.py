@@ -10,15 +10,14 @@ import pyarrow as pa
 
 from raysplit.arrow.columns import EMPTY
 from raysplit.cluster.facts import ShardFacts
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import name_source
 from raysplit.health.logs import logger
 from raysplit.plan.items import NO_ITEMS
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.position import BlockStart
 from raysplit.stream.reports import Report, Reports
 from raysplit.stream.resume.done import MaybeDone
-from raysplit.stream.resume.seek import MarkedRead
-from raysplit.stream.resume.trained import AddKeys, Trained
+from raysplit.stream.resume.trained import AddKeys, MarkedRead, Trained
 from raysplit.stream.transform import Made
 
 

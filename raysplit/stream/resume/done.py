@@ -12,9 +12,9 @@ import pyarrow as pa
 from pyroaring import BitMap64
 
 from raysplit.arrow.columns import offsets_of
-from raysplit.dist.meeting import Meeting
 from raysplit.plan.items import ROW
 from raysplit.plan.order import Frontier
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.resume.ledger import Ledger, are_in
 
 # What the stored keys say of a row that is read again.

@@ -15,11 +15,11 @@ from xxhash import xxh3_64_intdigest
 
 from raysplit.arrow.columns import BLOCK_KEY, FILE_KEY
 from raysplit.cluster.facts import ShardFacts
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError, name_source
 from raysplit.files import parcels
 from raysplit.health.logs import logger
 from raysplit.legacy.stream_state import OF_VERSION_4
+from raysplit.ranks.meeting import Meeting
 from raysplit.record.notes import DROPPED
 from raysplit.stream.options import SourceOptions
 from raysplit.stream.position import NOT_FOLLOWED, SourcePosition

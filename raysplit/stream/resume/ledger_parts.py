@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pyzstd
 from xxhash import xxh3_128_hexdigest
 
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
+from raysplit.ranks.meeting import Meeting
 from raysplit.record.parts import PartFolder
 from raysplit.stream.position import Buffer
 

@@ -3,35 +3,90 @@
 import time
 from collections.abc import Container, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from raysplit.arrow.columns import KEY, PASS, POSITION
 from raysplit.cluster.facts import ShardFacts
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError, RaysplitError
 from raysplit.health.logs import logger
 from raysplit.plan.items import ROW
 from raysplit.plan.order import Frontier
+from raysplit.ranks.meeting import Meeting
 from raysplit.record.exclusion import Matcher
 from raysplit.stream.position import BlockStart, SourcePosition
 from raysplit.stream.reports import Report, Reports
-from raysplit.stream.resume import done, seek, state
+from raysplit.stream.resume import done, state
 from raysplit.stream.resume.catch_up import CatchUp, Sorted
 from raysplit.stream.resume.done import CLAIM, ByKey, BySeek, Done, MaybeDone
-from raysplit.stream.resume.found_rows import MOST_HELD_BYTES, FoundRows
 from raysplit.stream.resume.ledger import Ledger, joined, open_ledger, read_bitmap
 from raysplit.stream.resume.ledger_parts import FOLDER, LedgerParts
-from raysplit.stream.resume.trained import AddKeys, Trained
+from raysplit.stream.resume.trained import AddKeys, MarkedRead, Trained, points_that_hold
 from raysplit.stream.transform import Made
 
+_FEW = 8  # missing rows, which are taken for edits however few have been trained
+_ENOUGH = 32  # rows, for a share of them to mean something
+MOST_HELD_BYTES = 16 << 20  # on a rank, while it reads ahead
 PROGRESS_INTERVAL_S = 15.0
 _MOST_SKIPPED = 1 << 16  # rows, for one request
 _NOT_AS_BEFORE = (
     "The files look as they did at the checkpoint, and yet their rows come in another order. Put the old files back. "
     "Or shuffle them with another seed, and the resume will go by the rows themselves."
 )
+
+
+class FoundRows(NamedTuple):
+    """The counts of one pass, over all ranks.
+
+    If most trained rows do not turn up, their values have changed, as with a random step in Ray Data. They would then
+    pass for new rows, and be trained twice. So a source reads ahead, and trains nothing, until it has seen enough.
+    """
+
+    recorded: int  # before the resume
+    found: int  # of those
+    read: int
+    rows: int | None  # in the pass, if that is known
+    is_shuffled: bool
+
+    @property
+    def _by_chance(self) -> float:
+        """The recorded rows that a random order would have given by now."""
+        return self.read * self.recorded / max(self.rows, self.read, 1) if self.rows else 0
+
+    @property
+    def is_short(self) -> bool:
+        """Whether most have not come."""
+        return 2 * self.found < self.recorded and self.recorded - self.found >= _FEW
+
+    @property
+    def is_convincing(self) -> bool:
+        """Whether most have come, or are coming at the rate that they should."""
+        expected = self._by_chance if self.is_shuffled else min(self.read, self.recorded)
+        is_on_course = self.found >= _ENOUGH and self.found > 0.75 * expected
+        return is_on_course or not self.is_short
+
+    @property
+    def is_far_behind(self) -> bool:
+        """Whether too few have come for any order of the rows that is to be expected."""
+        if not self.is_shuffled and not self.found:
+            return True
+        return self._by_chance >= _ENOUGH and self.found < self._by_chance / 2
+
+    def error(self, source: str, id_column: str | None) -> InputError:
+        if id_column:
+            fix = f"The values of id_column {id_column!r} must be the same on every read."
+        else:
+            fix = (
+                "If a step in Ray Data changes the rows at random, move it to a transform or the collator, or start "
+                "the run again with id_column. If a filter has changed, change it back."
+            )
+        return InputError(
+            f"Only {self.found:,} of the {self.recorded:,} rows that were trained before the resume are among the "
+            f"{self.read:,} that {source} has given, so they would be trained twice. {fix} If the data "
+            "is meant to be new, start its epoch again with ignore_data_skip=True, or in a torch loop load no state."
+        )
 
 
 class Resumed(CatchUp):
@@ -59,7 +114,7 @@ class Resumed(CatchUp):
         self._records = at.records
         self._parts = parts
         self._excluded = excluded
-        self._points = seek.points_that_hold(at, facts)
+        self._points = points_that_hold(at, facts)
         # The passes whose trained rows may still be read. It is replaced and never changed, since `sort_out` reads it.
         self._done: dict[int, Done] = {
             of_pass: ByKey(
@@ -193,7 +248,7 @@ class Resumed(CatchUp):
         self._set_aside = [each for each in self._set_aside if not each.is_settled]
         return settled
 
-    def check(self, meeting: Meeting, reports: Reports, read: seek.MarkedRead, is_regular: bool) -> None:
+    def check(self, meeting: Meeting, reports: Reports, read: MarkedRead, is_regular: bool) -> None:
         if not self._is_start_checked and reports.has_first_block:
             with meeting.fail_together():
                 if meeting.rank == 0 and read.last_block_before(read.first + 1) != self._start:

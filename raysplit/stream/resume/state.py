@@ -17,12 +17,12 @@ from raysplit.arrow import join, objects
 from raysplit.arrow.canonical import canonical
 from raysplit.arrow.columns import EMPTY, ITEM_FIELD
 from raysplit.arrow.units import to_bytes
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.legacy import stream_state
 from raysplit.plan.backlog import TALLY, Rules
 from raysplit.plan.items import ITEM
 from raysplit.plan.pack import Packing, Wrapping
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.position import Buffer, PassRecord, Position, SeekPoint, SourcePosition, StoredPlan
 
 VERSION = 5

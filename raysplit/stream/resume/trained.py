@@ -1,9 +1,13 @@
-"""Recording which rows of a source are done, and putting that into a state. It never looks a row up."""
+"""Recording which rows of a source are done, and putting that into a state. It never looks a row up.
 
+Where the rows come from files, a state also gets a point from which to read on, so that a resume can *seek*.
+"""
+
+from bisect import bisect_left
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +16,12 @@ from pyroaring import BitMap64
 from raysplit.arrow.columns import EMPTY
 from raysplit.arrow.units import to_bytes
 from raysplit.cluster.facts import ShardFacts
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError
 from raysplit.plan.items import UNTRACED, positions_of
-from raysplit.stream.position import Buffer, PassRecord, SeekPoint, SourcePosition
-from raysplit.stream.resume import seek, state
+from raysplit.ranks.meeting import Meeting
+from raysplit.stream.options import SMALL_BYTES
+from raysplit.stream.position import BlockStart, Buffer, PassRecord, SeekPoint, SourcePosition
+from raysplit.stream.resume import state
 from raysplit.stream.resume.functions import Functions
 from raysplit.stream.resume.keys import RowKeys
 from raysplit.stream.resume.ledger import IdLedger, Ledger, as_bitmap, joined, open_ledger, read_bitmap
@@ -24,6 +29,40 @@ from raysplit.stream.resume.ledger_parts import LedgerParts
 from raysplit.stream.transform import Made
 
 AddKeys = Callable[[pa.Table], pa.Table]
+
+
+class MarkedRead(Protocol):
+    """This rank's read of one pass, whose rows `read_files` can find again."""
+
+    first: int  # the position at which it starts
+
+    @property
+    def bytes_read(self) -> int:
+        """It need not count past `SMALL_BYTES`."""
+
+    def last_block_before(self, position: int) -> BlockStart | None: ...
+
+
+def _signature_of(facts: ShardFacts) -> str | None:
+    """Returns None if the source cannot seek. Its steps count, since others may let through rows before any point."""
+    return facts.signature and f"{facts.signature} {facts.followed_steps}".rstrip()
+
+
+def points_that_hold(at: SourcePosition, facts: ShardFacts) -> dict[int, SeekPoint]:
+    """Returns the stored point of each pass that has one, unless the files or the steps have changed."""
+    points = {of_pass: each.seek_point for of_pass, each in at.records.items() if each.seek_point and each.positions}
+    return {of_pass: each for of_pass, each in points.items() if each.signature == _signature_of(facts)}
+
+
+def _last_done_block(meeting: Meeting, read: MarkedRead, record: PassRecord, only_if_large: bool) -> BlockStart | None:
+    """Collective. Returns the last block of any rank's whose first row, and all before it, are done."""
+    done = read_bitmap(record.positions or b"")
+    first_left = bisect_left(range(len(done)), True, key=lambda index: done[index] != index)
+    own = read.last_block_before(first_left) or BlockStart(position=-1)
+    everyone = meeting.gather([*own, read.bytes_read])
+    last = BlockStart(*max(everyone[:, :3].tolist()))
+    is_small = everyone[:, 3].sum() <= SMALL_BYTES
+    return None if last.position < 0 or (only_if_large and is_small) else last
 
 
 class _Share(NamedTuple):
@@ -41,7 +80,7 @@ class _Pass:
         self._id_column = id_column
         self._record = record
         self.has_positions = record.positions is not None
-        self.read: seek.MarkedRead | None = None  # of the shard, once it has begun
+        self.read: MarkedRead | None = None  # of the shard, once it has begun
         self.new_keys = open_ledger(id_column)
         self._new_rows = 0  # in `new_keys`
         self._new_positions = BitMap64()
@@ -97,7 +136,7 @@ class Trained:
         self._why_not_held: InputError | None = None
         self._facts = facts
         self._parts = parts
-        self._points = seek.points_that_hold(at, facts)
+        self._points = points_that_hold(at, facts)
         self._passes = {of_pass: _Pass(keys.id_column, record) for of_pass, record in at.records.items()}
         self._first_open_pass = 0
         self._has_lost_order = False
@@ -108,7 +147,7 @@ class Trained:
             self._passes[of_pass] = _Pass(self.keys.id_column, record)
         return self._passes[of_pass]
 
-    def begin_read(self, of_pass: int, read: seek.MarkedRead, has_positions: bool) -> None:
+    def begin_read(self, of_pass: int, read: MarkedRead, has_positions: bool) -> None:
         own = self._of_pass(of_pass)
         if has_positions:
             own.read = read
@@ -189,12 +228,12 @@ class Trained:
             mine = {of_pass: each.share() for of_pass, each in self._passes.items()}
         by_pass = _gather_shares(meeting, mine)
         records = {of_pass: self._of_pass(of_pass).merged(by_pass[of_pass]) for of_pass in sorted(by_pass)}
-        signature = seek.signature_of(self._facts)
+        signature = _signature_of(self._facts)
         for of_pass, record in records.items():
             point = self._points.get(of_pass) if record.positions else None
             read = self._passes[of_pass].read
             if signature and read and of_pass not in unconfirmed:
-                block = seek.last_done_block(meeting, read, record, may_be_kept and of_pass not in self._points)
+                block = _last_done_block(meeting, read, record, may_be_kept and of_pass not in self._points)
                 point = SeekPoint(*block, signature) if block else point
             records[of_pass] = replace(record, seek_point=point)
         return {of_pass: self._with_a_new_part(meeting, of_pass, record) for of_pass, record in records.items()}

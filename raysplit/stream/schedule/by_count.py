@@ -10,8 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from raysplit.arrow import columns
-from raysplit.dist.groups import Groups
-from raysplit.dist.meeting import Meeting
 from raysplit.plan.backlog import Backlog, Rules
 from raysplit.plan.counts import Holding, RoundPlan, plan_round
 from raysplit.plan.deal import Assignment, Batching, deal
@@ -19,6 +17,8 @@ from raysplit.plan.items import NO_ITEMS, ROW, STARTS_BLOCK, Bundles, joined
 from raysplit.plan.order import Frontier
 from raysplit.plan.schedule import UNIT, Schedule
 from raysplit.plan.updates import Updates
+from raysplit.ranks.groups import Groups
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.options import ROUND_BYTES, BatchOptions
 from raysplit.stream.position import StoredPlan
 from raysplit.stream.reports import Reports

@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raysplit.dist.groups import Groups
-from raysplit.dist.meeting import Meeting
 from raysplit.plan import pack, planner
 from raysplit.plan.arrivals import Arrivals
 from raysplit.plan.backlog import Backlog, Rules
@@ -17,6 +15,8 @@ from raysplit.plan.items import NO_BUNDLES, ROW, joined
 from raysplit.plan.order import Frontier
 from raysplit.plan.schedule import Schedule
 from raysplit.plan.updates import Updates
+from raysplit.ranks.groups import Groups
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.position import StoredPlan
 from raysplit.stream.resume import stored_plan
 from raysplit.stream.schedule.planning import Attempt, ReadMore

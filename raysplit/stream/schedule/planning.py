@@ -7,10 +7,10 @@ how many rows each has, which is nearly twice as fast where rows need no other w
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from raysplit.dist.meeting import Meeting
 from raysplit.plan.backlog import Backlog
 from raysplit.plan.order import Frontier
 from raysplit.plan.schedule import Schedule
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.position import StoredPlan
 from raysplit.stream.schedule.reading import Wanted
 from raysplit.stream.source.source import Source

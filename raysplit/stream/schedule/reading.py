@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raysplit.dist.meeting import POLL_S, Meeting
 from raysplit.errors import RaysplitError, name_ranks
 from raysplit.plan import planner
 from raysplit.plan.backlog import Backlog, Rules
+from raysplit.ranks.meeting import POLL_S, Meeting
 from raysplit.stream.options import ROUND_BYTES
 from raysplit.stream.reports import Report, Reports
 from raysplit.stream.source.pool import GATHERED_ROWS

@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 
 from raysplit.background import in_background
-from raysplit.dist.groups import Groups
-from raysplit.dist.meeting import Meeting
 from raysplit.plan import planner
 from raysplit.plan.arrivals import Arrivals
 from raysplit.plan.backlog import Backlog, Rules
 from raysplit.plan.forecast import forecast, reached_by_count
 from raysplit.plan.items import NO_ITEMS, joined
 from raysplit.plan.mix import Mixing
+from raysplit.ranks.groups import Groups
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.options import BatchOptions
 from raysplit.stream.position import Position, SourcePosition
 from raysplit.stream.resume import state, stored_plan

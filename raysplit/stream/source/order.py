@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from raysplit.cluster.facts import ShardFacts
-from raysplit.dist.meeting import Meeting
 from raysplit.plan.items import ROW
 from raysplit.plan.order import Frontier, Shuffle, generator, in_turns
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.options import Options, SourceOptions
 from raysplit.stream.prepare.chunks import Chunker, FixedChunks, QueuedChunks, RowQueue, ShuffleBuffer
 from raysplit.stream.reports import Reports

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raysplit.arrow import join
 from raysplit.arrow.units import from_bytes, to_bytes
-from raysplit.dist.meeting import Meeting
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.options import SMALL_BYTES, Options, SourceOptions
 from raysplit.stream.position import BlockStart, SourcePosition
 from raysplit.stream.reports import Reports

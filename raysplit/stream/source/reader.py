@@ -2,7 +2,6 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -25,71 +24,11 @@ TAKEN_OVER = "A newer iter() has taken over this shard. Read a shard with one lo
 _latest: weakref.WeakKeyDictionary[Any, "weakref.ref[Reader]"] = weakref.WeakKeyDictionary()  # by split
 
 
-class Cursor:
-    """Takes rows from the front of a series of blocks, in their canonical form."""
+class Reader:
+    """Takes rows from the front of a shard, in their canonical form.
 
-    def __init__(self, blocks: Iterator[pa.Table]) -> None:
-        self._blocks = blocks
-        self._ready = columns.EMPTY  # the next rows, which have their canonical form
-        self._raw = columns.EMPTY  # the rest of their block
-        self._piece_rows = 1  # how many of those are converted at a time
-        self.exhausted = False
-        self.first_blocks: list[pa.Table] = []  # all so far, or none once they are more than `SMALL_BYTES`
-        self.size = 0  # their bytes. It stops counting once they are too many
-
-    def peek(self, whole_blocks: bool = False) -> pa.Table:
-        """Returns the next rows, without taking them. There are none only at the end."""
-        if whole_blocks and len(self._ready) and len(self._raw):  # an earlier peek converted a piece of the block
-            self._ready = join.concat([self._ready, self._convert(len(self._raw))])
-        while not len(self._ready) and not self.exhausted:
-            if not len(self._raw):
-                self._fetch()
-            rows = len(self._raw) if whole_blocks else min(self._piece_rows, len(self._raw))
-            self._ready = self._convert(rows)
-        return self._ready
-
-    def _fetch(self) -> None:
-        block = self._next_block()
-        self.exhausted = block is None
-        self._raw = columns.EMPTY if block is None else block
-        # A dictionary column can be far larger once it is written out.
-        self._piece_rows = max(1, int(ROUND_BYTES / max(1, row_bytes(self._raw))))
-
-    def _convert(self, rows: int) -> pa.Table:
-        piece = canonical(self._raw.slice(0, rows))
-        self._raw = self._raw.slice(rows)
-        if len(piece) and self.size <= SMALL_BYTES:
-            self.size += columns.without_places(piece).nbytes + _BLOCK_BYTES
-            self.first_blocks = [*self.first_blocks, piece] if self.size <= SMALL_BYTES else []
-        return piece
-
-    def take(self, rows: int, size: int, whole_blocks: bool) -> list[pa.Table]:
-        """Takes so many rows, or fewer if they come to `size` bytes or the blocks end."""
-        parts = []
-        while rows > 0 and size > 0:
-            block = self.peek(whole_blocks)
-            if not len(block):
-                break
-            part = block if whole_blocks else _within(block.slice(0, rows), size)
-            self._ready = block.slice(len(part))
-            parts.append(part)
-            rows -= len(part)
-            size -= part.nbytes
-        return parts
-
-    def _next_block(self) -> pa.Table | None:
-        return next(self._blocks, None)
-
-
-def _within(table: pa.Table, size: int) -> pa.Table:
-    """Returns the first rows that fit so many bytes, and at least one."""
-    while len(table) > 1 and table.nbytes > size:
-        table = table.slice(0, max(1, len(table) * size // table.nbytes))
-    return table
-
-
-class Reader(Cursor):
-    """A cursor on a shard. Call `peek` and `take` through `worker`: they block for as long as the shard does."""
+    Call `peek` and `take` through `worker`: they block for as long as the shard does.
+    """
 
     def __init__(self, shard: Any, keeps_envelopes: bool = False) -> None:
         """Rows that have gone through Ray's steps are taken out of their envelopes, unless it `keeps_envelopes`."""
@@ -99,7 +38,12 @@ class Reader(Cursor):
         self.worker = BackgroundThread("raysplit-feed")
         self._pass = Pass(shard)
         self._tables: Any = self._pass.tables()
-        super().__init__(self._tables)
+        self._ready = columns.EMPTY  # the next rows, which have their canonical form
+        self._raw = columns.EMPTY  # the rest of their block
+        self._piece_rows = 1  # how many of those are converted at a time
+        self.exhausted = False
+        self.first_blocks: list[pa.Table] = []  # all so far, or none once they are more than `SMALL_BYTES`
+        self.size = 0  # their bytes. It stops counting once they are too many
         self.marked_blocks: list[BlockStart] = []  # from `read_files`. Their positions count only this rank's rows
         # For each block: this rank's rows before it, and the share of the files that had been read with its first row.
         self.shares: list[tuple[int, float]] = []
@@ -131,8 +75,45 @@ class Reader(Cursor):
             self._looked_at.append(block)
         return bad if block is None else block
 
-    def _next_block(self) -> pa.Table | None:
-        return self._looked_at.popleft() if self._looked_at else self._from_the_shard()
+    def peek(self, whole_blocks: bool = False) -> pa.Table:
+        """Returns the next rows, without taking them. There are none only at the end."""
+        if whole_blocks and len(self._ready) and len(self._raw):  # an earlier peek converted a piece of the block
+            self._ready = join.concat([self._ready, self._convert(len(self._raw))])
+        while not len(self._ready) and not self.exhausted:
+            if not len(self._raw):
+                self._fetch()
+            rows = len(self._raw) if whole_blocks else min(self._piece_rows, len(self._raw))
+            self._ready = self._convert(rows)
+        return self._ready
+
+    def _fetch(self) -> None:
+        block = self._looked_at.popleft() if self._looked_at else self._from_the_shard()
+        self.exhausted = block is None
+        self._raw = columns.EMPTY if block is None else block
+        # A dictionary column can be far larger once it is written out.
+        self._piece_rows = max(1, int(ROUND_BYTES / max(1, row_bytes(self._raw))))
+
+    def _convert(self, rows: int) -> pa.Table:
+        piece = canonical(self._raw.slice(0, rows))
+        self._raw = self._raw.slice(rows)
+        if len(piece) and self.size <= SMALL_BYTES:
+            self.size += columns.without_places(piece).nbytes + _BLOCK_BYTES
+            self.first_blocks = [*self.first_blocks, piece] if self.size <= SMALL_BYTES else []
+        return piece
+
+    def take(self, rows: int, size: int, whole_blocks: bool) -> list[pa.Table]:
+        """Takes so many rows, or fewer if they come to `size` bytes or the blocks end."""
+        parts = []
+        while rows > 0 and size > 0:
+            block = self.peek(whole_blocks)
+            if not len(block):
+                break
+            part = block if whole_blocks else _within(block.slice(0, rows), size)
+            self._ready = block.slice(len(part))
+            parts.append(part)
+            rows -= len(part)
+            size -= part.nbytes
+        return parts
 
     def _from_the_shard(self) -> pa.Table | None:
         if self._earlier_closing is not None:
@@ -140,7 +121,7 @@ class Reader(Cursor):
             self._earlier_closing = None
         if self.closed:
             raise RaysplitError(TAKEN_OVER)
-        block = super()._next_block()
+        block = next(self._tables, None)
         if block is not None and parcels.is_parcel(block):
             block = parcels.envelopes_in(block)
         if block is not None and parcels.are_envelopes(block) and not self._keeps_envelopes:
@@ -162,3 +143,10 @@ class Reader(Cursor):
             self.worker.stop()
             self._pass.leave()
         return self._closing
+
+
+def _within(table: pa.Table, size: int) -> pa.Table:
+    """Returns the first rows that fit so many bytes, and at least one."""
+    while len(table) > 1 and table.nbytes > size:
+        table = table.slice(0, max(1, len(table) * size // table.nbytes))
+    return table

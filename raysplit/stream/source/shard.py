@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,22 +11,14 @@ from raysplit.arrow import columns
 from raysplit.cluster import pipeline
 from raysplit.cluster.facts import ShardFacts
 from raysplit.cluster.shard import BlocksInTurn, checked, describe, is_in_memory, is_ray
-from raysplit.dist.meeting import Meeting
 from raysplit.plan.order import generator
+from raysplit.ranks.meeting import Meeting
 from raysplit.stream.prepare.chunks import BUFFER_BYTES
 from raysplit.stream.source.reader import Reader
 
 _BUFFER_ROWS = 8192  # of a shuffle that the user has not sized
 _SLICE_ROWS = 8
 _SLICES_AT_ONCE = 128
-
-
-class Peeked(NamedTuple):
-    """What is left of a look at a shard's first rows."""
-
-    facts: ShardFacts
-    reader: Reader | None  # the first pass goes on with it
-    row_bytes: float  # in the first block
 
 
 class ShardInput:
@@ -36,14 +28,17 @@ class ShardInput:
     keeps `first_read`, the count at pass 0, and a restarted job sets the count to where it was.
     """
 
-    def __init__(self, shard: Any, peeked: Peeked | None = None) -> None:
+    def __init__(
+        self, shard: Any, facts: ShardFacts | None = None, reader: Reader | None = None, row_bytes: float | None = None
+    ) -> None:
+        """After a look at its first rows, its `facts` and their `row_bytes` are known, and that `reader` goes on."""
         self._shard = checked(shard)
-        self.facts = peeked.facts if peeked else ShardFacts()  # true once `describe` has been called
+        self.facts = facts or ShardFacts()  # true once `describe` has been called
         self.is_in_memory = is_in_memory(shard)
         self.rows_in_memory: int | None = None  # over all ranks, once such tables have been shuffled
-        self._is_described = peeked is not None
-        self._open_reader = peeked.reader if peeked else None
-        self._row_bytes = peeked.row_bytes if peeked else None
+        self._is_described = facts is not None
+        self._open_reader = reader
+        self._row_bytes = row_bytes
         self._block_rows: int | None = None  # that Ray has last been told to cut
         self._seed: int | None = None  # that the files are to be shuffled by
         self._is_prepared = False  # Ray's next read would start in the middle, or shuffle the files
@@ -126,9 +121,8 @@ class ShardInput:
             if reader:
                 reader.close()
             self.rows_in_memory = int(meeting.gather([sum(map(len, self._shard))]).sum())
-            return Reader(
-                _in_random_slices(self._shard, generator("tables", self._seed, of_pass, meeting.rank))
-            ), first_read
+            rng = generator("tables", self._seed, of_pass, meeting.rank)
+            return Reader(_in_random_slices(self._shard, rng)), first_read
 
         reads = first_read + of_pass
         is_open_at_this_pass = reader is not None and reads == self.facts.reads

@@ -5,7 +5,7 @@ import bisect
 import numpy as np
 
 from raysplit.cluster.facts import ShardFacts
-from raysplit.dist.meeting import Meeting
+from raysplit.ranks.meeting import Meeting
 
 SAMPLE = np.dtype([("rows", np.int64), ("share", np.float64)])  # so many rows were this share of the files
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from raysplit.dist.meeting import Meeting
 from raysplit.errors import InputError, RaysplitError
 from raysplit.plan.items import ROW, STARTS_BLOCK, UNTRACED
 from raysplit.plan.order import Frontier
+from raysplit.ranks.meeting import Meeting
 from raysplit.record.exclusion import Matcher
 from raysplit.record.notes import BAD, EMPTY_TEXT, EXCLUDED
-from raysplit.stream.notes.findings import ASSUMED_ROWS, Findings
+from raysplit.stream.findings import ASSUMED_ROWS, Findings
 from raysplit.stream.options import Options, SourceOptions
 from raysplit.stream.position import SourcePosition
 from raysplit.stream.prepare.preparer import PreparedRows, RowPreparer, measured, without_excluded

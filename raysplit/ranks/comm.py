@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from raysplit.dist.connect import open_group
-from raysplit.dist.meeting import POLL_S, Meeting
 from raysplit.errors import RaysplitError
 from raysplit.health import rendezvous
 from raysplit.health.pulse import Pulse, process_pulse
+from raysplit.ranks.connect import open_group
+from raysplit.ranks.meeting import POLL_S, Meeting
 
 DEFAULT_TIMEOUT_S = 1800.0
 
