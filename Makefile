@@ -10,7 +10,7 @@ demo: .venv/ready
 # A test that timed out while it compiled DeepSpeed's optimizer would leave a lock, and later ones would wait for it.
 test: lint
 	$(RUN) python -c "from deepspeed.ops.op_builder import CPUAdamBuilder; CPUAdamBuilder().load()"
-	$(RUN) pytest -n 2 --dist loadgroup --durations=15
+	$(RUN) pytest -n logical --maxprocesses 16 --dist loadgroup --durations=15
 
 quick: .venv/ready
 	$(RUN) pytest -m "not cluster and not slow and not soak" --ignore tests/hf --ignore tests/gpu --ignore tests/end_to_end

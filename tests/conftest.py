@@ -16,15 +16,17 @@ settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """With `-n 2`, one process takes every test that starts Ray, so there is one cluster at a time."""
+def pytest_collection_modifyitems(config, items):
+    """A file's tests share a process, for their fixtures. Those that start Ray run in one lane for each four cores."""
+    lanes = max(1, getattr(config, "workerinput", {}).get("workercount", 1) // 4)
+    ray_files = sorted({item.path for item in items if item.get_closest_marker("ray")})
     for item in items:
         if item.get_closest_marker("ray"):
             item.add_marker(pytest.mark.cluster)
-            item.add_marker(pytest.mark.xdist_group("ray"))
+            item.add_marker(pytest.mark.xdist_group(f"ray {ray_files.index(item.path) % lanes}"))
             item.fixturenames.insert(0, "warm_python")
         elif not item.get_closest_marker("soak"):
-            item.add_marker(pytest.mark.xdist_group("rest"))
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name} {item.path.stem}"))
     items.sort(key=lambda item: item.get_closest_marker("cluster") is not None)
 
 
