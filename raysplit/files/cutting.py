@@ -100,7 +100,8 @@ def _end_of_rows(data: bytes, size: int, whole_rows: re.Pattern[bytes]) -> int:
     for limit in (size, len(data)):
         has_quotes = data.find(b'"', 0, limit) >= 0
         found = whole_rows.match(data, 0, limit) if has_quotes else None
-        if end := found.end() if found else data.rfind(b"\n", 0, limit) + 1:
+        end = found.end() if found else data.rfind(b"\n", 0, limit) + 1
+        if end:
             return end
     return 0
 

@@ -116,11 +116,17 @@ def read_header(name: str, lines: Iterator[str], tabs_first: bool, dialect: Dial
     with _naming_quotes(name, lambda: above + 1):
         names = next(reader)
     for column, count in Counter(names).items():
-        if count > 1:
-            others = [other for other in names if other != column]
-            if dialect.has_columns(names) > dialect.has_columns(others) if dialect.has_columns else column:
-                raise InputError(f"{name} has two columns named {column!r}. Rename one.")
+        if count > 1 and _is_needed(column, names, dialect):
+            raise InputError(f"{name} has two columns named {column!r}. Rename one.")
     return Header(names, above + reader.line_num, found.separator, quoting, found.spaced), rest
+
+
+def _is_needed(column: str, names: list[str], dialect: Dialect) -> bool:
+    """Where nobody has said which columns are wanted, any that has a name is."""
+    if dialect.has_columns is None:
+        return bool(column)
+    others = [other for other in names if other != column]
+    return dialect.has_columns(names) and not dialect.has_columns(others)
 
 
 def _top(lines: Iterator[str]) -> tuple[list[str], bool]:
@@ -197,7 +203,8 @@ def _reader(lines: Any, separator: str, quoting: bool, **settings: Any) -> Any:
 
 def _uses_quotes(top: list[str], header: ParsedLine, is_all: bool) -> bool:
     """Most TSV has no quoting. It shows where quotes cannot be read as such, and every line is a row without them."""
-    if header.separator != "\t" or any(line.count("\t") != len(header.cells) - 1 for line in top if line.strip()):
+    is_each_line_a_row = all(line.count("\t") == len(header.cells) - 1 for line in top if line.strip())
+    if header.separator != "\t" or not is_each_line_a_row:
         return True
     try:
         list(_reader(top, "\t", quoting=True, strict=True))
@@ -207,7 +214,10 @@ def _uses_quotes(top: list[str], header: ParsedLine, is_all: bool) -> bool:
 
 
 def _is_several_rows(cells: list[str], separator: str) -> bool:
-    if separator != "\t" or len(cells) == 1 or "\n" not in (text := "\t".join(cells)):
+    if separator != "\t" or len(cells) == 1:
+        return False
+    text = "\t".join(cells)
+    if "\n" not in text:
         return False
     return all(line.count("\t") == len(cells) - 1 for line in text.split("\n") if line.strip("\r"))
 
@@ -239,9 +249,12 @@ def _find_header(name: str, top: list[str], separators: str, dialect: Dialect) -
     for table in tables:
         for index, line in enumerate(table[: 1 if dialect.header_line else _MOST_TITLE_LINES + 1]):
             below = table[index + 1 : index + 2]
-            if not any(_is_row_above(each, line, below) for each in table[:index]):
-                named += [line] * wanted([*line.cells, *names_for_blanks(line.cells).values()])
-                starts += [line] * (line.filled > 1 and all(len(each.cells) == len(line.cells) for each in below))
+            if any(_is_row_above(each, line, below) for each in table[:index]):
+                continue
+            if wanted([*line.cells, *names_for_blanks(line.cells).values()]):
+                named.append(line)
+            if line.filled > 1 and all(len(each.cells) == len(line.cells) for each in below):
+                starts.append(line)
     ranked = sorted(named or starts or tables[0][:1], key=lambda line: (line.above, -line.filled))
     # A title can be the name of a column, and then the header is the line under it, with more names.
     under = next((line.above for line in tables[0] if line.above > ranked[0].above), None)

@@ -131,7 +131,8 @@ def find_files(
 
 def _of_place(place: str, split: str | None, subset: str | None, evaluated: set[str]) -> list[File]:
     names = published.data_files(place, split, subset, is_usual_split=split in (None, *splits.NAMES))
-    found = _find(place) if names is None else [file for name in names for file in _find(name)]
+    places = [place] if names is None else names
+    found = [file for each in places for file in _find(each)]
     files = {file.path: file for file in found if file.identity not in evaluated}
     if names is not None or not files:
         return list(files.values())

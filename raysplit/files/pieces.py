@@ -266,7 +266,7 @@ class FileSet:
             yield canonical(table.filter(pc.is_in(table[columns.AT], pa.array(numbers))))
 
     def from_the_start(self) -> Iterator[pa.Table]:
-        """The same rows, for a look at the first few. It reads little more than is taken."""
+        """Gives the rows in the files' order, for a look at the first few. It reads little more than is taken."""
         for file, pieces in itertools.groupby(self._pieces, lambda piece: piece.file):
             if file.is_columnar:
                 yield from self._reader.in_order(list(pieces))

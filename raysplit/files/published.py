@@ -44,11 +44,11 @@ def data_files(place: str, split: str | None, subset: str | None, is_usual_split
     """None for a place that holds plain files."""
     folder = Path(place).expanduser()
     name = hub_name(place)
-    is_saved = (folder / "dataset_dict.json").is_file() or all(
-        (folder / each).is_file() for each in ("state.json", "dataset_info.json")
-    )
+    is_one_saved_split = all((folder / each).is_file() for each in ("state.json", "dataset_info.json"))
+    is_saved = is_one_saved_split or (folder / "dataset_dict.json").is_file()
     is_chosen = subset is not None or not is_usual_split
-    if not (name or is_saved or (folder.is_dir() and (is_chosen or _lists_subsets(folder / "README.md")))):
+    is_laid_out = folder.is_dir() and (is_chosen or _lists_subsets(folder / "README.md"))
+    if not (name or is_saved or is_laid_out):
         if is_chosen:
             raise InputError(f"{place} has no subsets or named splits: it is no data set on the Hub, and no folder.")
         return None

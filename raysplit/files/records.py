@@ -229,19 +229,27 @@ def read_range(file: File, start: int, stop: int, line: int | None) -> tuple[np.
     `line` is the number of the one that holds the byte before `start`. Without it, rows are numbered by their bytes.
     """
     with reading(file), file.open(ahead=0) as (raw, _):
-        raw.seek(at := max(0, start - 1))
+        at = max(0, start - 1)
+        raw.seek(at)
         data = raw.read(stop - at + (stop - at) // 32 + 3)  # so that the last line's end needs no request of its own
-        # The line that began earlier belongs to the range before.
-        first = data.find(b"\n") + 1 or len(data) if start else len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
+        first = _first_line_in(data, is_the_top=not start)
         if start and first >= stop - at:
             return np.zeros(0, np.int64), pa.array([], pa.large_string())
-        if not (last := data.find(b"\n", stop - at - 1) + 1):
-            last = len(data := data + _rest_of_line(raw))
+        last = data.find(b"\n", stop - at - 1) + 1
+        if not last:
+            data += _rest_of_line(raw)
+            last = len(data)
     codes = np.frombuffer(data, np.uint8)[first:last]
     breaks = np.flatnonzero(codes == ord("\n")) + first
-    ends = np.union1d(breaks, np.flatnonzero(codes == ord("\r")) + first) if b"\r" in data else breaks
+    ends = breaks
+    if b"\r" in data:
+        ends = np.union1d(breaks, np.flatnonzero(codes == ord("\r")) + first)
     edges = np.concatenate([[first], ends + 1, [last]])
-    numbers = at + edges[:-1] if line is None else line + bool(start) + np.searchsorted(breaks, edges[:-1])
+    if line is None:
+        numbers = at + edges[:-1]
+    else:
+        first_line = line + 1 if start else line
+        numbers = first_line + np.searchsorted(breaks, edges[:-1])
     lines = pa.Array.from_buffers(pa.large_binary(), len(numbers), [None, pa.py_buffer(edges), pa.py_buffer(data)])
     texts = _sound_json(lines) if file.format == "JSON" and b"\0" not in data else None
     if texts is None or np.diff(edges).max() > MAX_ROW_SIZE:
@@ -254,6 +262,13 @@ def read_range(file: File, start: int, stop: int, line: int | None) -> tuple[np.
     return numbers[has_text], texts[:count] if has_text[:count].all() else texts.filter(has_text)
 
 
+def _first_line_in(data: bytes, is_the_top: bool) -> int:
+    """Returns where it starts. A line that began earlier belongs to the range before."""
+    if is_the_top:
+        return len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
+    return data.find(b"\n") + 1 or len(data)
+
+
 def _sound_json(lines: pa.Array) -> pa.Array | None:
     """What `_as_json` gives, for all lines at once. None if one of them is not UTF-8."""
     try:
@@ -264,7 +279,10 @@ def _sound_json(lines: pa.Array) -> pa.Array | None:
 
 def _rest_of_line(raw: Any) -> bytes:
     rest = b""
-    while b"\n" not in rest and len(rest) <= 4 * MAX_ROW_SIZE and (more := raw.read(max(1 << 14, len(rest)))):
+    while b"\n" not in rest and len(rest) <= 4 * MAX_ROW_SIZE:
+        more = raw.read(max(1 << 14, len(rest)))
+        if not more:
+            break
         rest += more
     return rest.partition(b"\n")[0]
 

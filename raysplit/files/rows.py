@@ -156,7 +156,9 @@ def expanded(table: pa.Table, only: str | None = None) -> pa.Table:
             found[field.name] = [_from_json(field.type, each) for each in convert.to_values(table[field.name])]
     records = records_of(table)
     present = set(table.column_names)
-    wanted = [(record or {}).keys() & {only} if only else record or () for record in records]
+    wanted: list[Any] = [record or {} for record in records]
+    if only:
+        wanted = [record.keys() & {only} for record in wanted]
     for name in columns.names_of_all(wanted):
         own = found.get(name) or (convert.to_values(table[name]) if name in present else [None] * len(table))
         found[name] = [

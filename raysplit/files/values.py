@@ -126,7 +126,7 @@ def table_of_rows(rows: Sequence[Row]) -> pa.Table:
 
 
 def table_of_batch(batch: Any) -> pa.Table:
-    """The same for a dict of columns, an Arrow table or a pandas frame."""
+    """Returns what a step has made as a table. It takes a dict of columns, an Arrow table or a pandas frame."""
     own = _columns_of(batch)
     table = convert.to_table(own)
     changed = [name for name in own if _has_become_float(own[name], table[name])]

@@ -111,7 +111,8 @@ def _cut(
     limits = len(costs) - later - (ranks.sum() - ranks.cumsum())  # every later run must still get a row
     for count, limit in zip(ranks.tolist(), limits, strict=True):
         rows = np.minimum((caps / costs[at]).astype(np.int64), most[at])
-        edges.append(at := np.minimum(at + (rows if count == 1 else rows * count), limit))
+        at = np.minimum(at + rows * count, limit)
+        edges.append(at)
     return np.array(edges)
 
 

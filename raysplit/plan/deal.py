@@ -79,7 +79,9 @@ class Dealt(NamedTuple):
 def spread(total: int, steps: int, width: int, batch_size: int) -> np.ndarray:
     """[step, rank]: full batches for as long as every later batch still gets a unit, and then the rest evenly."""
     slots = steps * width
-    full = 0 if batch_size == 1 or total < slots else min(steps, (total - slots) // (width * (batch_size - 1)))
+    full = 0  # steps
+    if batch_size > 1 and total >= slots:
+        full = min(steps, (total - slots) // (width * (batch_size - 1)))
     sizes = np.full(slots, batch_size, np.int64)
     tail = sizes[full * width :]
     if len(tail):
@@ -260,5 +262,9 @@ def paid(costs: np.ndarray, assignment: Assignment, width: int, padded: bool) ->
     """What the ranks compute or wait for: at each step, the dearest batch on every one of them."""
     steps = int(assignment.step.max(initial=-1)) + 1
     batches = np.zeros((steps, width), np.int64)
-    (np.maximum if padded else np.add).at(batches, assignment, costs)
-    return width * int((batches * assignment.sizes(steps, width) if padded else batches).max(axis=1, initial=0).sum())
+    if padded:
+        np.maximum.at(batches, assignment, costs)
+        batches *= assignment.sizes(steps, width)
+    else:
+        np.add.at(batches, assignment, costs)
+    return width * int(batches.max(axis=1, initial=0).sum())

@@ -93,7 +93,9 @@ def choose(
             horizons.append(ends[-1] / weight)
         else:  # until a pass is known to have ended, its last known row may be its last, and so waits
             horizons.append(due[-1])
-    end = (np.min if stop == "first" else np.max)(goals) if may_end else np.inf
+    end = np.inf
+    if may_end:
+        end = np.min(goals) if stop == "first" else np.max(goals)
     horizon = np.min(horizons)
     due = np.concatenate(times)
     known = int((due < horizon).sum())

@@ -166,9 +166,12 @@ def _in_even_shares(packs: Bundles, carry: Bundles, backlog: Backlog, rules: Rul
         order[start:stop] = start + own
         before = before + amounts[start:stop].sum(axis=0)
     is_even = errors <= amounts.sum(axis=1).max() / 2
-    count = len(order) if backlog.ended else max(np.flatnonzero(is_even).max(initial=-1) + 1, len(order) - _MOST_HELD)
+    count = len(order)
+    if not backlog.ended:
+        count = max(np.flatnonzero(is_even).max(initial=-1) + 1, len(order) - _MOST_HELD)
     held = packs.take(np.sort(order[count:]))
-    return packs.take(order[:count]), held + carry if len(pack.run_bounds(packs + carry)) > 2 else carry + held
+    has_several_runs = len(pack.run_bounds(packs + carry)) > 2
+    return packs.take(order[:count]), held + carry if has_several_runs else carry + held
 
 
 def _group(backlog: Backlog, rules: Rules, is_over_memory_limit: bool) -> Backlog:

@@ -21,11 +21,11 @@ from raysplit.stream.inputs import Inputs
 from raysplit.stream.options import Lengths, Options, SourceOptions
 from raysplit.stream.position import Position, SourcePosition
 from raysplit.stream.resume.catch_up import CatchUp
+from raysplit.stream.resume.fixed import fixed_settings
 from raysplit.stream.resume.functions import Functions
 from raysplit.stream.resume.keys import RowKeys
 from raysplit.stream.resume.ledger_parts import LedgerParts
 from raysplit.stream.resume.resumed import Resumed
-from raysplit.stream.resume.settings import fixed_settings
 from raysplit.stream.resume.trained import Trained
 from raysplit.stream.schedule.scheduler import Scheduler
 from raysplit.stream.source.order import choose_order

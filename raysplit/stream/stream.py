@@ -24,7 +24,7 @@ from raysplit.stream.inputs import Inputs
 from raysplit.stream.opening import Agreed, Opening, agree
 from raysplit.stream.options import BatchOptions, FittedSteps, Options, SourceOptions, StoredExclusions
 from raysplit.stream.position import Position, SourcePosition
-from raysplit.stream.resume import settings, state
+from raysplit.stream.resume import fixed, state
 from raysplit.stream.resume.ledger_parts import LedgerParts
 from raysplit.stream.schedule.scheduler import Scheduler
 from raysplit.stream.source.size import SourceSize
@@ -116,13 +116,13 @@ class Stream:
             records = [record for source in position.sources.values() for record in source.records.values()]
             needed = {name for record in records for name in record.ledger_parts}
             self._ledger_parts.keep_only(self._at("state_dict()").rank, needed)
-        changeable = {settings.MULTIPLE: self.batches.steps_multiple_of, settings.EXCLUDED: self.exclusions}
+        changeable = {fixed.MULTIPLE: self.batches.steps_multiple_of, fixed.EXCLUDED: self.exclusions}
         return state.encode(position, self._fixed_settings() | changeable)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         position, stored = self._decoded(state_dict)
         self._seek(position)
-        self.keep_out(stored[settings.EXCLUDED])
+        self.keep_out(stored[fixed.EXCLUDED])
 
     # What a trainer asks about the stream.
 
@@ -368,15 +368,15 @@ class Stream:
         return replace(of_mix, sources=sources, epoch=position.epoch, step=position.step, finished=position.finished)
 
     def _fixed_settings(self) -> dict[str, Any]:
-        return settings.fixed_settings(self.batches, self.first_source)
+        return fixed.fixed_settings(self.batches, self.first_source)
 
     def _decoded(self, state_dict: Mapping[str, Any]) -> tuple[Position, dict[str, Any]]:
         """Returns the position and the settings of a state, or raises if this stream cannot go on from it."""
         self._check_resumable()
         position, stored = state.decode(state_dict, has_transform=self.first_source.transform is not None)
-        settings.check_unchanged(position, stored, self._fixed_settings(), self.batches.is_mixed)
+        fixed.check_unchanged(position, stored, self._fixed_settings(), self.batches.is_mixed)
         self._inputs.check_ids(position)
-        return settings.in_todays_steps(position, stored[settings.MULTIPLE], self.batches.steps_multiple_of), stored
+        return fixed.in_todays_steps(position, stored[fixed.MULTIPLE], self.batches.steps_multiple_of), stored
 
     def _check_resumable(self) -> None:
         if not self.options.resumable:

@@ -10,7 +10,7 @@ import transformers as hf
 import trl
 
 import raysplit
-from raysplit.hf.train.settings import IN_EFFECT, WITHOUT_EFFECT
+from raysplit.hf.train.effects import IN_EFFECT, WITHOUT_EFFECT
 from tests.files.test_pieces import opened
 from tests.helpers import tiny
 from tests.helpers.collating import collated

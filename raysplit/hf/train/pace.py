@@ -62,7 +62,7 @@ class Pace:
 
     @property
     def sizes(self) -> list[int | None]:
-        """The same for each source."""
+        """Each source's rows, as far as they were known at the start."""
         return self._size.by_source
 
     @property

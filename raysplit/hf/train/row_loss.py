@@ -99,7 +99,7 @@ def _owners_in_rows(inputs: Mapping[str, Any], span: Span) -> np.ndarray | None:
 
 
 def _owners_in_packs(inputs: Mapping[str, Any], span: Span) -> np.ndarray | None:
-    """The same where rows lie end to end: all in one line of the batch, or each pack in a line."""
+    """Returns the row of each token where rows lie end to end: all in one line of the batch, or each pack in a line."""
     count, width = inputs["labels"].shape
     lengths = span.labels["tokens"].to_numpy()
     bounds = np.array([0, len(lengths)]) if count == 1 else span.unit_bounds

@@ -20,13 +20,13 @@ from raysplit.hf.data.steps import fitted_steps
 from raysplit.hf.fold.trainer import Tokens
 from raysplit.hf.train import probe
 from raysplit.hf.train.context import BatchWeight
+from raysplit.hf.train.effects import order_warning, wants_random_order
 from raysplit.hf.train.loss import Weighting
 from raysplit.hf.train.pace import Counting, Pace
 from raysplit.hf.train.progress import BatchGeometry, Progress, Update
 from raysplit.hf.train.recorder import Recorder
 from raysplit.hf.train.row_loss import RowLosses
 from raysplit.hf.train.run_stats import RunStats
-from raysplit.hf.train.settings import order_warning, wants_random_order
 from raysplit.hf.train.source_loss import SourceLosses
 from raysplit.hf.train.weighing import weigh
 from raysplit.stream.interface import Step

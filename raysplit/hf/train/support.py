@@ -14,8 +14,8 @@ from raysplit.hf.data.opening import is_streamed
 from raysplit.hf.parallel.parallelism import Parallelism, distributed_config_of
 from raysplit.hf.train import overrides
 from raysplit.hf.train.arguments import check_batch_sizes, check_output_dir
+from raysplit.hf.train.effects import warnings
 from raysplit.hf.train.global_batch import max_tokens_of
-from raysplit.hf.train.settings import warnings
 from raysplit.hf.trl.prompts import check_settings
 from raysplit.hf.trl.trainers import Kind, check_kind, is_sharded
 from raysplit.zero.config import read_config

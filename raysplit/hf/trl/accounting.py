@@ -48,7 +48,10 @@ def is_prose(text: str) -> bool:
     small = sum(word[0].isalpha() and not word[0].isupper() for word in words)
     if len(words) >= 5 and small >= 4:
         return True
-    return bool(words) and (end == "?" or (end in ".!:" and small > 0 and len(words) > 1 and not text.endswith(" al.")))
+    if not words:
+        return False
+    is_a_short_sentence = small > 0 and len(words) > 1 and not text.endswith(" al.")
+    return end == "?" or (end in ".!:" and is_a_short_sentence)
 
 
 def texts_of(row: Row) -> Iterator[Text]:
@@ -91,9 +94,8 @@ def _in_text(text: str, key: str, role: str, is_said: bool) -> Iterator[Text]:
         yield from (Text("think", role, True, each) for each in _THOUGHT.findall(text))
         text = _THOUGHT.sub("\n", text)
     if text.strip():
-        yield Text(
-            "system" if role in ("system", "developer") and is_said else key, role, is_said or is_prose(text), text
-        )
+        is_a_system_prompt = is_said and role in ("system", "developer")
+        yield Text("system" if is_a_system_prompt else key, role, is_said or is_prose(text), text)
 
 
 def letters(text: str) -> str:
@@ -147,7 +149,9 @@ class Accountant:
             return True
         at = 0
         for piece in _BETWEEN_PIECES.split(text):
-            if (at := shown.find(own := letters(piece), max(0, at))) < 0 and own not in shown:
+            own = letters(piece)
+            at = shown.find(own, max(0, at))
+            if at < 0 and own not in shown:
                 known = self._tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
                 if not known or letters(self._decoded(known)) not in shown:
                     return False

@@ -221,7 +221,9 @@ def _content(role: str | None, given: Any) -> Any:
 
 def _stored(value: Any, what: str) -> Any:
     """A copy of a value that may be saved as JSON text."""
-    return (_from_json(value, what) if value.strip() else None) if isinstance(value, str) else _copied(value)
+    if not isinstance(value, str):
+        return _copied(value)
+    return _from_json(value, what) if value.strip() else None
 
 
 def _call(call: Any) -> Any:

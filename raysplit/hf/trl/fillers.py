@@ -55,7 +55,8 @@ def taken_out(trainer: Any, own: Slice, made: Row, has_logged_kl: bool) -> Row:
     is_real = torch.arange(len(own), device=mask.device) < own.real
     made = {**made, "completion_mask": mask * is_real[:, None], IS_REAL: is_real}
     tokens = gather_all((made["completion_mask"] * made.get("tool_mask", 1)).sum()).sum()
-    made |= {"num_items_in_batch": tokens} if "num_items_in_batch" in made else {}
+    if "num_items_in_batch" in made:
+        made["num_items_in_batch"] = tokens
     if has_logged_kl:  # fillers have added nothing to its sum
         metrics["kl"][-1] *= (gather_all(mask.sum()).sum() / tokens.clamp(min=1)).item()
     if shares := metrics.get("frac_reward_zero_std"):

@@ -59,21 +59,17 @@ class Tokenizing:
     def _of_text(self, row: Row, settings: dict[str, Any]) -> Row:
         """TRL goes by the first row to add the EOS. Text that was rendered beforehand has that and the BOS already."""
         tokenizer = getattr(settings["processing_class"], "tokenizer", settings["processing_class"])
-        has_prompt = "prompt" in row
         ends = _answers(row, self._is_sft, settings.get("dataset_text_field", "text"))
-        texts = {
-            name: parts.decoded(row[name]) if isinstance(row[name], bytes) else row[name]
-            for name in [*["prompt"] * has_prompt, *ends]
-        }
+        names = ["prompt", *ends] if "prompt" in row else ends
+        texts = {name: parts.decoded(row[name]) if isinstance(row[name], bytes) else row[name] for name in names}
         check_size(sum(map(len, texts.values())))
         eos, bos = tokenizer.eos_token, tokenizer.bos_token
-        is_ended = [name for name in ends if texts[name].rstrip().endswith(eos)]
-        made = self._tokenize(
-            {**row, **texts, **{name: texts[name] + eos for name in ends if name not in is_ended}}, **settings
-        )
+        ended = {name: texts[name] + eos for name in ends if not texts[name].rstrip().endswith(eos)}
+        made = self._tokenize({**row, **texts, **ended}, **settings)
         start = texts.get("prompt") or texts[ends[0]]
         has_own_bos = bos and start.startswith(bos) and not start.startswith(bos * 2)
-        for name in ["prompt_ids"] if "prompt_ids" in made else [name for name in made if name.endswith("_ids")]:
+        firsts = ["prompt_ids"] if "prompt_ids" in made else [name for name in made if name.endswith("_ids")]
+        for name in firsts:
             if has_own_bos and made[name][:2] == [tokenizer.bos_token_id] * 2:
                 made |= {key: made[key][1:] for key in (name, *MASKS) if key in made}
         return made

@@ -72,7 +72,7 @@ def check_columns(unread: Row, example: Row, choice: Choice) -> None:
 
 
 def check_prompt(row: Row, prompt: Any, rendered: str, settings: Row, choice: Choice) -> None:
-    """The same for a trainer that generates, whose reward functions may read any other column."""
+    """Raises if a prompt would lose part of its row. Reward functions may read any other column."""
     for name, kind in _losses_of_a_prompt(row, prompt, letters(rendered), settings):
         if choice in _STOPS[kind].stops_under:
             raise _error(kind, name, ["prompt"])

@@ -179,7 +179,8 @@ class RowMarks:
         value = row[name]
         if isinstance(value, list) or not self._own_functions:
             return False
-        other = not value if isinstance(value, bool) else value + ("1" if isinstance(value, str) else 1)
+        one = "1" if isinstance(value, str) else 1
+        other = not value if isinstance(value, bool) else value + one
         for function in self._own_functions:
             first, again, changed = (_made_beside(name, function, row | {name: each}) for each in (value, value, other))
             if first == again != changed:

@@ -39,7 +39,7 @@ def _in_text(prompt: str, sides: list[str]) -> tuple[str, int]:
     """The prompt, and how much of each side repeats it. A word that only begins like it does not."""
     rests = [side.removeprefix(prompt) for side in sides if side.startswith(prompt)]
     is_apart = len(rests) == 2 and all(rest.strip() and not (prompt[-1] + rest[0]).isalnum() for rest in rests)
-    return prompt, len(prompt) * is_apart
+    return prompt, len(prompt) if is_apart else 0
 
 
 def _in_turns(prompt: list[Row], sides: list[list[Row]]) -> tuple[list[Row], int]:

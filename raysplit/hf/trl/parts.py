@@ -47,7 +47,9 @@ class Content:
             content = tool_result(_first(result, "content", "response", default=""))
             self.results.append({"role": "tool", "content": content, **_present(names)})
         else:
-            what = f"a part of type {kind!r}" if kind else f"a part with the keys {list(part)}" if part else "a value"
+            what = f"a part with the keys {list(part)}" if part else "a value"
+            if kind:
+                what = f"a part of type {kind!r}"
             raise InputError(
                 f"A turn has {what}, where text belongs, and raysplit does not know it: {str(given)[:120]}. "
                 'Write it as text, or as {"type": "text", "text": ...}.'
@@ -63,8 +65,10 @@ def text_of(part: Any) -> str | None:
     if isinstance(part, Mapping):
         is_text = str(part.get("type") or "text") in ("text", "input_text", "output_text")
         found = [part[key] for key in _TEXT_KEYS if part.get(key) is not None]
-        has_more = any(isinstance(each, Mapping | list) and each for key, each in part.items() if not part.get("type"))
-        return text_of(found[0]) if is_text and found and isinstance(found[0], str | bytes) and not has_more else None
+        has_more = not part.get("type") and any(isinstance(each, Mapping | list) and each for each in part.values())
+        if not is_text or not found or has_more:
+            return None
+        return decoded(found[0]) if isinstance(found[0], str | bytes) else None
     if type(part) in (int, float):
         return str(part)
     return decoded(part) if isinstance(part, str | bytes) else None
@@ -80,7 +84,9 @@ def decoded(text: str | bytes) -> str:
 
 def media_in(content: Any) -> list[str]:
     """The kinds of those parts that are pictures, sound or film."""
-    parts = [_present(part) for part in content if isinstance(part, Mapping)] if isinstance(content, list) else []
+    if not isinstance(content, list):
+        return []
+    parts = [_present(part) for part in content if isinstance(part, Mapping)]
     kinds = {str(kind) for part in parts for kind in ([part["type"]] if "type" in part else part)}
     return sorted(kind for kind in kinds if any(media in kind for media in MEDIA))
 

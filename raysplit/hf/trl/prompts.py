@@ -134,7 +134,8 @@ class Prompting:
 
 def check_settings(trainer: Any) -> None:
     args, name = trainer.args, type(trainer).__name__
-    if (setting := "packing" if getattr(args, "packing", False) else args.train_sampling_strategy) in _OF_BATCHES:
+    setting = "packing" if getattr(args, "packing", False) else args.train_sampling_strategy
+    if setting in _OF_BATCHES:
         raise InputError(f"{setting} cannot work with {name}: {EQUAL_SLICES}")
     if trainer.get_tp_size() * trainer.get_sp_size() > 1:
         raise InputError(f"{name} gives each rank a slice of its own, so ranks cannot share a batch. Use ZeRO-3.")
