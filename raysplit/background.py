@@ -1,12 +1,18 @@
 """Background threads that never keep a process alive."""
 
+import atexit
 import queue
 import threading
+import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_ENDING_S = 5  # how long the end of the process waits for jobs that are under way
+_all: "weakref.WeakSet[BackgroundThread]" = weakref.WeakSet()
 
 
 class BackgroundThread:
@@ -17,6 +23,7 @@ class BackgroundThread:
         self.threads = [threading.Thread(target=self._serve, name=name, daemon=True) for _ in range(threads)]
         for thread in self.threads:
             thread.start()
+        _all.add(self)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         future: Future[T] = Future()
@@ -32,6 +39,18 @@ class BackgroundThread:
         while job := self._jobs.get():
             _run(*job)
             del job  # frees the job's data while the thread is idle
+
+
+@atexit.register
+def _end_all() -> None:
+    """A thread that comes back from torch or Arrow once Python has begun to end aborts the process."""
+    deadline = time.monotonic() + _ENDING_S
+    running = list(_all)
+    for each in running:
+        each.stop()
+    for each in running:
+        for thread in each.threads:
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 def in_background(name: str, work: Callable[[], T]) -> Future[T]:

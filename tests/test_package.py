@@ -174,3 +174,18 @@ def test_every_public_name_loads_and_is_in_the_reference():
     reference = (PACKAGE.parent / "docs" / "reference.md").read_text()
     for name in raysplit.__all__:
         assert getattr(raysplit, name).__doc__ and f"`{name}" in reference
+
+
+@pytest.mark.slow
+def test_a_script_that_ends_while_rows_are_being_prepared_ends_cleanly():
+    code = """
+import time, pyarrow, raysplit, torch
+def busy(rows):
+    began = time.monotonic()
+    while time.monotonic() < began + 1:
+        torch.ones(200, 200) @ torch.ones(200, 200)
+    return rows
+batches = iter(raysplit.iter_torch_batches([pyarrow.table({"a": range(99)})], batch_size=8, transform=busy))
+next(batches)
+"""
+    assert "torch" in loaded_after(code)

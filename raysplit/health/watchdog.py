@@ -22,8 +22,6 @@ from raysplit.health.limits import STARTUP_TIMEOUT_S, TIMEOUT_S
 from raysplit.health.pulse import BytesMoved, Pulse, process_pulse
 from raysplit.health.status import RankStatus, look
 
-# Both are below the 1,800 s that Ray Train and Trainer give a collective.
-
 _GRACE_S = 10.0  # for the job to end by itself after a report
 _active: "Watchdog | None" = None
 
@@ -73,6 +71,7 @@ class Watchdog:
         self._stopping = threading.Event()
         self._lock = threading.Lock()
         self._refreshed = 0.0
+        self._cut_off_at: float | None = None  # when the store was first found gone
         self.failure: RaysplitError | None = None
         self._pulse.restart()
         self._connect(HeartbeatStore())
@@ -151,7 +150,9 @@ class Watchdog:
             connected = False
         ranks = self._heartbeats.statuses(self._timeout_s / 2, self._startup_s)
         if not connected:
-            if not dead and mine.idle_s < mine.allowed_s:
+            self._cut_off_at = self._cut_off_at or time.monotonic()
+            is_news = time.monotonic() - self._cut_off_at < self._timeout_s / 2
+            if not dead and (is_news or mine.idle_s < mine.allowed_s):
                 return  # rank 0 may simply have finished first
             dead = dead or [0]
             ranks = [replace(each, doing="code", line="") for each in ranks]
@@ -161,8 +162,12 @@ class Watchdog:
         left = [each for each in ranks if each.doing == "left" and not each.raised]
         if deserted := after_error and any(each.collectives < mine.collectives for each in left):
             mine.doing = "collective"
-        if dead or deserted or all(each.idle_s > each.allowed_s for each in ranks if each.doing != "left"):
+        if dead or deserted or all(map(self._is_overdue, ranks)):
             self._conclude(ranks, connected)
+
+    def _is_overdue(self, rank: RankStatus) -> bool:
+        """One that has left still counts for a while, since the others may have been waiting for its slow work."""
+        return rank.idle_s > (min(rank.allowed_s, self._timeout_s) if rank.doing == "left" else rank.allowed_s)
 
     def _conclude(self, ranks: list[RankStatus], connected: bool) -> None:
         for each in ranks:

@@ -1,5 +1,6 @@
 """raysplit's private gloo group, with a deadline on every wait."""
 
+import atexit
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -36,32 +37,33 @@ class Comm:
         self._store = store
         self._calls = 0
         self._broken: str | None = None
-        if world > 1:
-            self._group = open_group(store, rank, world, timeout, self.pulse)
+        self._is_idle = True  # every collective has completed
+        self._group: Any = open_group(store, rank, world, timeout, self.pulse) if world > 1 else None
 
     def at(self, label: str, timeout: float) -> Meeting:
         return Meeting(self, label, timeout)
 
     def all_gather(self, meeting: Meeting, mine: np.ndarray) -> np.ndarray:
         everyone = np.empty((self.world, len(mine)), mine.dtype)
-        self._wait(meeting, self._group.allgather, list(torch.from_numpy(everyone)), torch.from_numpy(mine))
+        self._wait(meeting, "allgather", list(torch.from_numpy(everyone)), torch.from_numpy(mine))
         return everyone
 
     def all_to_all(self, meeting: Meeting, payloads: Sequence[bytes]) -> list[bytes]:
         sending = torch.tensor([len(payload) for payload in payloads])
         coming = torch.empty_like(sending)
-        self._wait(meeting, self._group.alltoall_base, coming, sending, [], [])
+        self._wait(meeting, "alltoall_base", coming, sending, [], [])
         sent = torch.from_numpy(np.frombuffer(bytearray().join(payloads), np.uint8))
         received = torch.empty(int(coming.sum()), dtype=torch.uint8)
-        self._wait(meeting, self._group.alltoall_base, received, sent, coming.tolist(), sending.tolist())
+        self._wait(meeting, "alltoall_base", received, sent, coming.tolist(), sending.tolist())
         return [part.numpy().tobytes() for part in received.split(coming.tolist())]
 
-    def _wait(self, meeting: Meeting, collective: Any, *arguments: Any) -> None:
+    def _wait(self, meeting: Meeting, collective: str, *arguments: Any) -> None:
         if self._broken:
             raise RaysplitError(f"The ranks can no longer talk, after an earlier failure: {self._broken}")
         self._calls += 1
+        self._is_idle = False
         # gloo's own deadline comes later, so that there is time to find out who is missing.
-        work = collective(*arguments, timeout=timedelta(seconds=meeting.timeout + 10))
+        work = getattr(self._group, collective)(*arguments, timeout=timedelta(seconds=meeting.timeout + 10))
         began = time.monotonic()
         self.pulse.meeting = True
         try:
@@ -72,6 +74,7 @@ class Comm:
                     break
             else:
                 work.wait()
+                self._is_idle = True
         except RuntimeError as error:
             self._broken = (
                 f"Another rank left or died while rank {self.rank} was at {meeting.label}. Look for its error above. "
@@ -82,6 +85,12 @@ class Comm:
             self.waited_s += time.monotonic() - began
         if self._broken:
             raise RaysplitError(self._broken)
+
+    def close(self) -> None:
+        """Ends gloo's threads, unless that would wait for another rank. They free tensors, and need Python for it."""
+        if self._is_idle:
+            self._broken = "the process is ending"
+            self._group = None
 
     def _absentees(self) -> list[int]:
         keys = {rank: f"arrived/{rank}" for rank in range(self.world)}
@@ -97,6 +106,12 @@ def _completes(work: Any) -> bool:
 
 
 _shared: tuple[Any, Comm] | None = None
+
+
+@atexit.register
+def _close_shared() -> None:
+    if _shared:
+        _shared[1].close()
 
 
 def shared_comm(timeout: float) -> Comm:

@@ -26,7 +26,7 @@ STALLS = {
     "device": ((faults.waits_for_the_device,), "the job has stalled(?s:.*)suspect the network or the backend"),
     "no data": ((faults.source_runs_dry,), "all ranks are waiting for Ray Data"),
 }
-SLOW_LOOPS, SLOW_TRAINERS = ("start", "slow", "beats"), ("compile", "evaluation", "metrics", "save")
+SLOW_LOOPS, SLOW_TRAINERS = ("start", "slow", "last to leave", "beats"), ("compile", "evaluation", "metrics", "save")
 LATE = {
     "the preflight check": faults.late_for_the_preflight,
     "opening a stream": faults.late_for_a_stream,

@@ -140,13 +140,14 @@ def slow_loop(rank, where):
         time.sleep(SLOW_S if where == "start" and rank == 1 else 0)
         dist.barrier()
         dog.beat()
-        if where == "slow" and rank == 0:
+        if where in ("slow", "last to leave") and rank == 0:
             with dog.slow("uploading"):
                 time.sleep(SLOW_S)
         for _ in range(SLOW_S if where == "beats" and rank == 0 else 0):
             time.sleep(1)
             dog.beat()
         dist.barrier()
+        time.sleep(3 if where == "last to leave" and rank == 1 else 0)
 
 
 def slow_download(rank):
