@@ -13,7 +13,7 @@ test: lint
 	$(RUN) pytest -n logical --maxprocesses 16 --dist loadgroup --durations=15
 
 quick: .venv/ready
-	$(RUN) pytest -m "not cluster and not slow and not soak" --ignore tests/hf --ignore tests/gpu --ignore tests/end_to_end
+	$(RUN) pytest -m "not cluster and not slow and not soak" --ignore tests/gpu --ignore tests/end_to_end
 
 soak: .venv/ready
 	$(RUN) pytest -n auto --dist loadgroup -m soak

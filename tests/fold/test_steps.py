@@ -1,6 +1,7 @@
 """Updates in as few steps as fit: the same rows and weights, and no more memory than the batch size took."""
 
 import math
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -80,11 +81,15 @@ def train(models, folder, case, name, fold=True, max_tokens=None, resume=None):
     return tiny.weights(trainer.model), [each for each in steps if each[0] is not None], logs, metrics
 
 
+def write_rows(folder, texts):
+    write_lines(folder / "texts.jsonl", [{"text": text} for text in texts])
+    pairs = [{"prompt": text, "chosen": text[:3], "rejected": "no"} for text in texts]
+    write_lines(folder / "pairs.jsonl", pairs)
+
+
 @pytest.fixture
 def folder(tmp_path):
-    write_lines(tmp_path / "texts.jsonl", [{"text": text} for text in TEXTS])
-    pairs = [{"prompt": text, "chosen": text[:3], "rejected": "no"} for text in TEXTS]
-    write_lines(tmp_path / "pairs.jsonl", pairs)
+    write_rows(tmp_path, TEXTS)
     return tmp_path
 
 
@@ -151,6 +156,23 @@ def test_a_resume_takes_the_same_steps_and_on_other_ranks_trains_the_same(kept_r
     on_three, *_ = kept_ranks(train, models, folder, case, "three", True, None, "unbroken/checkpoint-2")
     assert tiny.distance(on_three[0], unbroken[0]) < 1e-5
     assert max(computed for _, computed, _ in on_three[1]) <= 2 * LONGEST
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("number", range(40))
+def test_random_runs_train_the_same_folded_and_resumed_on_other_ranks(kept_ranks, models, tmp_path, number):
+    rng = random.Random(number)
+    starts = ["", *tiny.texts(2, 5, 30, seed=number)]
+    texts = [rng.choice(starts) + text for text in tiny.texts(rng.randint(34, 60), 2, rng.randint(3, 40), seed=number)]
+    write_rows(tmp_path, texts)
+    case = rng.choice([name for name in CASES if name != "in any order"])
+    max_tokens = rng.choice([None, None, 170, 400])
+    wanted, _ = kept_ranks(train, models, tmp_path, case, "unfolded", False, world=2)
+    got, _ = kept_ranks(train, models, tmp_path, case, "folded", True, max_tokens, world=2)
+    assert_the_same_run(got, wanted)
+    assert max(computed for _, computed, _ in got[1]) <= (max_tokens or math.inf)
+    resumed, *_ = kept_ranks(train, models, tmp_path, case, "resumed", True, max_tokens, "folded/checkpoint-2")
+    assert tiny.distance(resumed[0], wanted[0]) < 1e-5
 
 
 @pytest.mark.parametrize("flags", [[], ["--fold", "false"], ["--max_tokens", "100"], ["--method", "dpo"]])

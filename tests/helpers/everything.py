@@ -16,8 +16,10 @@ from raysplit.cluster.facts import ShardFacts
 from raysplit.cluster.shard import BlocksInTurn
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.data.replay import RecipeTransform
+from raysplit.plan.deal import StepRoom
 from raysplit.plan.pack import Packing, Wrapping
 from raysplit.stream.batch.collate import Collator
+from raysplit.stream.options import FittedSteps, Footprints
 from raysplit.stream.transform import ColumnTransform
 from tests.helpers.streams import make_stream
 from tests.helpers.threads import each, shared_comms
@@ -59,6 +61,12 @@ TRANSFORMS = {
 }
 
 
+def footprints(table):
+    """As for a pair, a third of whose tokens are shared."""
+    lengths = np.array([len(row) for row in table["input_ids"].to_pylist()], dtype=np.int64)
+    return Footprints(lengths - lengths // 3, lengths)
+
+
 class AsTokens(Collator):
     def prepare(self, units):
         rows, bounds = units.table["input_ids"].to_pylist(), units.bounds.tolist()
@@ -83,6 +91,7 @@ class Job:
     buffer: int | None = None
     packing: Packing | None = None
     max_tokens: int | None = None
+    room: StepRoom | None = None  # with it, a trainer takes as few steps as fit
     balance: str | None = None
     drop_last: bool = False
     ids: bool = False
@@ -121,7 +130,7 @@ class Job:
         each_update = 1 if self.is_trainer else ranks.update_steps
         stages = {3 * n * each_update: dict(zip(shards, own, strict=False)) for n, own in enumerate(self.weights)}
         source = raysplit.mix(shards, weights=stages, by=self.by, stop=self.stop) if len(shards) > 1 else shards["a"]
-        return make_stream(
+        stream = make_stream(
             source,
             AsTokens(),
             comm,
@@ -135,6 +144,9 @@ class Job:
             timeout=30,
             **{"transform": TRANSFORMS[self.transform]} | more,
         )
+        if self.room:
+            stream.fit_steps(FittedSteps(self.room, None if self.packing else footprints))
+        return stream
 
 
 def left_over(stream, comm):
@@ -185,6 +197,17 @@ def run_ranks(job, ranks, state, dropped=None):
     return by_rank, stats, through_a_file(states[0])
 
 
+def fits(job, units):
+    if not (units and job.room and job.room.max_tokens):
+        return True
+    lengths = [sum(map(len, unit)) for unit in units]
+    if job.packing:
+        return sum(lengths) <= job.room.max_tokens
+    if not job.room.is_folded:
+        return len(lengths) * max(lengths) <= job.room.max_tokens
+    return sum(length - length // 3 for length in lengths) <= job.room.max_tokens
+
+
 def run_leg(job, ranks, state, dropped=None):
     """The same, with all ranks' units together in each step."""
     by_rank, stats, state = run_ranks(job, ranks, state, dropped)
@@ -193,6 +216,7 @@ def run_leg(job, ranks, state, dropped=None):
         batches = [units for *_, units in everyone]
         assert all(units == batches[rank - rank % ranks.group] for rank, units in enumerate(batches))
         assert not job.max_tokens or all(len(b) * max(len(u[0]) for u in b) <= job.max_tokens for b in batches if b)
+        assert all(fits(job, units) for units in batches)
         steps.append((*everyone[0][:3], sum(batches[:: ranks.group], [])))
     return steps, sum(stats, []), state
 
@@ -265,7 +289,7 @@ def fitted(job, legs):
 
 
 def check(job, legs, other):
-    """`other` are the ranks of the unbroken run."""
+    """`other` are the ranks of the unbroken run, which also keeps the batches that it is given."""
     *legs, other = fitted(job, [*legs, other])
     try:
         broken = train(job, legs)
@@ -274,7 +298,7 @@ def check(job, legs, other):
         return
     check_every_row_once(job, broken)
     if job.block_rows:
-        unbroken = train(job, [other])
+        unbroken = train(replace(job, room=None), [other])
         assert broken.documents() == unbroken.documents()
         if job.is_trainer:
             assert broken.updates == unbroken.updates and broken.forecasts == unbroken.forecasts
@@ -287,9 +311,12 @@ def _with_four_batches(ranks, job):
 
 def sound(job):
     weights = [own if any(own[: len(job.sizes)]) else (1, 1, 1) for own in job.weights]
-    return replace(job, weights=tuple(weights), max_tokens=None if job.packing else job.max_tokens)
+    max_tokens = None if job.packing else job.max_tokens
+    room = job.room if job.is_trainer and not max_tokens else None
+    return replace(job, weights=tuple(weights), max_tokens=max_tokens, room=room)
 
 
+ROOMS = [StepRoom(padded_factor=4), StepRoom(max_tokens=50, padded_factor=4), StepRoom(max_tokens=50, is_folded=False)]
 SHAPES = [(1, 1), (1, 4), (2, 1), (2, 3), (3, 2), (3, 4), (4, 1), (4, 3), (6, 1), (6, 2), (1, 2, 2), (2, 2, 2)]
 RANKS = st.builds(lambda shape, steps: replace(Ranks(*shape), steps=steps), st.sampled_from(SHAPES), st.integers(1, 14))
 JOBS = st.builds(
@@ -302,6 +329,7 @@ JOBS = st.builds(
     buffer=st.sampled_from([None, None, 5, 64]),
     packing=st.sampled_from([None, None, Packing(16), Packing(16, overflow="truncate"), Packing(48), Wrapping(16)]),
     max_tokens=st.sampled_from([None, None, 60]),
+    room=st.sampled_from([None, None, *ROOMS]),
     balance=st.sampled_from([None, "update", "window"]),
     drop_last=st.sampled_from([False, False, True]),
     ids=st.booleans(),
