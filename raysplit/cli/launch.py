@@ -104,7 +104,7 @@ def cluster(address: str | None, workers: int | None) -> Iterator[None]:
 def quieten() -> None:
     """Runs in every Ray process of the job."""
     collect_garbage_less_often()
-    compat.ignore_missing_dashboard()
+    compat.tame_state_queries()
     compat.ignore_disabled_progress_bars()
     logging.disable(logging.INFO)  # Ray sets its loggers' own levels again as its libraries load
 

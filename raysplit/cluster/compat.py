@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -180,8 +181,15 @@ def reread_environment() -> None:
     Config.initialize("")
 
 
-def ignore_missing_dashboard() -> None:
-    """Without a dashboard, Ray Train warns every second that the State API is unavailable."""
+def tame_state_queries() -> None:
+    """Runs in each of a job's processes. Ray Train asks the State API every second whether its controller lives.
+
+    It would look for a cluster among the machine's processes, and so might find another. With no dashboard it warns.
+    """
+    import ray
+
+    if ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
+        os.environ.setdefault("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     logger = logging.getLogger("ray.train.v2._internal.execution.controller.placement_group_cleaner")
     logger.addFilter(lambda record: "State API" not in str(record.msg))
 

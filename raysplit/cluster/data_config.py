@@ -1,6 +1,7 @@
 """Ray's `DataConfig`, with a split that drops nothing."""
 
 import copy
+import warnings
 from typing import Any, Literal
 
 import ray.train
@@ -39,6 +40,11 @@ class DataConfig(ray.train.DataConfig):
         self.repeatable = repeatable
         if getattr(self, "dataset_checkpoint_configs", None):
             raise InputError(RAY_CHECKPOINTING)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In its own processes, Ray Train copies a deprecated setting that nobody has set, and then warns of it."""
+        self.__dict__.update(state)
+        warnings.filterwarnings("ignore", r"`ExecutionOptions\.exclude_resources` is deprecated")
 
     def configure(
         self, datasets: dict[str, Any], world_size: int, worker_handles: Any, worker_node_ids: Any, **kwargs: Any

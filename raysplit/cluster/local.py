@@ -40,7 +40,7 @@ def local_cluster(**ray_init_arguments: Any) -> Iterator[Any]:
         afterwards.callback(compat.reread_environment)
         runtime_env = dict(ray_init_arguments.pop("runtime_env", None) or {})
         runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
-        runtime_env.setdefault("worker_process_setup_hook", f"{compat.__name__}.ignore_missing_dashboard")
+        runtime_env.setdefault("worker_process_setup_hook", f"{compat.__name__}.tame_state_queries")
         defaults = {
             "num_cpus": _CPUS,
             "include_dashboard": False,

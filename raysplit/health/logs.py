@@ -4,6 +4,9 @@ import functools
 import logging
 import os
 import sys
+import sysconfig
+import warnings
+from typing import Any
 
 from raysplit.safe_text import printable
 
@@ -63,3 +66,25 @@ logger.addFilter(lambda record: _by_rank.filter(record) if _is_in_a_job() else T
 def warn_once(message: str) -> None:
     """For what would otherwise be said of every row. Each rank that meets it says it once."""
     logger.warning("%s", message)
+
+
+class _OnceEach:
+    """Stands in for `warnings.showwarning`."""
+
+    def __init__(self, show: Any) -> None:
+        self._show = show
+        self._shown: set[str] = set()
+        self._libraries = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+
+    def __call__(self, message: Any, category: type, filename: str, *rest: Any, **keywords: Any) -> None:
+        if filename.startswith(self._libraries):
+            if str(message) in self._shown:
+                return
+            self._shown.add(str(message))
+        self._show(message, category, filename, *rest, **keywords)
+
+
+def show_libraries_warnings_once() -> None:
+    """Python forgets what it has shown whenever a filter changes. Under ZeRO-3 a warning then comes for each layer."""
+    if not isinstance(warnings.showwarning, _OnceEach):
+        warnings.showwarning = _OnceEach(warnings.showwarning)

@@ -122,6 +122,7 @@ SEAMS: dict[str, tuple[Seam, ...]] = {
     "Distillation": _of_trl("Distillation", _GENERATES, f"{_BUFFERS} num_items_in_batch"),
     "packing": (Seam("trl.data_utils:pack_dataset", uses="_pack_bfd _pack_wrapped on_seq_length_overflow seq_length"),),
     "DeepSpeed": (
+        Seam("deepspeed.ops.op_builder.builder:OpBuilder", has="jit_load"),
         Seam("transformers.training_args:TrainingArguments", uses="deepspeed_plugin hf_deepspeed_config"),
         Seam("deepspeed.ops", has="__compatible_ops__"),
         Seam(

@@ -51,6 +51,8 @@ PATCHES = (
     Patch("Ray", "ENABLE_RAY_CLUSTER", "cluster.compat", "`local_cluster` stays on the loopback address"),
     Patch("Ray's TqdmSubProgressBar", "update, refresh", "cluster.compat", "Ray closes bars that ranks still update"),
     Patch("Ray's loggers", "addFilter", "cluster.compat", "two warnings say nothing of the run"),
+    Patch("warnings", "showwarning", "health.logs", "a library's warning is shown once"),
+    Patch("DeepSpeed's OpBuilder", "jit_load", "zero.comm", "says that it is compiling"),
     Patch("log handlers", "addFilter", "health.logs", "a message says its rank, or comes from one rank only"),
     # On the arguments.
     Patch("the arguments", "_setup_devices", "hf.train.arguments", "torch loads a state to cpu, and not to cpu:0"),
@@ -63,6 +65,7 @@ PATCHES = (
     Patch("the trainer", "__class__", "hf.train.trainer", "raysplit's classes go in front of its own"),
     Patch("its accelerator", "gather", "hf.train.trainer", "batches may be uneven, and fillers must not count"),
     Patch("its accelerator", "deepspeed_ulysses_dl_adapter", "hf.parallel.ulysses", "the stream's batches are sliced"),
+    Patch("its accelerator", "gradient_accumulation_steps", "hf.train.trainer", "would warn of what DeepSpeed has"),
     Patch("its Ulysses settings", "sp_attn_implementation", "hf.parallel.ulysses", "is filled in from the model"),
     Patch("its model", "tp_plan", "hf.parallel.parallelism", "TRL's loss needs the whole output layer"),
     Patch("the trainer", "lr_scheduler, _created_lr_scheduler", "hf.train.training", "the rate follows the progress"),

@@ -1,12 +1,18 @@
 """Starting DeepSpeed's comm layer on the process group that Ray made."""
 
+import functools
 import importlib.util
 import os
+import threading
+from typing import Any
 
 import torch.distributed as dist
 
 from raysplit.cluster.worker import is_cpu_worker, use_own_share_of_cores
 from raysplit.errors import InputError
+from raysplit.health.logs import current_rank, logger, show_libraries_warnings_once
+
+_COMPILING_S = 8  # loading an operator that has been compiled takes less
 
 
 def require_deepspeed() -> None:
@@ -30,7 +36,30 @@ def start_deepspeed(use_cpu: bool = False) -> None:
             "function, after raysplit's first call, or set DS_ACCELERATOR=cpu in the workers' environment."
         )
     use_own_share_of_cores()
+    show_libraries_warnings_once()
+    _tell_of_compiling()
     if dist.is_initialized() and not deepspeed.comm.is_initialized():
         # On CPUs DeepSpeed would first compile a shared-memory operator, for 90 s, that gloo does not need.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(dist_backend=dist.get_backend(), verbose=False)
+
+
+@functools.cache
+def _tell_of_compiling() -> None:
+    """DeepSpeed builds an operator at its first use, in silence."""
+    from deepspeed.ops.op_builder.builder import OpBuilder
+
+    load = OpBuilder.jit_load
+
+    @functools.wraps(load)
+    def jit_load(builder: Any, *arguments: Any, **keywords: Any) -> Any:
+        said = f"DeepSpeed is compiling its {builder.name} operator. That takes a minute or two, once on each machine."
+        notice = threading.Timer(_COMPILING_S, logger.warning, [said])
+        if current_rank() == 0:
+            notice.start()
+        try:
+            return load(builder, *arguments, **keywords)
+        finally:
+            notice.cancel()
+
+    OpBuilder.jit_load = jit_load

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -60,3 +61,19 @@ def test_a_second_cluster_and_an_address_are_refused(cluster):
         pass
     with pytest.raises(raysplit.RaysplitError, match="takes no address"), raysplit.local_cluster(address="auto"):
         pass
+
+
+@pytest.mark.ray
+def test_a_worker_finds_its_own_cluster_while_the_machine_seems_to_have_another(cluster):
+    import ray
+    from ray._private import services
+
+    def found():
+        return len(services._find_address_from_flag("--gcs-address")), services.canonicalize_bootstrap_address_or_die(
+            None
+        )
+
+    words = ["raylet", "-c", "read line", "--gcs-address=127.0.0.1:1"]  # a shell that only looks like one of Ray's
+    with subprocess.Popen(words, executable="/bin/sh", stdin=subprocess.PIPE):
+        clusters, address = ray.get(ray.remote(found).remote(), timeout=60)
+    assert clusters > 1 and address == ray.get_runtime_context().gcs_address

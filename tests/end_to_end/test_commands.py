@@ -14,6 +14,8 @@ from tests.helpers.trainers import chat
 
 pytestmark = pytest.mark.ray
 
+ALARMING = "Warning|WARNING|Traceback|deprecated|mismatch|remainder"
+
 
 @pytest.mark.soak
 def test_the_demo_prints_little_and_saves_a_model_that_loads(models, tmp_path):
@@ -21,6 +23,7 @@ def test_the_demo_prints_little_and_saves_a_model_that_loads(models, tmp_path):
     assert "2 CPU workers with ZeRO-3" in run.stdout or "GPU workers" in run.stdout
     assert re.search(r"all +\d+ +48 ", run.stdout) and str(tmp_path / "raysplit-demo") in run.stdout
     assert len([line for line in (run.stdout + run.stderr).splitlines() if "step" not in line]) < 50
+    assert not re.search(ALARMING, run.stdout + run.stderr)
     assert hf.AutoModelForCausalLM.from_pretrained(tmp_path / "raysplit-demo").num_parameters() > 0
 
 
@@ -32,7 +35,9 @@ def test_train_takes_the_steps_that_plan_said_and_resumes(cluster, settings, cap
     (tmp_path / "eval.csv").write_text("Question,Answer\nwhy,because\nhow,like this\nwhen,now\n")
     job = [CONFIGS / "ddp.yaml", *settings, "--address", address, "--eval_data", tmp_path / "eval.csv"]
     report = planned(capsys, *job)
-    first = command("train", *job, cwd=tmp_path).stdout
+    run = command("train", *job, cwd=tmp_path)
+    first = run.stdout
+    assert not re.search(ALARMING, first + run.stderr), run.stderr
     assert re.search(rf"all +{report['steps']} +600 +{report['trained_tokens']:,} ", first), first
     assert "1 rows with empty text were skipped" in first and "The evaluation loss is" in first
     second = command(

@@ -25,7 +25,7 @@ from raysplit.stream.interface import BatchStream, Step
 class EvalLoader:
     """One pass over an evaluation set. It takes the place of the data loader, also for accelerate."""
 
-    remainder = -1  # accelerate trims nothing from the last batch
+    remainder = 0  # accelerate trims nothing from the last batch
 
     def __init__(self, trainer: Weighting) -> None:
         self._trainer = trainer

@@ -61,6 +61,8 @@ class RunStats:
             metrics[f"stream/{source}/rows"] = own.rows
             metrics[f"stream/{source}/tokens"] = own.tokens
             metrics[f"stream/{source}/passes"] = own.passes
+        if not total.tokens:  # the rows have none before the collator
+            metrics = {name: value for name, value in metrics.items() if not name.endswith("/tokens")}
         if self._real_tokens:
             metrics["stream/useful"] = round((self._real_tokens - self._shared_tokens) / self._paid_tokens, 4)
             metrics["stream/shared"] = round(self._shared_tokens / self._real_tokens, 4)

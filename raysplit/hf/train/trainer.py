@@ -15,6 +15,7 @@ from transformers import Trainer, TrainerCallback
 from raysplit.cluster import storage
 from raysplit.errors import BadRowError, InputError
 from raysplit.health import watchdog as watchdogs
+from raysplit.health.logs import show_libraries_warnings_once
 from raysplit.health.preflight import preflight
 from raysplit.health.seams import check_seams
 from raysplit.hf.checkpoint import identity, reference
@@ -78,6 +79,7 @@ def prepare_trainer(
     kind = kind_of(type(trainer))
     check_seams(support.features(trainer, kind, fold), imported_only=True)
     make_tokenizers_take_turns()
+    show_libraries_warnings_once()
     if trainer.is_deepspeed_enabled:
         start_deepspeed(trainer.args.use_cpu)
     preflight(
@@ -225,6 +227,8 @@ class Prepared(Evaluation, Calling, Pushing):
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
         comm, call = self.raysplit.comm, self._train_call
+        if self.is_deepspeed_enabled:  # accelerate would take this from DeepSpeed's config itself, with a warning
+            self.accelerator.gradient_accumulation_steps = self.args.gradient_accumulation_steps
         with comm.pulse.during(comm.pulse.phase, patient=True):  # a checkpoint is loaded here
             prepared = super()._prepare_for_training(max_steps, loader, checkpoint)
             if checkpoint and reference.is_synced(self):
