@@ -54,6 +54,8 @@ def serving(body, failures):
             status, part = (failures.pop(), b"") if failures else (206 if span else 200, part)
             self.send_response(status)
             self.send_header("Content-Length", len(part))
+            if status == 206:
+                self.send_header("Content-Range", f"bytes {span[1]}-{int(span[1]) + len(part) - 1}/{len(body)}")
             self.end_headers()
             self.wfile.write(b"" if self.command == "HEAD" else part)
 

@@ -329,7 +329,8 @@ def test_a_chat_is_still_one_after_rays_numpy_format_and_a_mix_gets_its_rows(tmp
     }
     shards = raysplit.DataConfig(repeatable=True).configure(parts, 1, None, None)[0]
     stream = raysplit.iter_torch_batches(raysplit.mix(shards, weights=dict.fromkeys(parts, 1)))
-    assert Size(stream, footers=True).by_source[:2] == [200, 200] and Size(stream, footers=True).rows
+    size = Size(stream._stream, footers=True)
+    assert size.by_source[:2] == [200, 200] and size.rows
 
 
 def test_a_seeded_sample_is_the_same_in_any_order(path):

@@ -196,8 +196,8 @@ def test_a_resume_in_the_last_update_still_ends_on_a_last_batch(arguments):
 
 
 def test_a_gather_does_not_grow_with_the_blocks(monkeypatch):
-    for module in ("pool", "source"):
-        monkeypatch.setattr(f"raysplit.stream.source.{module}.GATHERED_ROWS", 256)
+    for module in ("source.pool", "source.source", "schedule.reading"):
+        monkeypatch.setattr(f"raysplit.stream.{module}.GATHERED_ROWS", 256)
     monkeypatch.setattr("raysplit.ranks.meeting._MOST_PADDING", 4096)
     sizes, all_gather = [], Comm.all_gather
     monkeypatch.setattr(Comm, "all_gather", lambda *given: sizes.append(4 * given[2].nbytes) or all_gather(*given))
