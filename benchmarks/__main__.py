@@ -7,21 +7,9 @@ import sys
 
 from raysplit.cli import launch
 
-SECTIONS = ("throughput", "overlap", "packing", "memory", "rounds", "ledger", "values", "files", "uploads")
-SECTIONS += (
-    "balance",
-    "trainer_path",
-    "mixing",
-    "repeatable",
-    "resume",
-    "maps",
-    "peers",
-    "scale",
-    "row_loss",
-    "record",
-)
-
-WITHOUT_RAY = ("values", "files", "balance", "trainer_path", "maps", "scale", "row_loss", "record")
+WITHOUT_RAY = ("balance", "trainer_path", "scale", "record")
+SECTIONS = ("throughput", "overlap", "packing", "memory", "ledger", "mixing", "repeatable", "resume", "peers")
+SECTIONS += WITHOUT_RAY
 
 
 def main():

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from raysplit.arrow.columns import offsets_of
 
@@ -42,11 +41,6 @@ def token_rows(lengths):
     """Rows of these lengths."""
     lists = pa.LargeListArray.from_arrays(offsets_of(lengths), np.ones(np.sum(lengths), np.int32))
     return pa.table({"input_ids": lists})
-
-
-def pad(rows):
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True)
-    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
 
 def integer_rows(rows, width=128, block_rows=5000):
