@@ -69,11 +69,22 @@ def test_data_seed_and_not_seed_sets_the_order(tmp_path):
     assert first == same != other
 
 
+class TablesInTurn:
+    def __iter__(self):
+        return iter(ROWS)
+
+
 @pytest.mark.parametrize(
-    ("shuffled", "strategy", "warned"), [(False, "random", 1), (True, "random", 0), (False, "sequential", 0)]
+    ("tables", "shuffled", "strategy", "warned"),
+    [
+        (TablesInTurn(), False, "random", 1),
+        (TablesInTurn(), True, "random", 0),
+        (TablesInTurn(), False, "sequential", 0),
+        (ROWS, False, "random", 0),  # a list is shuffled throughout
+    ],
 )
-def test_a_training_set_that_nothing_shuffles_gets_one_warning(tmp_path, caplog, shuffled, strategy, warned):
-    data = raysplit.as_dataset(ROWS)
+def test_a_training_set_that_gets_only_a_buffer_gets_one_warning(tmp_path, caplog, tables, shuffled, strategy, warned):
+    data = raysplit.as_dataset(tables, num_rows=40)
     collated(data.shuffle() if shuffled else data, tmp_path, train_sampling_strategy=strategy, num_train_epochs=2)
     assert caplog.text.count("Nothing shuffles the training set") == warned
 

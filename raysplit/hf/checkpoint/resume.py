@@ -133,6 +133,7 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: Call, stack: contextlib
         holdings = [found["files"] for found in by_node]
         resume = _read(trainer, _Found(Path(own["folder"]), own["source"], own["uri"]), holdings)
         resume = replace(resume, has_later_stages=own["has_later_stages"])
+        saved = universal.saved_world(resume.folder)
         if asked is True:
             last_told = resume.manifest.settings_to_keep(storage.latest_start(args.output_dir))
             resume = replace(resume, kept=trainer_state.settings_of(resume.state) | last_told)
@@ -140,9 +141,8 @@ def find_resume(trainer: TrainerMixin, asked: Any, call: Call, stack: contextlib
         logger.warning("An earlier train() has been run again, to other weights. So this one starts again too.")
         return None
     resume = replace(resume, kept=_of_rank_0(trainer, resume.kept)) if asked is True else resume
-    if trainer.is_deepspeed_enabled and universal.saved_world(resume.folder) not in (0, comm.world):
+    if trainer.is_deepspeed_enabled and saved not in (0, comm.world):
         if trainer.raysplit.parallelism.group_size > 1:
-            saved = universal.saved_world(resume.folder)
             raise InputError(
                 f"{resume.source} was saved by {saved} workers, and under tensor or sequence parallelism it is not "
                 f"converted for another number. Resume with {saved} workers."

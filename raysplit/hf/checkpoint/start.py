@@ -36,7 +36,9 @@ class Start:
         now = self._context.at("numbering the start").gather_json(own)[0]
         before = resume.manifest.identity if resume else {}
         if resume and resume.is_unasked:
-            _check_is_the_same_run(resume, given, now)
+            # Together, since a rank that left first would delete the download that the others still read.
+            with self._context.at("checking the checkpoint").fail_together():
+                _check_is_the_same_run(resume, given, now)
         if resume:
             identity.check_base_model(trainer.model, before, now, resume.source)
         self.has_other_data = bool(resume and not resume.is_a_retry and before and before["data"] != now["data"])
