@@ -89,6 +89,8 @@ def test_every_private_name_of_another_library_is_in_the_table():
                 (own if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self" else mentioned).add(
                     node.attr
                 )
+            elif isinstance(node, ast.AnnAssign) and node.value and isinstance(node.target, ast.Name):
+                own.add(node.target.id)
             elif isinstance(node, ast.FunctionDef):
                 (mentioned if hasattr(transformers.Trainer, node.name) else own).add(node.name)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value not in SUFFIXES:
