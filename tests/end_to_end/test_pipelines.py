@@ -241,7 +241,9 @@ def at_random(number):
     ],
 )
 def test_a_stream_gives_the_rows_of_take_all_also_across_a_resume(catalogue, names, reader, seed):
-    expected = Counter(map(own.plain, drawn(catalogue, names, reader, seed).take_all()))
+    reference = drawn(catalogue, names, reader, seed)
+    reference.context.execution_options.preserve_order = True  # some of the steps depend on their rows' order
+    expected = Counter(map(own.plain, reference.take_all()))
     if not expected:
         pytest.skip("these steps leave no rows")
     first, state = rows_of(drawn(catalogue, names, reader, seed), 2, stop=max(1, expected.total() // 25))
