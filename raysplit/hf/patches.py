@@ -53,6 +53,7 @@ PATCHES = (
     Patch("Ray's loggers", "addFilter", "cluster.compat", "two warnings say nothing of the run"),
     Patch("warnings", "showwarning", "health.logs", "a library's warning is shown once"),
     Patch("DeepSpeed's OpBuilder", "jit_load", "zero.comm", "says that it is compiling"),
+    Patch("older DeepSpeed's Init", "_allgather_params_coalesced", "zero.comm", "does not wait for gloo's gathers"),
     Patch("log handlers", "addFilter", "health.logs", "a message says its rank, or comes from one rank only"),
     # On the arguments.
     Patch("the arguments", "_setup_devices", "hf.train.arguments", "torch loads a state to cpu, and not to cpu:0"),

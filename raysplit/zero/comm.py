@@ -7,12 +7,14 @@ import threading
 from typing import Any
 
 import torch.distributed as dist
+from packaging.version import Version
 
 from raysplit.cluster.worker import is_cpu_worker, use_own_share_of_cores
 from raysplit.errors import InputError
 from raysplit.health.logs import current_rank, logger, show_libraries_warnings_once
 
 _COMPILING_S = 8  # loading an operator that has been compiled takes less
+_WAITS_FOR_EVERY_GATHER = Version("0.20.3")
 
 
 def require_deepspeed() -> None:
@@ -38,10 +40,26 @@ def start_deepspeed(use_cpu: bool = False) -> None:
     use_own_share_of_cores()
     show_libraries_warnings_once()
     _tell_of_compiling()
+    if on_cpus and Version(deepspeed.__version__) < _WAITS_FOR_EVERY_GATHER:
+        _gather_one_parameter_at_a_time()
     if dist.is_initialized() and not deepspeed.comm.is_initialized():
         # On CPUs DeepSpeed would first compile a shared-memory operator, for 90 s, that gloo does not need.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(dist_backend=dist.get_backend(), verbose=False)
+
+
+@functools.cache
+def _gather_one_parameter_at_a_time() -> None:
+    """ZeRO-3 waits only for the last of several gathers. gloo ends them in any order, which leaves garbage weights."""
+    from deepspeed.runtime.zero.partition_parameters import Init
+
+    gather = Init._allgather_params_coalesced
+
+    def in_turn(init: Any, parameters: list[Any], *arguments: Any, **keywords: Any) -> None:
+        for parameter in parameters:
+            gather(init, [parameter], *arguments, **keywords)
+
+    Init._allgather_params_coalesced = in_turn
 
 
 @functools.cache

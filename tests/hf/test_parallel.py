@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers as hf
 from accelerate import ParallelismConfig
 
@@ -12,6 +13,7 @@ import raysplit
 from raysplit.hf.checkpoint.resume import load_versioned
 from raysplit.hf.checkpoint.sharded import VERSION
 from raysplit.hf.parallel.parallelism import Parallelism
+from raysplit.zero.comm import start_deepspeed
 from tests.helpers import tiny
 from tests.helpers.jobs import logged
 from tests.helpers.places import SAMPLES
@@ -162,3 +164,21 @@ def test_each_version_of_a_sharded_checkpoint_opens(ranks, kit, name):
     for weights, means in ranks(from_a_sample, kit, name):
         assert tiny.distance(weights, saved["model"]) == 0
         assert tiny.distance(means, {name: each["exp_avg"] for name, each in saved["optimizer"]["state"].items()}) == 0
+
+
+def wrong_gathers():
+    start_deepspeed(use_cpu=True)
+    import deepspeed
+
+    with deepspeed.zero.Init(config_dict_or_path={"train_batch_size": 3, "zero_optimization": {"stage": 3}}):
+        layers = torch.nn.Sequential(torch.nn.LayerNorm(3_000_000, bias=False), torch.nn.LayerNorm(3, bias=False))
+    wrong = 0
+    for _ in range(30):
+        with deepspeed.zero.GatheredParameters(list(layers.parameters())):
+            wrong += not layers[0].weight.eq(1).all()
+            dist.barrier()
+    return wrong
+
+
+def test_zero3_has_gathered_a_large_weight_whole_also_when_a_small_one_follows_it(ranks):
+    assert ranks(wrong_gathers) == [0, 0, 0]

@@ -34,9 +34,10 @@ SUFFIXES = {
     "_strategy",
 }
 PYTHONS = {"_actions", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
-# A release of Ray that lacks this has no checkpointing of its own to refuse, and one of TRL that lacks the second
-# cannot have it overridden. The others are raysplit's own.
+# The first is used only in old releases of DeepSpeed. A Ray that lacks the second has no checkpointing of its own to
+# refuse, and a TRL that lacks the third cannot have it overridden. The others are raysplit's own.
 OPTIONAL = {
+    "_allgather_params_coalesced",
     "_checkpointer",
     "_compute_loss",
     "_raysplit_earlier",
