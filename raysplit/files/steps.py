@@ -35,7 +35,9 @@ def tasks_of(steps: Sequence[RayStep], usual: values.Types, block_rows: int) -> 
     gathers = []
     for number, step in enumerate(steps):
         has_whole_blocks = all(each.keeps_the_count for each in steps[:number])
-        gathers.append((step.batch_size or 0) > (block_rows if has_whole_blocks else 0))
+        # Ray fuses neighbouring steps, and then hands the first of them enough rows for the largest batch.
+        largest_batch = max(each.batch_size or 0 for each in steps[number:]) if step.batch_size else 0
+        gathers.append(largest_batch > (block_rows if has_whole_blocks else 0))
     tasks = []
     for number, step in enumerate(steps):
         tasks.append(Task(step, usual, gathers[number], any(gathers[number + 1 :])))

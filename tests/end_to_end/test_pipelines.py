@@ -237,6 +237,7 @@ def at_random(number):
         (["few", "counting class", "picture"], "read_files", None),
         (["state", "rare key"], "read_files", 0),
         (["drop", "upper"], "read_parquet", None),
+        (["count", "join many"], "read_files", 0),
         *map(at_random, range(60)),
     ],
 )
