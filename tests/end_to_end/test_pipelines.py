@@ -183,7 +183,7 @@ def test_a_changed_filter_trains_the_rows_that_now_pass(path):
     assert tokens(first + rest) == wanted(ROWS)
 
 
-def drawn(folder, names, reader="read_files", seed=0):
+def drawn(folder, names, reader="read_files", seed=0, **for_actors):
     if reader == "read_parquet":
         rows = ray.data.read_parquet(str(folder / "rows.parquet"))
     else:
@@ -191,7 +191,7 @@ def drawn(folder, names, reader="read_files", seed=0):
         rows = raysplit.read_files(folder / ("rows.jsonl" if reader == "read_files" else reader), **shuffle)
     for method, function, size in map(own.CATALOGUE.get, names):
         more = {"batch_size": size, "zero_copy_batch": False} if method == "map_batches" else {}
-        more |= {"compute": ray.data.ActorPoolStrategy(size=1)} if isinstance(function, type) else {}
+        more |= {"compute": ray.data.ActorPoolStrategy(size=1), **for_actors} if isinstance(function, type) else {}
         rows = getattr(rows, method)(function, **more)
     return rows
 
@@ -242,7 +242,7 @@ def at_random(number):
     ],
 )
 def test_a_stream_gives_the_rows_of_take_all_also_across_a_resume(catalogue, names, reader, seed):
-    reference = drawn(catalogue, names, reader, seed)
+    reference = drawn(catalogue, names, reader, seed, allow_out_of_order_execution=False)
     reference.context.execution_options.preserve_order = True  # some of the steps depend on their rows' order
     expected = Counter(map(own.plain, reference.take_all()))
     if not expected:
