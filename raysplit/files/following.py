@@ -106,6 +106,16 @@ def gives_the_same_backwards(batches: Sequence[range], as_made: Results, again: 
     trials = [np.concatenate(tried[start : start + at_once])[::-1] for start in range(0, len(tried), at_once)]
     if len(trials) == len(batches):  # a function that reverses its batch would pass each of these
         trials.append(tried[0][:1])
+    return _passes(trials, as_made, again)
+
+
+def gives_the_same_apart(count: int, as_made: Results, again: Results) -> bool:
+    """Tries every row of a batch, away from its neighbours. A drop and a split may cancel out between sampled rows."""
+    rows = np.arange(count)
+    return _passes([rows[::2], rows[1::2]], as_made, again)
+
+
+def _passes(trials: Sequence[np.ndarray], as_made: Results, again: Results) -> bool:
     for rows in trials:
         try:
             found = again(rows)

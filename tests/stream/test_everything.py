@@ -37,6 +37,13 @@ def test_a_mix_that_is_resumed_inside_an_epochs_last_update_finishes_that_update
     assert [(step.index, step.is_last) for epoch, step, *_ in first + rest if epoch == 0] == [(0, False), (1, True)]
 
 
+@pytest.mark.parametrize("steps", range(1, 7))
+def test_a_map_that_drops_one_row_of_a_batch_and_splits_another_loses_none_at_a_resume(steps):
+    job = everything.Job(sizes=(60,), block_rows=3, transform="batched", buffer=64, packing=Packing(16), epochs=1)
+    ranks = everything.Ranks(2, 1)
+    everything.check(job, [replace(ranks, steps=steps), ranks], ranks)
+
+
 @pytest.mark.slow
 @values.cycles(12)
 @given(**revisions.CYCLES)
