@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names load on first use, so that `import raysplit` brings in neither Ray, transformers nor DeepSpeed.
 _HOMES = {
