@@ -6,11 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import psutil
-
-_BURST_S = 10
 
 
 @dataclass
@@ -74,36 +69,3 @@ class Pulse:
 def process_pulse() -> Pulse:
     """The one that this process's watchdog reads. Only entry points ask for it, and they pass it on."""
     return Pulse()
-
-
-class BytesMoved:
-    """Tells a large download, upload or load from a stall, by what this process and its children read and write."""
-
-    def __init__(self) -> None:
-        self._mark = self._total()
-        self._since = time.monotonic()
-
-    def grew(self) -> bool:
-        """By a megabyte within ten seconds. A trickle, as of logs, never adds up to that."""
-        total = self._total()
-        now = time.monotonic()
-        grew = total - self._mark >= 1 << 20
-        if grew or now - self._since > _BURST_S:
-            self._mark = total
-            self._since = now
-        return grew
-
-    @staticmethod
-    def _total() -> int:
-        if not hasattr(process := psutil.Process(), "io_counters"):  # macOS
-            return 0
-        total = 0
-        for each in (process, *process.children(recursive=True)):  # one that has ended counts in its parent
-            with contextlib.suppress(psutil.Error):
-                total += sum(each.io_counters()[2:])
-        # On rank 0 a thread of torch's serves the job's store, and so moves every rank's heartbeats.
-        for thread in Path("/proc/self/task").iterdir():
-            with contextlib.suppress(OSError):  # it has just ended
-                if (thread / "comm").read_bytes().startswith(b"pt_tcpstore"):
-                    total -= sum(int(line.split()[1]) for line in (thread / "io").read_bytes().splitlines()[:2])
-        return total

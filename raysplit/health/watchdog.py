@@ -19,8 +19,9 @@ from raysplit.errors import InputError, RaysplitError
 from raysplit.health import crash, verdict
 from raysplit.health.heartbeats import HeartbeatStore
 from raysplit.health.limits import STARTUP_TIMEOUT_S, TIMEOUT_S
-from raysplit.health.pulse import BytesMoved, Pulse, process_pulse
+from raysplit.health.pulse import Pulse, process_pulse
 from raysplit.health.status import RankStatus, look
+from raysplit.health.traffic import BytesMoved
 
 _GRACE_S = 10.0  # for the job to end by itself after a report
 _active: "Watchdog | None" = None

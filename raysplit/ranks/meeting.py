@@ -17,7 +17,8 @@ import numpy as np
 
 from raysplit.background import in_background
 from raysplit.errors import BadRowError, InputError, RaysplitError, name_ranks
-from raysplit.health.pulse import BytesMoved, Pulse
+from raysplit.health.pulse import Pulse
+from raysplit.health.traffic import BytesMoved
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from raysplit.errors import InputError
-from raysplit.health.pulse import BytesMoved
+from raysplit.health.traffic import BytesMoved
 
 
 def saved_world(folder: Path) -> int:
