@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 
 _BURST_S = 10
+_lock = threading.Lock()
+_by_watchers = 0  # all that are in this process, since each would take the others' bytes for progress
 
 
 class BytesMoved:
@@ -15,9 +17,6 @@ class BytesMoved:
 
     That is not little: finding the children reads a line for each process on the machine.
     """
-
-    _lock = threading.Lock()
-    _by_watchers = 0  # all that are in this process, since each would take the others' bytes for progress
 
     def __init__(self) -> None:
         self._at_last_question: dict[int, int] = {}  # by thread, all that it had moved
@@ -35,17 +34,18 @@ class BytesMoved:
         return grew
 
     def _total(self) -> int:
+        global _by_watchers
         if not hasattr(process := psutil.Process(), "io_counters"):  # macOS
             return 0
         thread = threading.get_native_id()
-        with self._lock:
+        with _lock:
             before = self._at_last_question.get(thread) or _by_thread(thread)
             # A child that has ended counts in its parent.
             by_children = sum(map(_by_process, process.children(recursive=True)))
             by_store = sum(map(_by_thread, _threads_of_store()))
             self._at_last_question[thread] = _by_thread(thread)
-            BytesMoved._by_watchers += self._at_last_question[thread] - before
-            return _by_process(process) + by_children - by_store - BytesMoved._by_watchers
+            _by_watchers += self._at_last_question[thread] - before
+            return _by_process(process) + by_children - by_store - _by_watchers
 
 
 def _by_process(process: psutil.Process) -> int:
