@@ -189,7 +189,8 @@ def _map_batches(task: Task, call: Call, contents: Contents) -> Contents:
     calls = [following.Called(batch, on_batch(batch)) for batch in batches]
     made = values.joined([each.made for each in calls])
     if contents.is_followed.all():
-        if not step.is_a_class and (made_of := following.rows_behind(calls, on_batch)) is not None:
+        made_of = None if step.is_a_class else following.rows_behind(calls, on_batch, following.gives_the_same_apart)
+        if made_of is not None:
             return contents.with_rows(made, made_of)
         if step.is_a_class and (found := following.suggestion_of(calls)):
             # A resume gives a class the same batches again. So its results may keep their keys, if not their places.

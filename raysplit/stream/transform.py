@@ -153,7 +153,8 @@ class ColumnTransform(Transform):
 
         # One that has changed the count may carry rows over from call to call, and so must get no extra ones.
         call = following.Called(columns.visible(given), made)
-        order = following.rows_behind([call], None if self._has_changed_the_count else again)
+        trial = following.gives_the_same_backwards  # a resume does not depend on it, and a GPU may be waiting
+        order = following.rows_behind([call], None if self._has_changed_the_count else again, trial)
         return None if order is None else columns.select(given, order)
 
     def _called(self, rows: pa.Table) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import raysplit
@@ -213,27 +213,23 @@ def test_rows_that_a_sort_has_moved_never_get_a_place_however_few(count, size, r
         for start in range(0, count, size)
         for batch in [rows.slice(start, size)]
     ]
-    found = following.rows_behind(calls, sorting)
+    found = following.rows_behind(calls, sorting, following.gives_the_same_backwards)
     made = [length for each in calls for length in each.made["length"].to_pylist()]
     assert found is None or [lengths[row] for row in found] == made
 
 
-def test_a_function_that_takes_each_row_alone_is_called_little_more_than_ray_would(folder):
+@pytest.mark.parametrize(("keeps_ids", "most_rows", "most_calls"), [(True, 400, 25), (False, 660, 46)])
+def test_a_function_is_tried_on_half_its_rows_unless_it_passes_on_an_id(folder, keeps_ids, most_rows, most_calls):
     sizes = []
 
     def noting(batch):
         sizes.append(len(batch["n"]))
-        return own.upper(batch)
+        return {**own.upper(batch), "n": batch["n"]} if keeps_ids else own.upper(batch)
 
-    rows, _ = leg(
-        folder / "400.jsonl", [RayStep("map_batches", "noting", noting, {}, batch_size=16, batch_format="numpy")]
-    )
-    assert (
-        all(place for _, place in rows)
-        and len(sizes) < 1.35 * 400 / 16
-        and sum(sizes) < 1.15 * 400
-        and max(sizes) == 16
-    )
+    found = [RayStep("map_batches", "noting", noting, {}, batch_size=16, batch_format="numpy")]
+    rows, _ = leg(folder / "400.jsonl", found)
+    assert all(place for _, place in rows) and max(sizes) == 16
+    assert sum(sizes) <= most_rows and len(sizes) <= most_calls
 
 
 @pytest.mark.parametrize("extension", ["parquet", "jsonl"])
@@ -268,4 +264,57 @@ def test_rows_of_a_batch_that_was_reversed_get_no_place(count, size):
         return pa.table({"twice": [2 * n for n in batch["n"].to_pylist()[::-1]]})
 
     batches = [pa.table({"n": range(start, start + size)}) for start in range(0, count, size)]
-    assert following.rows_behind([following.Called(each, reversing(each)) for each in batches], reversing) is None
+    calls = [following.Called(each, reversing(each)) for each in batches]
+    assert following.rows_behind(calls, reversing, following.gives_the_same_backwards) is None
+
+
+RARE = st.dictionaries(st.integers(1, 7), st.sampled_from(["drop", "split", "join"]), max_size=4)
+
+
+@given(st.integers(8, 200), st.integers(2, 100), st.booleans(), RARE)
+@example(60, 60, False, {2: "drop", 5: "split"})
+@example(60, 60, True, {3: "drop", 4: "join"})
+@example(60, 60, True, {4: "drop", 5: "join"})
+def test_a_rare_drop_split_or_join_never_gives_a_result_another_rows_place(count, size, keeps_ids, kinds):
+    def cutting(batch):
+        made = []
+        for n in batch["n"].to_pylist():
+            if kinds.get(n) == "join" and made:
+                made[-1]["of"].append(n)
+            else:
+                made += [{"of": [n], "part": part} for part in range({"drop": 0, "split": 2}.get(kinds.get(n), 1))]
+        return pa.Table.from_pylist([{**row, "n": row["of"][0]} if keeps_ids else row for row in made])
+
+    batches = [pa.table({"n": range(start, min(count, start + size))}) for start in range(0, count, size)]
+    calls = [following.Called(each, cutting(each)) for each in batches]
+    found = following.rows_behind(calls, cutting, following.gives_the_same_apart)
+    if found is None:
+        assert kinds
+    else:
+        assert [[row] for row in found] == [row["of"] for each in calls for row in each.made.to_pylist()]
+
+
+def test_a_function_that_drops_rows_and_must_be_left_with_one_keeps_their_places():
+    def dropping(batch):
+        return pa.table({"n": np.stack([n for n in batch["n"].to_pylist() if n % 10 != 4])})
+
+    rows = pa.table({"n": range(100)})
+    found = following.rows_behind([following.Called(rows, dropping(rows))], dropping, following.gives_the_same_apart)
+    assert found.tolist() == dropping(rows)["n"].to_pylist()
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_a_drop_and_a_split_that_cancel_out_do_not_mislead_a_resume_with_another_seed(folder, seed):
+    path = folder / "400.jsonl"
+    order = [n for (n, _, _), _ in leg(path, kept_by("t"))[0]]
+    counts = {order[4]: 0, order[18]: 2}
+
+    def cutting(batch):
+        made = [n + 1000 * (part + 1) for n in batch["n"].tolist() for part in range(counts.get(n, 1))]
+        return {"n": made, "text": ["cut"] * len(made)}
+
+    found = [RayStep("map_batches", "cutting", cutting, {}, batch_size=64, batch_format="numpy")]
+    first, state = leg(path, found, stop=1)
+    assert counted(first, leg(path, found, state=state)[0]) == in_plain_python(path, found, 0)
+    with pytest.raises(Exception, match="depend on their order"):
+        leg(path, found, state=state, seed=seed)

@@ -125,6 +125,20 @@ def test_what_an_opaque_map_made_and_waits_for_a_batched_one_is_in_the_checkpoin
         collated(streamed(rows).map(dict), tmp_path, tmp_path / "checkpoint-1")
 
 
+@pytest.mark.parametrize(("dropped", "split"), [(151, 170), (170, 151), (160, 161)])
+def test_a_drop_and_a_split_that_first_cancel_out_in_a_later_batch_lose_no_row_at_a_resume(tmp_path, dropped, split):
+    def cut(rows):
+        pieces = {3 * dropped: [], 3 * split: [[1], [2]]}
+        return {"input_ids": [piece for row in rows["input_ids"] for piece in pieces.get(row[0], [row])]}
+
+    rows = SHORT_ROWS.take(600)
+    wanted = rows.map(cut, batched=True, batch_size=150)
+    data = streamed(rows).map(cut, batched=True, batch_size=150)
+    first = collated(data, tmp_path, save_strategy="steps", save_steps=1, per_device_train_batch_size=161)
+    rest = collated(data, tmp_path, tmp_path / "checkpoint-1", per_device_train_batch_size=161)
+    assert Counter(map(str, first[:161] + rest)) == Counter(map(str, wanted))
+
+
 def test_a_data_set_in_memory_and_interleaving_are_told_what_to_do():
     with pytest.raises(raysplit.RaysplitError, match=r"datasets.Dataset is not a shard.*from_huggingface"):
         raysplit.as_dataset(SHORT_ROWS)

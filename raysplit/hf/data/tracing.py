@@ -1,6 +1,5 @@
 """Making a recipe's calls on rows, and following each row through them."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from raysplit.arrow.convert import Row
 from raysplit.errors import JobError
-from raysplit.files.following import gives_the_same_apart, gives_the_same_backwards
+from raysplit.files.following import gives_the_same_apart
 from raysplit.hf.data.recipe import Call, Recipe
 from raysplit.hf.trl.accounting import Accountant, sides_of
 from raysplit.plan.items import ITEM
@@ -17,7 +16,6 @@ from raysplit.record.origins import Origin
 from raysplit.stream.interface import Stats, note_on, products_of
 
 _LACKING_ROWS = 8  # if so many lack a column that a call reads, and no row has had it, the job lacks it
-_FIRST_ROWS = 128  # that a batched map must keep one to one, before a sample of each batch is trusted
 
 
 class Traced(NamedTuple):
@@ -54,8 +52,6 @@ class Tracer:
         tokenizer = tokenizing and tokenizing.keywords["fn_kwargs"]["processing_class"]
         self._accountant = Accountant(tokenizer, recipe.silenced, recipe.accounted, is_thorough)
         self._has_passed: set[int] = set()  # the calls that have made a row
-        self._followed: Counter[int] = Counter()  # by batched map, the rows that it has kept one to one
-        self._suspects: set[int] = set()  # the batched maps that have once not
 
     def __call__(self, job: Work) -> tuple[Outcome, Stats]:
         (rows, spent, notes) = Outcome(job.rows, [], [])
@@ -84,7 +80,7 @@ class Tracer:
         notes = [given[n].note(error) for n, error in failures.items()]
         good = [n for n in range(len(given)) if n not in failures]
         if call.method != "spread" and (parents is None or call.keywords.get("batched")):
-            among_good = self._parents(index, call, [given[n] for n in good], rows)
+            among_good = self._parents(call, [given[n] for n in good], rows)
             parents = among_good and [good[n] for n in among_good]
         if call.method in ("filter", "convert") and len(rows) < len(good):
             stats.dropped += len(good) - len(rows)
@@ -103,7 +99,7 @@ class Tracer:
         notes += [given[n].note(call.drops) for n in gone if n not in failures]
         return Outcome(made, [given[n] for n in gone], notes)
 
-    def _parents(self, index: int, call: Call, given: list[Traced], rows: list[Row]) -> list[int] | None:
+    def _parents(self, call: Call, given: list[Traced], rows: list[Row]) -> list[int] | None:
         """For each row that a batched call has made, the one that it came from. None if that cannot be told."""
         if call.method == "filter":  # it hands on the very values that it was given
             candidates = iter(enumerate(given))
@@ -111,29 +107,23 @@ class Tracer:
             return None if -1 in found else found
         if not call.keywords.get("batched"):  # an asynchronous map keeps its rows' order
             return list(range(len(rows)))
-        if not self._is_one_to_one(index, call, given, rows):
-            self._suspects.add(index)
-            return None
-        self._followed[index] += len(rows)
-        return list(range(len(rows)))
+        return list(range(len(rows))) if _is_one_to_one(call, given, rows) else None
 
-    def _is_one_to_one(self, index: int, call: Call, given: list[Traced], rows: list[Row]) -> bool:
-        """A resume gives a map other batches, so a result that was put down to the wrong row would be lost."""
-        if len(rows) != len(given):
-            return False
-        if len(rows) < 2:
-            return True
 
-        def as_made(tried: np.ndarray) -> list[Row]:
-            return [rows[n] for n in tried]
+def _is_one_to_one(call: Call, given: list[Traced], rows: list[Row]) -> bool:
+    """A resume gives a map other batches, so a result that was put down to the wrong row would be lost."""
+    if len(rows) != len(given):
+        return False
+    if len(rows) < 2:
+        return True
 
-        def again(tried: np.ndarray) -> list[Row]:
-            return call.trace([given[n].row for n in tried]).rows
+    def as_made(tried: np.ndarray) -> list[Row]:
+        return [rows[n] for n in tried]
 
-        if not gives_the_same_backwards([range(len(rows))], as_made, again):
-            return False
-        is_trusted = index not in self._suspects and self._followed[index] >= _FIRST_ROWS
-        return is_trusted or gives_the_same_apart(len(rows), as_made, again)
+    def again(tried: np.ndarray) -> list[Row]:
+        return call.trace([given[n].row for n in tried]).rows
+
+    return gives_the_same_apart([range(len(rows))], as_made, again)
 
 
 def _singly(call: Call) -> Call:
