@@ -54,6 +54,7 @@ class Served:
 def serving(folder, name, token=None):
     """With a `token`, the data set is gated. Any model may be pushed."""
     served = Served()
+    counting = threading.Lock()  # each request has a thread
 
     def described(path):
         kind = {"type": "directory"} if path.is_dir() else {"type": "file", "size": path.stat().st_size}
@@ -61,7 +62,9 @@ def serving(folder, name, token=None):
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
-            url, served.requests = urllib.parse.urlsplit(self.path), served.requests + 1
+            with counting:
+                served.requests += 1
+            url = urllib.parse.urlsplit(self.path)
             path, body = urllib.parse.unquote(url.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
             if (
                 re.search("/resolve/|/auth-check", path)
@@ -108,7 +111,8 @@ def serving(folder, name, token=None):
                 return self.send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
             span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             body = path.read_bytes()[int(span[1]) : int(span[2]) + 1] if span else path.read_bytes()
-            served.sent += len(body) * (self.command != "HEAD")
+            with counting:
+                served.sent += len(body) * (self.command != "HEAD")
             return self.send(206 if span else 200, body, {"ETag": described(path)["oid"]})
 
         def send(self, status, body, headers):

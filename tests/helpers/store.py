@@ -22,13 +22,15 @@ class Store:
 
     def __init__(self):
         self._app = DomainDispatcherApplication(create_backend_app)
+        self._counting = threading.Lock()  # each request has a thread
         self.server = make_server("127.0.0.1", 0, self, threaded=True)
 
     def __call__(self, request, respond):
-        self.requests += 1
-        self.received += int(request.get("CONTENT_LENGTH") or 0)
-        if span := re.findall(r"\d+", request.get("HTTP_RANGE", "")):
-            self.sent += int(span[1]) - int(span[0]) + 1
+        with self._counting:
+            self.requests += 1
+            self.received += int(request.get("CONTENT_LENGTH") or 0)
+            if span := re.findall(r"\d+", request.get("HTTP_RANGE", "")):
+                self.sent += int(span[1]) - int(span[0]) + 1
         if time.monotonic() > self.down_until:
             return self._app(request, respond)
         respond("503 Service Unavailable", [("Content-Type", "application/xml")])
