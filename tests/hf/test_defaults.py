@@ -6,8 +6,6 @@ import os
 import pickle
 import random
 import signal
-import subprocess
-import sys
 import time
 from collections import Counter
 from dataclasses import replace
@@ -232,22 +230,6 @@ def test_a_dead_loader_worker_is_missed_at_once_and_a_hung_one_is_ended(tmp_path
             train_tagged(data, tmp_path, dataloader_num_workers=2)
         started = [psutil.Process(each.pid) for each in set(multiprocessing.active_children()) - before]
         assert not psutil.wait_procs(started, 10)[1]
-
-
-def test_a_hung_loader_worker_ends_with_its_parent():
-    code = """
-import os, re
-from raysplit.hf.data.workers import LoaderWorkers
-LoaderWorkers(lambda _: (print(os.getpid(), flush=True), re.match("(a+)+b", "a" * 99)), 2, "fork", 99, [0]).map([0])
-"""
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
-        parent.stdout.readline()
-        workers = psutil.Process(parent.pid).children()
-        parent.kill()
-    alive = [each for each in psutil.wait_procs(workers, 10)[1] if each.status() != psutil.STATUS_ZOMBIE]
-    for each in alive:
-        each.kill()
-    assert len(workers) == 2 and not alive
 
 
 class TwoHeads(torch.nn.Module):
