@@ -85,6 +85,13 @@ def taking_whole_bundles(dataset: Any, rows: int, batch_size: int) -> Any:
     return with_plan(dataset, dataclasses.replace(plan_of(dataset), **changes))
 
 
+def taking_blocks_in_order(dataset: Any) -> Any:
+    """Makes the actors of a data set's last step take blocks as they were sent. Ray's keyword for it is deprecated."""
+    step = plan_of(dataset)
+    settings = {"allow_out_of_order_execution": False, **step.ray_remote_args}
+    return with_plan(dataset, dataclasses.replace(step, ray_remote_args=settings))
+
+
 def own_copy(dataset: Any) -> Any:
     """Returns the same data set with a context of its own. All that are made from one source share theirs."""
     return with_plan(dataset.copy(dataset, _deep_copy=True), plan_of(dataset))

@@ -44,9 +44,6 @@ def step_of(operator: Any) -> RayStep | None:
     if kind not in ("Project", *_WITH_A_FUNCTION):
         return None
     resources = {"compute": operator.compute, **operator.ray_remote_args}
-    if inspect.isclass(getattr(operator, "fn", None)) and resources.get("max_concurrency", 1) == 1:
-        # By default an actor takes blocks as they arrive, so one that keeps state would make other rows at a resume.
-        resources.setdefault("allow_out_of_order_execution", False)
     if operator.ray_remote_args_fn:
         resources["ray_remote_args_fn"] = operator.ray_remote_args_fn
     if kind == "Project":

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import itertools
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -56,6 +57,8 @@ def in_parcels(blocks: Any, steps: Sequence[RayStep], usual: values.Types, block
         runner.__name__ = task.step.name
         runner.__qualname__ = f"{task.step.name} {number}"  # one of Ray's backends keeps an instance for each
         dataset = dataset.map_batches(runner, batch_size=None, **as_arrow, **task.step.resources)
+        if task.step.is_a_class and task.step.resources.get("max_concurrency", 1) == 1:
+            dataset = compat.taking_blocks_in_order(dataset)  # else one that keeps state makes other rows at a resume
         if task.gathers:
             dataset = compat.taking_whole_bundles(dataset, task.step.batch_size or 1, sys.maxsize)
         if task.feeds_one_that_gathers and task.step.kind in ("filter", "where", "flat_map"):
@@ -68,7 +71,9 @@ def in_parcels(blocks: Any, steps: Sequence[RayStep], usual: values.Types, block
 
 def _kept_apart(dataset: Any) -> Any:
     """Ray runs neighbouring steps in one task, but for a filter and a step that waits for a number of rows."""
-    return dataset.filter(_is_any_row)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Use 'expr' instead of 'fn'")  # the user did not write this filter
+        return dataset.filter(_is_any_row)
 
 
 def _is_any_row(row: Any) -> bool:

@@ -74,7 +74,7 @@ _OF_EVERY_RUN = (
     Seam(f"{_OPERATORS}.streaming_split_operator:StreamingSplit", uses="equal"),
     Seam(f"{_OPERATORS}.read_operator:Read", uses="compute datasource"),
     Seam(f"{_OPERATORS}.map_operator:StreamingRepartition", uses="strict target_num_rows_per_block"),
-    Seam(f"{_OPERATORS}.map_operator:MapBatches", uses="batch_size min_rows_per_bundled_input"),
+    Seam(f"{_OPERATORS}.map_operator:MapBatches", uses="batch_size min_rows_per_bundled_input ray_remote_args"),
     # `cluster/steps.py` knows these steps by the names of the functions inside them.
     Seam("ray.data.dataset:Dataset.random_sample", uses="fraction random_sample"),
     Seam("ray.data.dataset:Dataset.streaming_train_test_split", uses="random_split"),

@@ -15,6 +15,8 @@ from ray.data.expressions import col
 import raysplit
 from raysplit.cluster import compat, pipeline
 from raysplit.cluster.shard import checked
+from raysplit.cluster.steps import step_of
+from raysplit.files.steps import in_parcels
 from raysplit.health.logs import warn_once
 from raysplit.hf.data.sizes import Size
 from tests.helpers import pipelines as own
@@ -249,6 +251,28 @@ def test_a_stream_gives_the_rows_of_take_all_also_across_a_resume(catalogue, nam
         pytest.skip("these steps leave no rows")
     first, state = rows_of(drawn(catalogue, names, reader, seed), 2, stop=max(1, expected.total() // 25))
     assert first + rows_of(drawn(catalogue, names, reader, seed), 1, state)[0] == expected
+
+
+def test_the_steps_that_raysplit_adds_draw_no_warning_from_ray(catalogue, recwarn):
+    rows = drawn(catalogue, ["flat_map", "counting class"])
+    recwarn.clear()
+    assert list(raysplit.iter_torch_batches(rows, batch_size=100, collate_fn=dict))
+    of_ray = [
+        each for each in recwarn if each.category.__name__ == "RayDeprecationWarning" or "ray/data" in each.filename
+    ]
+    assert [str(each.message) for each in of_ray if each.category is not ResourceWarning] == []
+
+
+@pytest.mark.parametrize(
+    ("given", "is_allowed"),
+    [({}, False), ({"allow_out_of_order_execution": True}, True), ({"max_concurrency": 2}, None)],
+)
+def test_an_actor_takes_its_blocks_in_order_unless_the_user_has_said_otherwise(catalogue, given, is_allowed):
+    step = step_of(compat.plan_of(drawn(catalogue, ["counting class"], **given)))
+    operator = compat.plan_of(in_parcels(ray.data.range(1), [step], {}, 64))
+    while not isinstance(operator.fn, type):
+        [operator] = operator.input_dependencies
+    assert operator.ray_remote_args.get("allow_out_of_order_execution") is is_allowed
 
 
 def test_what_ray_would_lose_or_draw_again_is_refused(catalogue):
