@@ -9,6 +9,7 @@ import inspect
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -58,6 +59,11 @@ def end_split(shard: Any) -> None:
     """Tells the splitter that this consumer has left. Once all have, Ray stops reading and frees their threads."""
     if sys.modules["ray"].is_initialized():  # otherwise the call would start a new Ray
         shard._on_iteration_end(None)
+
+
+def fetching_threads() -> set[threading.Thread]:
+    """Returns the threads in which Ray's iterators fetch blocks."""
+    return {each for each in threading.enumerate() if each.name == "iter_threaded" and each.is_alive()}
 
 
 def has_ray_checkpointing(shard: Any) -> bool:

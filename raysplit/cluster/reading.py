@@ -16,10 +16,11 @@ from raysplit.cluster import compat
 from raysplit.cluster.shard import is_ray
 from raysplit.errors import InputError, RaysplitError
 
-_ENDING_S = 2  # how long the end of a cluster waits for blocks that are on their way
+_ENDING_S = 5  # how long the end of a cluster waits for blocks that are on their way
 _CLUSTER_HAS_STOPPED = "Ray has stopped, so the rest of this stream cannot be read. Read it before Ray stops."
 
 _on_ray: "weakref.WeakSet[Pass]" = weakref.WeakSet()
+_fetching: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()  # Ray's threads, which may outlast their read
 
 
 class Pass:
@@ -66,12 +67,15 @@ class Pass:
         return table
 
     def _next(self, tables: Iterator[pa.Table]) -> pa.Table | None:
+        others = compat.fetching_threads()
         try:
             return next(tables, None)
         except Exception:
             self._is_cut_off |= not compat.is_ray_running()
             if not self._is_cut_off:
                 raise
+        finally:
+            _fetching.update(compat.fetching_threads() - others)
         return None
 
     def leave(self) -> None:
@@ -94,6 +98,9 @@ def end_reads() -> None:
     deadline = time.monotonic() + _ENDING_S
     for read in list(_on_ray):
         read.cut_off(deadline)
+    for thread in list(_fetching):  # closing Ray's iterator tells them to end, but does not wait for them
+        _fetching.discard(thread)
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 @functools.cache

@@ -246,6 +246,31 @@ with pytest.raises(raysplit.RaysplitError, match="Ray has stopped"):
 
 
 @pytest.mark.ray
+def test_no_thread_is_still_fetching_a_block_when_ray_stops():
+    """One that came back into a stopped Ray would end the process with status 1."""
+    code = """
+import sys, time, traceback, ray.data, raysplit
+stop = ray.shutdown
+def shutdown(*arguments, **keywords):
+    files = [line.filename for frame in sys._current_frames().values() for line in traceback.extract_stack(frame)]
+    print("fetching:", [name for name in files if name.endswith(("iter_batches.py", "stream_split_iterator.py"))])
+    stop(*arguments, **keywords)
+def slow(batch):
+    time.sleep(0.5)
+    return batch
+with raysplit.local_cluster():
+    ray.shutdown = shutdown
+    rows = ray.data.range(9900, override_num_blocks=99).map_batches(slow, batch_size=None, concurrency=1)
+    next(iter(raysplit.iter_torch_batches(rows.streaming_split(1)[0], batch_size=1)))
+    kept = iter(raysplit.iter_torch_batches(rows.streaming_split(1)[0], batch_size=1))
+    next(kept)
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    assert ended.returncode == 0, ended.stderr
+    assert "fetching: []" in ended.stdout
+
+
+@pytest.mark.ray
 def test_a_half_read_stream_says_that_ray_has_been_shut_down():
     code = """
 import pytest, ray.data, raysplit
